@@ -1,0 +1,2 @@
+add_subdirectory(catalog)
+add_subdirectory(dataset)

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "ptc/v1/dataset.pb.h"
+
+namespace ptc {
+
+// What the mount needs to know of a job.
+struct MountedJob {
+  struct Generation {
+    int64_t number = 0;
+    // 0 while the job is suspended.
+    int data_size = 0;
+    // The step of its start snapshot, or 0.
+    int64_t start_step = 0;
+  };
+  std::string name;
+  // Differs between jobs that had the same name.
+  std::string uid;
+  // The last few, ending with the current one. A generation never changes.
+  std::vector<Generation> generations;
+  std::vector<v1::Dataset> datasets;
+};
+
+// Where the mount learns of jobs. Thread-safe. Answers are fresh from the catalog, or the last
+// known while it is unreachable.
+class JobDirectory {
+ public:
+  virtual ~JobDirectory() = default;
+  virtual std::vector<std::string> JobNames() = 0;
+  virtual std::optional<MountedJob> FindJob(const std::string& name) = 0;
+  // Registration::sources of one of the job's datasets.
+  virtual absl::StatusOr<std::string> ReadSources(const MountedJob& job,
+                                                  const v1::Dataset& dataset) = 0;
+};
+
+// Indexes users' files, and serves them through the mount. Thread-safe.
+class Datasets {
+ public:
+  struct Options {
+    // Where this node keeps its indexes.
+    std::filesystem::path index_dir;
+    // Only files under these folders are read.
+    std::vector<std::filesystem::path> data_roots;
+    // Empty: no mount.
+    std::filesystem::path mount;
+  };
+  struct Registration {
+    // Complete but for `sources_hash`.
+    v1::Dataset dataset;
+    // The files and their fingerprints, serialised, for the catalog.
+    std::string sources;
+  };
+
+  // Mounts, clearing a dead mount first. `jobs` outlives the result, whose destructor unmounts.
+  static absl::StatusOr<std::unique_ptr<Datasets>> Start(Options options, JobDirectory& jobs);
+  ~Datasets();
+
+  // Checks the options and indexes the files. `options.first_step` is set.
+  absl::StatusOr<Registration> Register(const std::string& name, const v1::DatasetOptions& options);
+};
+
+// Fails if a global batch of `dataset`, from `step` on, is too small for each data rank to get a
+// sample.
+absl::Status CheckBatchesFit(const v1::Dataset& dataset, int data_size, int64_t step);
+
+}  // namespace ptc

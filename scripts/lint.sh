@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Runs the linters on all code. Needs `scripts/setup.sh --dev`.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+files() { git ls-files -z --cached --others --exclude-standard -- "$@"; }
+
+files '*.cc' '*.h' | xargs -0 clang-format-22 --dry-run --Werror
+files '*.sh' .ci/run | xargs -0 shellcheck
+build/venv/bin/ruff format --check --quiet
+build/venv/bin/ruff check --quiet
+build/venv/bin/python -m mypy
+files '*.cc' | xargs -0 -n 1 -P "$(nproc)" clang-tidy-22 -p build --quiet
+echo "lint: clean"

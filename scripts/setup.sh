@@ -1,0 +1,86 @@
+#!/usr/bin/env bash
+# Installs what the project needs on Debian 12, and builds it. Safe to run again.
+# Leaves build/bin/ptcd, build/bin/ptcctl, and build/venv/bin/python with ptc and PyTorch.
+# With --dev it also installs what the tests and linters need, and builds the tests.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+packages=(
+  ca-certificates ccache cmake fuse3 g++ libabsl-dev libcli11-dev libfuse3-dev libgrpc++-dev
+  libprotobuf-dev libre2-dev libspdlog-dev libsqlite3-dev libxxhash-dev mold ninja-build
+  nlohmann-json3-dev pkg-config protobuf-compiler protobuf-compiler-grpc python3-venv
+)
+requirements=(scripts/requirements.txt)
+cmake_flags=()
+case "${1:-}" in
+  "") ;;
+  --dev)
+    packages+=(clang-format-22 clang-tidy-22 etcd-server git libgmock-dev libgtest-dev shellcheck)
+    requirements+=(scripts/requirements-dev.txt)
+    cmake_flags+=(-DPTC_BUILD_TESTS=ON)
+    ;;
+  *) echo "usage: scripts/setup.sh [--dev]" >&2; exit 2 ;;
+esac
+if [[ -n "${CI:-}" ]]; then cmake_flags+=(-DPTC_WERROR=ON); fi
+
+fail() {
+  echo "setup: $*" >&2
+  exit 1
+}
+
+install_packages() {
+  command -v dpkg-query >/dev/null ||
+    fail "this is not Debian. Install the equivalents of these, and build with CMake: ${packages[*]}"
+  local missing=() as_root=() package
+  for package in "${packages[@]}"; do
+    [[ "$(dpkg-query -W -f '${Status}' "$package" 2>/dev/null)" == "install ok installed" ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  local remedy="As root, run: apt-get update && apt-get install ${missing[*]}"
+  if ((EUID != 0)); then
+    { command -v sudo >/dev/null && sudo true; } ||
+      fail "packages are missing, and you are neither root nor allowed to use sudo. $remedy"
+    as_root=(sudo)
+  fi
+  echo "setup: installing ${missing[*]}"
+  { "${as_root[@]}" apt-get update -qq &&
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+      apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null; } ||
+    fail "apt-get could not install the missing packages. $remedy"
+}
+
+# conda-forge has a CPU build of PyTorch, a tenth the size of the CUDA build on PyPI.
+create_python() {
+  local conda
+  rm -rf build/venv
+  if conda=$(command -v micromamba || command -v mamba || command -v conda); then
+    echo "setup: installing Python and PyTorch for CPU from conda-forge"
+    "$conda" create -q -y -p "$PWD/build/venv" --override-channels -c conda-forge \
+      python=3.11 pip numpy 'pytorch=2.13.*=cpu*' && return 0
+    rm -rf build/venv
+  fi
+  echo "setup: installing PyTorch with pip. PyPI's build takes several GB; for the CPU build, set"
+  echo "setup: PIP_EXTRA_INDEX_URL to PyTorch's CPU index, or install micromamba, and start again."
+  /usr/bin/python3 -m venv build/venv
+}
+
+install_python() {
+  local python=build/venv/bin/python file stamp
+  [[ -f build/venv/requirements.txt.installed ]] || create_python
+  for file in "${requirements[@]}"; do
+    stamp=build/venv/$(basename "$file").installed
+    cmp -s "$file" "$stamp" && continue
+    PIP_ROOT_USER_ACTION=ignore "$python" -m pip install -q -r "$file" ||
+      fail "pip could not install the packages in $file"
+    cp "$file" "$stamp"
+  done
+  echo "$PWD/client/python" >"$("$python" -c 'import site; print(site.getsitepackages()[0])')/ptc.pth"
+}
+
+install_packages
+mkdir -p build
+install_python
+cmake -S . -B build -G Ninja --log-level=WARNING "${cmake_flags[@]}" >build/cmake.log ||
+  fail "CMake failed; see build/cmake.log"
+cmake --build build --parallel "$(nproc)"

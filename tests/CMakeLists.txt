@@ -1,0 +1,19 @@
+find_package(GTest REQUIRED)
+
+# ptc_add_test(NAME SOURCES files... LINKS targets...)
+function(ptc_add_test name)
+  cmake_parse_arguments(arg "" "" "SOURCES;LINKS" ${ARGN})
+  add_executable(${name} ${arg_SOURCES})
+  target_link_libraries(${name} PRIVATE ${arg_LINKS} GTest::gmock GTest::gtest_main)
+  # Optimising GoogleTest's macros takes longer than running them.
+  target_compile_options(${name} PRIVATE -O0)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+  add_test(NAME ${name} COMMAND ${name} --gtest_brief=1 WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 600)
+endfunction()
+
+add_subdirectory(ptc)
+add_subdirectory(fuse)
+add_subdirectory(daemon)
+add_subdirectory(client)
+add_subdirectory(bench)

@@ -1,0 +1,174 @@
+"""A cluster of real daemons on loopback, for tests and benchmarks."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("PTC_BUILD_DIR", ROOT / "build"))
+PTCD = BUILD / "bin" / "ptcd"
+PTCCTL = BUILD / "bin" / "ptcctl"
+
+
+def wait_until(condition, what, timeout=30):
+    """Returns the first true value of condition()."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {timeout} s for {what}")
+        time.sleep(0.02)
+    return value
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def accepts(family, address):
+    with socket.socket(family) as probe:
+        return probe.connect_ex(address) == 0
+
+
+class CtlError(Exception):
+    """ptcctl failed; the text is its standard error."""
+
+
+class Etcd:
+    """One etcd member with its files in `folder`."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.port, self.peer_port = free_port(), free_port()
+        self.url = f"etcd://127.0.0.1:{self.port}"
+        self.start()
+
+    def start(self):
+        client, peer = (f"http://127.0.0.1:{port}" for port in (self.port, self.peer_port))
+        with open(self.folder / "etcd.log", "a") as log:
+            self.process = subprocess.Popen(
+                [
+                    "etcd",
+                    f"--data-dir={self.folder}/etcd",
+                    f"--listen-client-urls={client}",
+                    f"--advertise-client-urls={client}",
+                    f"--listen-peer-urls={peer}",
+                    f"--initial-advertise-peer-urls={peer}",
+                    f"--initial-cluster=default={peer}",
+                ],
+                stdout=log,
+                stderr=log,
+            )
+        wait_until(lambda: accepts(socket.AF_INET, ("127.0.0.1", self.port)), "etcd to listen")
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+
+class Cluster:
+    """Nodes n0, n1, ... with one catalog. Files for datasets go under `data`."""
+
+    def __init__(self, nodes=1, catalog="sqlite", mount=False, flags=()):
+        self.dir = Path(tempfile.mkdtemp(prefix="ptc-"))
+        self.shm = Path(tempfile.mkdtemp(prefix="ptc-", dir="/dev/shm"))
+        self.data = self.dir / "data"
+        self.data.mkdir()
+        self.daemons = {}
+        self.etcd = None
+        self._mount = mount
+        self._flags = flags
+        try:
+            if catalog == "etcd":
+                self.etcd = Etcd(self.dir)
+            self.catalog = self.etcd.url if self.etcd else f"sqlite:{self.dir}/catalog.db"
+            for index in range(nodes):
+                self.start(f"n{index}")
+        except BaseException:
+            self.close()
+            raise
+
+    def endpoint(self, node="n0"):
+        return f"unix:{self.dir / node}/ptcd.sock"
+
+    def mount(self, node="n0"):
+        return self.dir / f"mnt-{node}"
+
+    def log(self, node):
+        return (self.dir / f"{node}.log").read_text()
+
+    def start(self, node, *flags):
+        """Starts a node, or starts it again, and waits until it serves."""
+        command = [
+            PTCD,
+            f"--node={node}",
+            f"--dir={self.dir / node}",
+            f"--catalog={self.catalog}",
+            f"--shm-dir={self.shm / node}",
+            f"--data-root={self.data}",
+            "--listen=127.0.0.1:0",
+            f"--mount={self.mount(node) if self._mount else 'none'}",
+            *self._flags,
+            *flags,
+        ]
+        with open(self.dir / f"{node}.log", "a") as log:
+            process = self.daemons[node] = subprocess.Popen(command, stdout=log, stderr=log)
+
+        def serving():
+            if process.poll() is not None:
+                raise RuntimeError(f"{node} did not start:\n{self.log(node)}")
+            return accepts(socket.AF_UNIX, f"{self.dir / node}/ptcd.sock")
+
+        wait_until(serving, f"{node} to serve")
+
+    def stop(self, node, how=signal.SIGTERM):
+        """Returns the daemon's exit status."""
+        process = self.daemons.pop(node)
+        process.send_signal(how)
+        process.send_signal(signal.SIGCONT)
+        try:
+            return process.wait(timeout=30)
+        finally:
+            process.kill()
+
+    def ctl(self, *arguments, node=None):
+        """Runs ptcctl with --json, and returns its parsed output."""
+        endpoint = self.endpoint(node or min(self.daemons))
+        command = [PTCCTL, "--endpoint", endpoint, *map(str, arguments), "--json"]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=400)
+        if result.returncode != 0:
+            raise CtlError(result.stderr)
+        return json.loads(result.stdout)
+
+    def create_job(self, job, mesh, devices, spec=None):
+        flags = []
+        if spec is not None:
+            path = self.dir / f"{job}.spec.json"
+            path.write_text(json.dumps(spec))
+            flags = ["--spec", path]
+        return self.ctl("job", "create", job, "--mesh", mesh, "--devices", devices, *flags)
+
+    def close(self):
+        statuses = {node: self.stop(node) for node in list(self.daemons)}
+        if self.etcd:
+            self.etcd.stop()
+        for mount in self.dir.glob("mnt-*"):  # Left by daemons that a test killed.
+            subprocess.run(["fusermount3", "-uz", mount], capture_output=True)
+        for log in sorted(self.dir.glob("n*.log")):  # pytest shows this if the test failed.
+            print(f"--- {log.name}\n{log.read_text()[-4000:]}")
+        shutil.rmtree(self.shm)
+        shutil.rmtree(self.dir)
+        assert not any(statuses.values()), f"daemons ended badly: {statuses}"
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()

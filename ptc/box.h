@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
+#include "absl/status/status.h"
 #include "absl/types/span.h"
 
 namespace ptc {
@@ -35,6 +36,14 @@ Dims ShapeOf(const Box& box);
 // In elements. The caller has checked the tensor's size for overflow.
 int64_t Volume(const Box& box);
 int64_t Volume(const Dims& shape);
+
+// Tensors have at most this many dimensions and bytes, so that sums over a job do not overflow.
+inline constexpr int kMaxDimensions = 16;
+inline constexpr int64_t kMaxTensorBytes = int64_t{1} << 46;
+
+// Fails unless `shape` has no negative size and is within the limits above. The message begins
+// "shape [...]".
+absl::Status CheckShape(const Dims& shape, int element_bytes);
 
 // The strides of a contiguous array, in units of which an element has `element_size`.
 Dims RowMajorStrides(const Dims& shape, int64_t element_size = 1);

@@ -30,6 +30,7 @@ enum class DType {
   kU64,
 };
 
+// Also reads the names that PyTorch and numpy use, such as "float32" and "torch.bfloat16".
 absl::StatusOr<DType> ParseDType(absl::string_view name);
 // The name in safetensors, such as "BF16".
 std::string ToString(DType dtype);

@@ -7,6 +7,9 @@
 
 namespace ptc {
 
+// The most ranks of a mesh, and devices of a list.
+inline constexpr int kMaxRanks = 1 << 20;
+
 // Named axes with sizes. Ranks count through them, the last axis fastest.
 class Mesh {
  public:

@@ -1,0 +1,185 @@
+"""The values of a state, and how they are described to the daemon."""
+
+import dataclasses
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ptc._errors import Error
+from ptc._proto import worker_pb2 as pb
+
+T = TypeVar("T")
+Array = NDArray[Any]
+Dims = tuple[int, ...]
+
+_NATIVE_DTYPES = {
+    "BOOL": "?",
+    "U8": "u1",
+    "I8": "i1",
+    "U16": "u2",
+    "I16": "i2",
+    "F16": "f2",
+    "U32": "u4",
+    "I32": "i4",
+    "F32": "f4",
+    "U64": "u8",
+    "I64": "i8",
+    "F64": "f8",
+    "C64": "c8",
+}
+_UNSIGNED_STAND_INS = {
+    "BF16": "u2",
+    "F8_E4M3": "u1",
+    "F8_E4M3FNUZ": "u1",
+    "F8_E5M2": "u1",
+    "F8_E5M2FNUZ": "u1",
+    "F8_E8M0": "u1",
+}
+# From safetensors' names to the little-endian types in which the arena holds them.
+DTYPES: dict[str, np.dtype[Any]] = {
+    name: np.dtype("<" + code) for name, code in (_NATIVE_DTYPES | _UNSIGNED_STAND_INS).items()
+}
+_NAMES = {np.dtype(order + code): name for name, code in _NATIVE_DTYPES.items() for order in "<>"}
+
+
+@dataclasses.dataclass(eq=False)
+class Shard:
+    """An array that says which elements of a tensor it holds, whatever the spec says.
+
+    Either the whole array is one box, whose first element is at `offset` in the tensor (by default
+    the origin). Or `boxes` lists `(global_offset, shape, local_offset)` for each box, and elements
+    in no box are padding, which a load sets to zero. `dtype` is a safetensors name, needed only
+    where an unsigned array stands for BF16 or F8.
+    """
+
+    array: Array
+    global_shape: Sequence[int]
+    offset: Sequence[int] | None = None
+    _: dataclasses.KW_ONLY
+    boxes: Sequence[tuple[Sequence[int], Sequence[int], Sequence[int]]] | None = None
+    dtype: str | None = None
+
+
+@dataclasses.dataclass(eq=False)
+class PerRank(Generic[T]):
+    """A value that differs by rank, such as a random generator's state.
+
+    Each rank loads what the rank of its number saved. If there was none, it keeps what it has.
+    `Job` takes an array here, and `ptc.torch` anything that can be pickled.
+    """
+
+    value: T
+
+
+@dataclasses.dataclass(eq=False)
+class Opaque:
+    """The bytes of a serialised value, which no rule splits."""
+
+    array: NDArray[np.uint8]
+
+
+class Description(NamedTuple):
+    """`pb.Array` as a tuple, which is much cheaper to build and compare at every save."""
+
+    name: str
+    dtype: str
+    shape: Dims
+    kind: pb.Array.Kind
+    opaque: bool
+    global_shape: Dims = ()
+    boxes: tuple[tuple[Dims, Dims, Dims], ...] = ()
+
+    def to_proto(self) -> pb.Array:
+        return pb.Array(
+            name=self.name,
+            dtype=self.dtype,
+            shape=self.shape,
+            kind=self.kind,
+            opaque=self.opaque,
+            global_shape=self.global_shape,
+            boxes=[
+                pb.PlacedBox(global_offset=origin, shape=shape, local_offset=place)
+                for origin, shape, place in self.boxes
+            ],
+        )
+
+
+def describe(
+    state: Mapping[str, object], *, to_fill: bool
+) -> tuple[list[Description], list[Array]]:
+    """Checks a state's types, and returns its arrays in order. The daemon checks the geometry."""
+    if not isinstance(state, Mapping):
+        raise Error(f"a state maps names to arrays; this is a {type(state).__name__}")
+    descriptions, arrays = [], []
+    for name, value in state.items():
+        if not isinstance(name, str):
+            raise Error(f"the names in a state are strings, and {name!r} is not")
+        try:
+            name.encode()
+            description, array = _describe(name, value, to_fill)
+        except (TypeError, ValueError) as error:
+            raise Error(f"cannot {'load into' if to_fill else 'save'} {name!r}: {error}") from None
+        descriptions.append(description)
+        arrays.append(array)
+    return descriptions, arrays
+
+
+def _describe(name: str, value: object, to_fill: bool) -> tuple[Description, Array]:
+    if isinstance(value, Shard):
+        array = _as_array(value.array, to_fill)
+        return _describe_shard(name, value, array), array
+    kind = pb.Array.BARE
+    if isinstance(value, PerRank):
+        kind, value = pb.Array.PER_RANK, value.value
+    array = _as_array(value.array if isinstance(value, Opaque) else value, to_fill)
+    return Description(name, _dtype_of(array), array.shape, kind, isinstance(value, Opaque)), array
+
+
+def _describe_shard(name: str, shard: Shard, array: Array) -> Description:
+    dtype = _dtype_of(array)
+    if shard.dtype is not None and shard.dtype != dtype:
+        if shard.dtype not in DTYPES:
+            raise ValueError(f"{shard.dtype!r} is none of the dtypes {', '.join(DTYPES)}")
+        if DTYPES[shard.dtype] != DTYPES[dtype]:
+            raise TypeError(f"{shard.dtype} needs {DTYPES[shard.dtype]}, not {array.dtype}")
+        dtype = shard.dtype
+    if shard.boxes is None:
+        origin = (0,) * array.ndim
+        offset = origin if shard.offset is None else _dims(shard.offset)
+        boxes = [(offset, array.shape, origin)]
+    elif shard.offset is not None:
+        raise ValueError("a Shard takes an offset or boxes, not both")
+    elif any(len(box) != 3 for box in shard.boxes):
+        raise ValueError("each box is (global_offset, shape, local_offset)")
+    else:
+        boxes = [(_dims(start), _dims(size), _dims(place)) for start, size, place in shard.boxes]
+    global_shape = _dims(shard.global_shape)
+    return Description(name, dtype, array.shape, pb.Array.STATED, False, global_shape, tuple(boxes))
+
+
+def _as_array(value: object, to_fill: bool) -> Array:
+    if isinstance(value, np.ndarray):
+        if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
+            raise TypeError("a masked array would lose its mask")
+        if to_fill and not value.flags.writeable:
+            raise ValueError("the array is read-only")
+        return np.asarray(value)
+    if not to_fill and isinstance(value, np.generic | int | float):
+        return np.asarray(value)
+    raise TypeError(f"it is a {type(value).__name__}, not a numpy array")
+
+
+def _dtype_of(array: Array) -> str:
+    if (name := _NAMES.get(array.dtype)) is None:
+        raise TypeError(f"its dtype, {array.dtype}, is none of {', '.join(_NATIVE_DTYPES)}")
+    return name
+
+
+def _dims(numbers: Iterable[int]) -> Dims:
+    dims = tuple(map(operator.index, numbers))
+    if dims and not 0 <= min(dims) <= max(dims) < 1 << 63:
+        raise ValueError(f"{list(dims)} is out of range for a shape or an offset")
+    return dims

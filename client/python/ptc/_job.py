@@ -1,0 +1,276 @@
+"""A worker's attachment to its job."""
+
+import operator
+import os
+import time
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NoReturn, Self, TypeVar, overload
+
+from ptc import _arrays, _copies, _environment
+from ptc._connection import Connection, deadline_after
+from ptc._errors import Error, Fenced, Timeout
+from ptc._mappings import Mappings
+from ptc._proto import worker_pb2 as pb
+
+State = TypeVar("State", bound=Mapping[str, object])
+
+# Twice the time that a rescale gives the workers by default.
+DEFAULT_TIMEOUT_SECONDS = 600.0
+_PROTOCOL_VERSION = 1
+_WAIT_SLICE_SECONDS = 0.25
+
+
+def _count(what: str, value: int, bits: int = 63) -> int:
+    try:
+        if not isinstance(value, bool) and 0 <= operator.index(value) < 1 << bits:
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise Error(f"{what} must be a whole number from 0 to 2**{bits} - 1, not {value!r}")
+
+
+def _optional_step(step: int | None) -> int | None:
+    return None if step is None else _count("step", step)
+
+
+def attach(
+    job: str | None = None,
+    *,
+    rank: int | None = None,
+    endpoint: str | None = None,
+    read_only: bool = False,
+    timeout: float = DEFAULT_TIMEOUT_SECONDS,
+) -> "Job":
+    """Joins a job as one of its ranks, through the daemon of that rank's node.
+
+    The arguments default to PTC_JOB, RANK and PTC_ENDPOINT. With PTC_GENERATION set, it waits until
+    that generation begins. A rank's second attach counts as a restart, and fences the workers of
+    the current generation. A read-only attachment takes no rank and fences no one.
+    """
+    deadline = deadline_after(timeout)
+    name = os.environ.get("PTC_JOB") if job is None else job
+    if not name or not isinstance(name, str):
+        raise Error(f"pass the job's name or set PTC_JOB; got {name!r}")
+    request = pb.Attach(protocol_version=_PROTOCOL_VERSION, job=name)
+    if not read_only:
+        if rank is None and (rank := _environment.number("RANK")) is None:
+            raise Error("pass rank=, set RANK, or attach with read_only=True")
+        request.rank = rank = _count("rank", rank, bits=31)
+        if (generation := _environment.number("PTC_GENERATION")) is not None:
+            request.generation = _count("PTC_GENERATION", generation)
+    elif rank is not None:
+        raise Error("a read-only attachment takes no rank")
+    connection = Connection(_environment.socket_path(endpoint), deadline)
+    try:
+        reply = connection.run(
+            lambda: connection.call(pb.Request(attach=request), deadline), deadline
+        )
+    except BaseException:
+        connection.close()
+        raise
+    return Job(connection, name, rank, reply.attached)
+
+
+class Job:
+    """One attachment, made by `attach`. Timeouts are in seconds.
+
+    Threads may share it; their calls run one at a time. It stays usable after a call fails or is
+    interrupted, though an interrupted save may have counted. A forked child cannot use it, and does
+    not keep it alive.
+
+    Attributes:
+        name: The job's name.
+        rank: This worker's rank; None if it is read-only.
+        generation: The number of this start of the job's workers.
+        mesh: Every axis and its size, from the slowest to the fastest in rank order.
+        data_rank: Which share of each global batch this rank reads.
+        data_size: How many such shares there are.
+    """
+
+    def __init__(
+        self, connection: Connection, name: str, rank: int | None, attached: pb.Attached
+    ) -> None:
+        self.name = name
+        self.rank = rank
+        self.generation = attached.generation
+        self.mesh = {axis.name: axis.size for axis in attached.axes}
+        self.data_rank = attached.data_rank
+        self.data_size = attached.data_size
+        self._mount = attached.mount
+        self._connection = connection
+        self._mappings = Mappings()
+        # What the daemon takes `same_arrays` to mean, and those arrays' offsets.
+        self._reserved: tuple[list[_arrays.Description], list[int]] | None = None
+        self._saved_step: int | None = None
+
+    def save(
+        self, step: int, state: Mapping[str, object], *, timeout: float = DEFAULT_TIMEOUT_SECONDS
+    ) -> None:
+        """Saves this rank's part of the snapshot after `step` global batches.
+
+        Values are numpy arrays or scalars, `Shard`s and `PerRank`s. Returns once they are copied,
+        and waits only for memory, never for other ranks. Steps must rise.
+        """
+        deadline = deadline_after(timeout)
+        step = _count("step", step)
+        descriptions, arrays = _arrays.describe(state, to_fill=False)
+        self._connection.run(lambda: self._save(step, descriptions, arrays, deadline), deadline)
+
+    def wait(self, step: int, timeout: float = DEFAULT_TIMEOUT_SECONDS) -> None:
+        """Returns once the snapshot of `step` has committed, and raises if it does not."""
+        deadline = deadline_after(timeout)
+        request = pb.Request(wait=pb.Wait(step=_count("step", step)))
+
+        def wait_briefly() -> None:
+            self._connection.call(request, min(deadline, time.monotonic() + _WAIT_SLICE_SECONDS))
+
+        # In slices, since the save that it waits for may be another thread's.
+        while True:
+            try:
+                return self._connection.run(wait_briefly, deadline)
+            except Timeout as error:
+                if time.monotonic() >= deadline:
+                    raise Timeout(f"gave up on step {step} after {timeout:g} s: {error}") from None
+            time.sleep(0.001)  # Locks are not fair, so give that thread its turn.
+
+    @overload
+    def load(
+        self, *, step: int | None = ..., timeout: float = ...
+    ) -> tuple[int | None, dict[str, _arrays.Array]]: ...
+
+    @overload
+    def load(
+        self, *, into: State, step: int | None = ..., timeout: float = ...
+    ) -> tuple[int | None, State]: ...
+
+    def load(
+        self,
+        *,
+        into: Mapping[str, object] | None = None,
+        step: int | None = None,
+        timeout: float = DEFAULT_TIMEOUT_SECONDS,
+    ) -> tuple[int | None, Mapping[str, object]]:
+        """Returns a snapshot's step and state, or `(None, {})` if the job never committed one.
+
+        The snapshot is that of `step`. By default it is the generation's start snapshot until this
+        rank has saved, and then the latest. The state is `into`, filled in place, or else new
+        arrays of all that the spec gives this rank; a read-only attachment gets whole tensors.
+        If it raises `Error`, `into` is unchanged.
+        """
+        deadline = deadline_after(timeout)
+        request = pb.Load(step=_optional_step(step), all=into is None)
+        descriptions, targets = _arrays.describe({} if into is None else into, to_fill=True)
+        request.arrays.extend(description.to_proto() for description in descriptions)
+
+        def load() -> tuple[int | None, Mapping[str, object]]:
+            loaded = self._connection.call(pb.Request(load=request), deadline).loaded
+            if not loaded.HasField("step"):
+                return None, {}
+            blocks = [
+                self._mappings.get(block, descriptor, writable=False)
+                for block, descriptor in zip(loaded.blocks, self._connection.loans(), strict=True)
+            ]
+            arrays = [*map(_copies.new_array, loaded.fills)] if into is None else targets
+            state = {}
+            for fill, array in zip(loaded.fills, arrays, strict=True):
+                _copies.fill_array(fill, blocks, array)
+                state[fill.name] = array
+            return loaded.step, state if into is None else into
+
+        return self._connection.run(load, deadline)
+
+    def should_stop(self, step: int, *, timeout: float = DEFAULT_TIMEOUT_SECONDS) -> bool:
+        """Whether to save `step` and `leave`, for a rescale.
+
+        Every rank calls it after every step, and all get True at the same one.
+        """
+        request = pb.Request(should_stop=pb.ShouldStop(step=_count("step", step)))
+        return self._call(request, timeout).answer
+
+    def leave(self, *, timeout: float = DEFAULT_TIMEOUT_SECONDS) -> bool:
+        """Waits for the rescale. True if it committed: exit. False if it was aborted: train on."""
+        left = self._call(pb.Request(leave=pb.Leave()), timeout).answer
+        if left:
+            self._saved_step = None
+        return left
+
+    def data_dir(self, dataset: str) -> Path:
+        """The folder in this node's mount that holds this rank's samples for this generation."""
+        if self.rank is None:
+            raise Error("a read-only attachment has no share of a dataset")
+        if not self._mount:
+            raise Error("this node's ptcd has no mount; start it with --mount")
+        root = Path(self._mount, self.name, "data", dataset)
+        folder = root / f"gen-{self.generation}" / f"dp-{self.data_rank}"
+        try:
+            folder.stat()
+        except OSError as error:
+            raise Error(
+                f"cannot open dataset {dataset!r} of job {self.name!r} at {folder}: "
+                f"{error.strerror}. Datasets are added with `ptcctl dataset add`"
+            ) from None
+        return folder
+
+    def close(self, *, timeout: float = 60.0) -> None:
+        """Ends the attachment. Safe to repeat. Warns if the last save may not reach the job."""
+        try:
+            if self._connection.open and self._saved_step is not None:
+                # After Ctrl-C, do not sit out the rest of the call that it interrupted.
+                patience = min(timeout, 1.0) if self._connection.interrupted else timeout
+                self._call(pb.Request(detach=pb.Detach()), patience)
+        except Fenced:
+            pass
+        except Error as error:
+            message = f"the save of step {self._saved_step} may not commit: {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        finally:
+            self._connection.close()
+            self._mappings.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<ptc.Job {self.name!r} generation={self.generation} rank={self.rank}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise Error("an attachment cannot be copied or sent to another process")
+
+    def _call(self, request: pb.Request, timeout: float) -> pb.Reply:
+        deadline = deadline_after(timeout)
+        return self._connection.run(lambda: self._connection.call(request, deadline), deadline)
+
+    def _describe(self, step: int | None, timeout: float) -> pb.Described:
+        """The tensors of the snapshot that `load` would return."""
+        request = pb.Request(describe=pb.Describe(step=_optional_step(step)))
+        return self._call(request, timeout).described
+
+    def _save(
+        self,
+        step: int,
+        descriptions: list[_arrays.Description],
+        arrays: list[_arrays.Array],
+        deadline: float,
+    ) -> None:
+        request = pb.Reserve(step=step)
+        if self._reserved is not None and self._reserved[0] == descriptions:
+            request.same_arrays = True
+        else:
+            # If the call is interrupted, there is no telling which list the daemon remembers.
+            self._reserved = None
+            request.arrays.extend(description.to_proto() for description in descriptions)
+        reserved = self._connection.call(pb.Request(reserve=request), deadline).reserved
+        if not reserved.HasField("block"):
+            return
+        if self._reserved is None:
+            self._reserved = descriptions, list(reserved.offsets_bytes)
+        (descriptor,) = self._connection.loans()
+        block = self._mappings.get(reserved.block, descriptor, writable=True)
+        _copies.write_arrays(descriptions, arrays, self._reserved[1], block)
+        self._connection.call(pb.Request(seal=pb.Seal()), deadline)
+        self._saved_step = step

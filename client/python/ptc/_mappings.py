@@ -1,0 +1,75 @@
+"""Maps the blocks that the daemon lends, and keeps the mappings for their next loan."""
+
+import ctypes
+import mmap
+import os
+import weakref
+from collections import OrderedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ptc._errors import Error
+from ptc._proto import worker_pb2 as pb
+
+Memory = NDArray[np.uint8]
+
+# A rank saves into a few blocks in turn; the rest is room for the blocks of a load.
+_CAPACITY = 16
+
+# Python's mmap keeps a duplicate of the descriptor. A forked child would inherit it, and with it
+# a loan that then outlives this process.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_MAP_FAILED = ctypes.c_void_p(-1).value
+
+
+def _unmap(process: int, address: int, size_bytes: int) -> None:
+    # A child never had the mapping, and may have something else at its address.
+    if os.getpid() == process:
+        _libc.munmap(address, size_bytes)
+
+
+def _map(descriptor: int, size_bytes: int, writable: bool) -> Memory:
+    """Maps a file until the result and all views of it are gone."""
+    protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+    flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+    address = _libc.mmap(None, size_bytes, protection, flags, descriptor, 0)
+    if address == _MAP_FAILED:
+        reason = os.strerror(ctypes.get_errno())
+        raise Error(f"cannot map {size_bytes} bytes of the daemon's shared memory: {reason}")
+    _libc.madvise(address, size_bytes, mmap.MADV_DONTFORK)
+    buffer = (ctypes.c_ubyte * size_bytes).from_address(address)
+    # Not at exit, when another thread may still be copying.
+    finalizer = weakref.finalize(buffer, _unmap, os.getpid(), address, size_bytes)
+    finalizer.atexit = False  # type: ignore[misc]
+    memory = np.frombuffer(memoryview(buffer), np.uint8)
+    memory.flags.writeable = writable
+    return memory
+
+
+class Mappings:
+    """The most recently used mappings, by block. Not thread-safe."""
+
+    def __init__(self) -> None:
+        self._by_block: OrderedDict[int, Memory] = OrderedDict()
+
+    def get(self, block: pb.Block, descriptor: int, *, writable: bool) -> Memory:
+        """The block's bytes, to be touched only while the loan lasts."""
+        memory = self._by_block.pop(block.id, None)
+        if (
+            memory is None
+            or memory.size < block.size_bytes
+            or (writable and not memory.flags.writeable)
+        ):
+            memory = _map(descriptor, block.size_bytes, writable)
+        self._by_block[block.id] = memory
+        while len(self._by_block) > _CAPACITY:
+            self._by_block.popitem(last=False)
+        return memory[: block.size_bytes]
+
+    def clear(self) -> None:
+        self._by_block.clear()

@@ -1,0 +1,1 @@
+"""The worker protocol's messages, which the build generates."""

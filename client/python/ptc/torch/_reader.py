@@ -1,0 +1,170 @@
+"""The storage reader for `dcp.load`."""
+
+import dataclasses
+import io
+import os
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed.checkpoint._traverse import set_element
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.metadata import (
+    STORAGE_TYPES,
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    Metadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
+from torch.distributed.checkpoint.storage import StorageReader
+from torch.futures import Future
+
+from ptc._arrays import Opaque, PerRank
+from ptc._errors import Error
+from ptc._job import DEFAULT_TIMEOUT_SECONDS, Job
+from ptc._proto import worker_pb2 as pb
+from ptc.torch import _tensors, _values
+
+
+class Reader(StorageReader):
+    """Loads a snapshot into a state dict of any layout, in one `Job.load`.
+
+    The snapshot is that of `step`. By default it is the generation's start snapshot. Once this
+    rank has saved, the reader waits for that save to commit, and takes the latest. All ranks of one
+    `dcp.load` get the same snapshot.
+
+    Attributes:
+        step: The step that it is about to load, and afterwards the one that it loaded. None if the
+            job has no snapshot yet, in which case `dcp.load` would fail.
+    """
+
+    def __init__(
+        self, job: Job, step: int | None = None, *, timeout: float = DEFAULT_TIMEOUT_SECONDS
+    ) -> None:
+        self._job = job
+        self._wanted_step = step
+        self._timeout = timeout
+        self._failure: Error | None = None
+        self.step: int | None = None
+        self._tensors: dict[str, pb.Tensor] = {}
+        self._find_snapshot()
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if checkpoint_id is not None:
+            raise Error("a snapshot is named by its job and step; do not pass checkpoint_id")
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return False
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        # DCP would turn a failure here into an AssertionError, so the next hook raises it.
+        self._failure = None
+        try:
+            self._find_snapshot()
+        except Error as error:
+            self._failure = error
+        entries: dict[str, STORAGE_TYPES] = {}
+        for name, tensor in self._tensors.items():
+            if tensor.opaque:
+                entries[name.removesuffix(_values.PER_RANK_SUFFIX)] = BytesStorageMetadata()
+            else:
+                # As one chunk, so that DCP asks for each local shard whole.
+                size = torch.Size(tensor.shape)
+                whole = ChunkStorageMetadata(torch.Size([0] * len(size)), size)
+                properties = TensorProperties(_tensors.DTYPES[tensor.dtype])
+                entries[name] = TensorStorageMetadata(properties, size, [whole])
+        return Metadata(entries)
+
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        if self._failure is not None:
+            raise self._failure
+        if self.step is None:
+            raise Error(f"job {self._job.name!r} has no snapshot yet; check Reader.step first")
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return dataclasses.replace(plan, storage_data=self.step)
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        # A snapshot may have committed while the ranks were looking; the older one may be gone.
+        step = max(plan.storage_data for plan in plans)
+        return [dataclasses.replace(plan, storage_data=step) for plan in plans]
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        if plan.storage_data != self.step:
+            self._describe(plan.storage_data)
+        with torch.no_grad():
+            self._read(plan.items, planner)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def _find_snapshot(self) -> None:
+        saved_step = self._job._saved_step
+        if saved_step is not None and self._wanted_step in (None, saved_step):
+            self._job.wait(saved_step, self._timeout)
+        self._describe(self._wanted_step)
+
+    def _describe(self, step: int | None) -> None:
+        described = self._job._describe(step, self._timeout)
+        self.step = described.step if described.HasField("step") else None
+        self._tensors = {tensor.name: tensor for tensor in described.tensors}
+
+    def _read(self, items: list[ReadItem], planner: LoadPlanner) -> None:
+        into: dict[str, object] = {}
+        tensors: list[tuple[ReadItem, torch.Tensor, torch.Tensor]] = []
+        values: list[tuple[ReadItem, Opaque, bool]] = []
+        for item in items:
+            name = item.storage_index.fqn
+            if name in into:
+                raise _tensors.several_shards(name)
+            if (saved := self._tensors.get(name)) is None:
+                if name + _values.PER_RANK_SUFFIX in self._tensors:
+                    continue  # This rank did not exist, and keeps what it has.
+                raise Error(f"the snapshot of step {self.step} has no {name!r}")
+            if item.type == LoadItemType.BYTE_IO:
+                value = Opaque(np.empty(tuple(saved.shape), np.uint8))
+                into[name] = PerRank(value) if saved.per_rank else value
+                values.append((item, value, saved.per_rank))
+            elif item.lengths.numel():
+                target = planner.resolve_tensor(item).detach()
+                buffer = _buffer_for(target, _tensors.DTYPES[saved.dtype])
+                shard = _tensors.as_shard(name, buffer, saved.shape, item.storage_offsets)
+                into[name] = PerRank(shard.array) if saved.per_rank else shard
+                tensors.append((item, target, buffer))
+        self._job.load(into=into, step=self.step, timeout=self._timeout)
+        for item, target, buffer in tensors:
+            if buffer is target:
+                torch.autograd.graph.increment_version(target)
+            else:
+                target.copy_(buffer)
+            planner.commit_tensor(item, target)
+        for item, value, per_rank in values:
+            decoded = _values.decode(value)
+            _deliver(item, PerRank(decoded) if per_rank else decoded, planner)
+
+
+def _buffer_for(target: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The target itself where numpy can fill it. Like DCP's own reader, we convert dtypes."""
+    if target.dtype == dtype and _tensors.can_share(target):
+        return target
+    return torch.empty(target.shape, dtype=dtype, device="cpu")
+
+
+def _deliver(item: ReadItem, value: object, planner: LoadPlanner) -> None:
+    """Avoids a round trip through `torch.save`, unless the planner has a say in it."""
+    if (
+        isinstance(planner, DefaultLoadPlanner)
+        and type(planner).load_bytes is DefaultLoadPlanner.load_bytes
+        and planner.flatten_state_dict
+    ):
+        set_element(planner.original_state_dict, planner.mappings[item.dest_index.fqn], value)
+    else:
+        stream = io.BytesIO()
+        torch.save(value, stream)
+        stream.seek(0)
+        planner.load_bytes(item, stream)

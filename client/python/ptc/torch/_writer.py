@@ -1,0 +1,108 @@
+"""The storage writer for `dcp.save` and `dcp.async_save`."""
+
+import dataclasses
+import io
+import os
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed.checkpoint.default_planner import (
+    DefaultSavePlanner,
+    create_default_local_save_plan,
+)
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
+from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
+from torch.futures import Future
+
+from ptc._arrays import Opaque, PerRank
+from ptc._errors import Error
+from ptc._job import DEFAULT_TIMEOUT_SECONDS, Job
+from ptc.torch import _tensors, _values
+
+_MARKER = Opaque(np.zeros(1, np.uint8))
+
+
+class Writer(StorageWriter):
+    """Saves a state dict as this rank's part of the snapshot of `step`, in one `Job.save`.
+
+    Each rank saves all that it holds, so that its next load is local. A value that is the same
+    on several ranks must be equal on them; wrap one that is not in `ptc.PerRank`. The `Metadata`
+    that `dcp.save` returns is empty.
+    """
+
+    def __init__(self, job: Job, step: int, *, timeout: float = DEFAULT_TIMEOUT_SECONDS) -> None:
+        self._job = job
+        self._step = step
+        self._timeout = timeout
+        self._plan = SavePlan([])
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if checkpoint_id is not None:
+            raise Error("a snapshot is named by its job and step; do not pass checkpoint_id")
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return False
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        """Every rank has the same role."""
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        # The items stay here. DCP's coordinator would keep one copy of each replica, and spend
+        # longer on gathering them than the save takes.
+        self._plan = plan
+        return dataclasses.replace(plan, items=[], planner_data={})
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        return plans
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        items = self._plan.items
+        if isinstance(planner, DefaultSavePlanner):
+            if not self._plan.usable:  # A caching planner found its plan unchanged.
+                items = create_default_local_save_plan(planner.state_dict, False).items
+            # It has now cached our empty plan as the outcome, and would hand it to other writers.
+            planner._cached_save_plan.pop(planner._cached_plans_key, None)
+        with torch.no_grad():
+            state = _resolve(items, planner)
+        self._job.save(self._step, state, timeout=self._timeout)
+        done: Future[list[WriteResult]] = Future()
+        done.set_result([])
+        return done
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        """The daemons commit the snapshot by themselves, once every rank's part is sealed."""
+
+
+def _resolve(items: list[WriteItem], planner: SavePlanner) -> dict[str, object]:
+    state: dict[str, object] = {}
+    for item in items:
+        name = item.index.fqn
+        if name in state:
+            raise _tensors.several_shards(name)
+        if (layout := item.tensor_data) is not None:
+            tensor = planner.resolve_data(item)
+            assert isinstance(tensor, torch.Tensor)
+            state[name] = _tensors.as_shard(name, tensor, layout.size, layout.chunk.offsets)
+        elif isinstance(value := _resolve_value(item, planner), PerRank):
+            state[name] = PerRank(_values.encode(name, value.value))
+            state[name + _values.PER_RANK_SUFFIX] = _MARKER
+        else:
+            state[name] = _values.encode(name, value)
+    return state
+
+
+def _resolve_value(item: WriteItem, planner: SavePlanner) -> object:
+    """Avoids a round trip through `torch.save`, unless the planner has a say in it."""
+    if (
+        isinstance(planner, DefaultSavePlanner)
+        and type(planner).resolve_data is DefaultSavePlanner.resolve_data
+        and type(planner).transform_object is DefaultSavePlanner.transform_object
+    ):
+        return planner.lookup_object(item.index)
+    stream = planner.resolve_data(item)
+    assert isinstance(stream, io.BytesIO)
+    stream.seek(0)
+    return torch.load(stream, weights_only=False)

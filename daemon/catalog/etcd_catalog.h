@@ -1,0 +1,16 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "daemon/catalog/catalog.h"
+
+namespace ptc {
+
+// A catalog in the etcd cluster whose members are at `endpoints`, each HOST:PORT. Its keys lie
+// under "/ptcd/". Connects on first use. It never compacts etcd's history, which other programs
+// may share: run etcd with --auto-compaction-retention.
+absl::StatusOr<std::unique_ptr<Catalog>> OpenEtcdCatalog(const std::vector<std::string>& endpoints);
+
+}  // namespace ptc

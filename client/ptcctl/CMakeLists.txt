@@ -1,0 +1,19 @@
+add_executable(ptcctl
+  command.cc
+  dataset_command.cc
+  dataset_output.cc
+  follow_operation.cc
+  job_command.cc
+  main.cc
+  node_command.cc
+  output.cc
+  plan_output.cc
+  read_file.cc
+  rescale_command.cc
+  scheduler_client.cc
+  spec_file.cc
+)
+target_link_libraries(ptcctl PRIVATE
+  ptc_core ptc_scheduler_grpc CLI11::CLI11 nlohmann_json::nlohmann_json)
+# Its time is spent in ptc/ and in waiting; optimising it would only slow the build.
+target_compile_options(ptcctl PRIVATE -O0)

@@ -1,0 +1,154 @@
+#include "client/ptcctl/command.h"
+
+#include <iostream>
+#include <utility>
+
+#include "CLI/App.hpp"
+#include "CLI/Config.hpp"
+#include "CLI/Formatter.hpp"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "proto/default_dir.h"
+
+namespace ptc::ctl {
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kBadUsage = 2;
+
+std::string NameIn(const std::string& usage) { return usage.substr(0, usage.find(' ')); }
+
+Flag Describe(CLI::Option* option, const std::string& usage) {
+  if (option->get_positional()) return Flag(option->type_name("")->required());
+  return Flag(option->type_name(usage.substr(usage.find(' ') + 1))->allow_extra_args(false));
+}
+
+// `parse` stores the value, or returns false if the text is not `expected`.
+Flag AddParsed(CLI::App& app, const std::string& usage, const std::string& help,
+               const char* expected, std::function<bool(const std::string&)> parse) {
+  const auto store = [name = NameIn(usage), expected,
+                      parse = std::move(parse)](const std::string& text) {
+    if (!parse(text)) throw CLI::ValidationError(name, "'" + text + "' is not " + expected);
+  };
+  return Describe(app.add_option_function<std::string>(NameIn(usage), store, help), usage);
+}
+
+int Fail(int exit_status, const std::string& message) {
+  PrintNote(message);
+  return exit_status;
+}
+
+// The innermost command or group that was named, and the words that name it.
+std::pair<const CLI::App*, std::string> Chosen(const CLI::App& root) {
+  const CLI::App* app = &root;
+  std::string words = root.get_name();
+  while (!app->get_subcommands().empty()) {
+    app = app->get_subcommands().front();
+    absl::StrAppend(&words, " ", app->get_name());
+  }
+  return {app, words};
+}
+
+int FailUsage(const CLI::App& root, const std::string& problem) {
+  return Fail(kBadUsage, absl::StrCat(problem, "; see `", Chosen(root).second, " --help`"));
+}
+
+}  // namespace
+
+Flag Flag::Required() { return Flag(option_->required()); }
+
+Flag Flag::OneOf(const std::vector<std::string>& choices) {
+  return Flag(option_->check(CLI::IsMember(choices).description("")));
+}
+
+Flag Flags::Add(const std::string& usage, bool& value, const std::string& help) {
+  return Flag(app_->add_flag(usage, value, help));
+}
+
+Flag Flags::Add(const std::string& usage, std::string& value, const std::string& help) {
+  return Describe(app_->add_option(NameIn(usage), value, help), usage);
+}
+
+Flag Flags::Add(const std::string& usage, std::vector<std::string>& values,
+                const std::string& help) {
+  return Describe(app_->add_option(NameIn(usage), values, help), usage);
+}
+
+Flag Flags::Add(const std::string& usage, std::optional<int64_t>& value, const std::string& help) {
+  return AddParsed(*app_, usage, help, "a whole number", [&value](const std::string& text) {
+    return absl::SimpleAtoi(text, &value.emplace());
+  });
+}
+
+Flag Flags::Add(const std::string& usage, uint64_t& value, const std::string& help) {
+  return AddParsed(*app_, usage, help, "a whole number from 0 up",
+                   [&value](const std::string& text) { return absl::SimpleAtoi(text, &value); });
+}
+
+Flag Flags::Add(const std::string& usage, std::optional<absl::Duration>& value,
+                const std::string& help) {
+  return AddParsed(*app_, usage, help, "a time such as 300s or 5m",
+                   [&value](const std::string& text) {
+                     return absl::ParseDuration(text, &value.emplace()) &&
+                            *value > absl::ZeroDuration() && *value < absl::InfiniteDuration();
+                   });
+}
+
+CommandLine::CommandLine()
+    : root_(std::make_unique<CLI::App>("Manages the jobs of a ptcd cluster.", "ptcctl")) {
+  // Commands inherit these. Falling through lets the flags below come after a command too.
+  root_->fallthrough()->require_subcommand(0, 1);
+  root_->footer("Every command takes --endpoint, --token-file and --json.");
+  root_->set_version_flag("--version", "ptcctl " PTC_VERSION);
+  daemon_.endpoint = "unix:" + (DefaultDaemonDir() / kSocketName).string();
+  root_->add_option("--endpoint", daemon_.endpoint, "The daemon; by default " + daemon_.endpoint)
+      ->type_name("unix:PATH|HOST:PORT")
+      ->envname("PTC_ENDPOINT");
+  root_->add_option("--token-file", daemon_.token_file, "The cluster's token, for HOST:PORT")
+      ->type_name("FILE")
+      ->envname("PTC_TOKEN_FILE");
+  root_->add_flag("--json", json_, "Print JSON");
+}
+
+CommandLine::~CommandLine() = default;
+
+void CommandLine::AddGroup(const std::string& name, const std::string& help) {
+  root_->add_subcommand(name, help);
+}
+
+void CommandLine::Add(const std::string& name, const std::string& help,
+                      std::unique_ptr<Command> command) {
+  const std::vector<std::string> words = absl::StrSplit(name, ' ');
+  CLI::App* parent = words.size() == 1 ? root_.get() : root_->get_subcommand(words.front());
+  CLI::App* app = parent->add_subcommand(words.back(), help);
+  Flags flags(app);
+  command->Declare(flags);
+  entries_.push_back({app, std::move(command)});
+}
+
+int CommandLine::Run(int argc, const char* const* argv) {
+  try {
+    root_->parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    return root_->exit(request);
+  } catch (const CLI::ParseError& error) {
+    return FailUsage(*root_, error.what());
+  }
+  const CLI::App* chosen = Chosen(*root_).first;
+  for (const Entry& entry : entries_) {
+    if (entry.app != chosen) continue;
+    const absl::StatusOr<Output> output = entry.command->Run(daemon_);
+    if (!output.ok()) return Fail(kFailed, std::string(output.status().message()));
+    // Paths need not be UTF-8.
+    std::cout << (json_ ? output->json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n"
+                        : output->text);
+    return std::cout.flush() ? 0 : Fail(kFailed, "cannot write to standard output");
+  }
+  std::vector<std::string> names;
+  for (const CLI::App* app : chosen->get_subcommands({})) names.push_back(app->get_name());
+  return FailUsage(*root_, "a command is needed, one of " + absl::StrJoin(names, ", "));
+}
+
+}  // namespace ptc::ctl

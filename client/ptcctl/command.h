@@ -1,0 +1,95 @@
+// What a command of ptcctl is. To add one, derive from Command in a file of its own, and add it to
+// the command line from a function that commands.h declares.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "client/ptcctl/output.h"
+
+// Only command.cc includes CLI11, which is slow to compile.
+namespace CLI {
+class App;
+class Option;
+}  // namespace CLI
+
+namespace ptc::ctl {
+
+// One flag or argument. Without its flag, a variable keeps its value.
+class Flag {
+ public:
+  explicit Flag(CLI::Option* option) : option_(option) {}
+  Flag Required();
+  Flag OneOf(const std::vector<std::string>& choices);
+
+ private:
+  CLI::Option* option_;
+};
+
+// Binds a command's flags to variables. A `usage` is "--mesh MESH", "--dry-run", or "JOB" for an
+// argument, which is required.
+class Flags {
+ public:
+  explicit Flags(CLI::App* app) : app_(app) {}
+
+  Flag Add(const std::string& usage, bool& value, const std::string& help);
+  Flag Add(const std::string& usage, std::string& value, const std::string& help);
+  // A flag that may be repeated, or all remaining arguments.
+  Flag Add(const std::string& usage, std::vector<std::string>& values, const std::string& help);
+  // Decimal.
+  Flag Add(const std::string& usage, std::optional<int64_t>& value, const std::string& help);
+  Flag Add(const std::string& usage, uint64_t& value, const std::string& help);
+  // Positive, such as "300s" or "5m".
+  Flag Add(const std::string& usage, std::optional<absl::Duration>& value, const std::string& help);
+
+ private:
+  CLI::App* app_;
+};
+
+// How to reach a daemon.
+struct DaemonAddress {
+  // "unix:PATH" or "HOST:PORT".
+  std::string endpoint;
+  // Holds the token for a TCP endpoint; may be empty.
+  std::string token_file;
+};
+
+class Command {
+ public:
+  virtual ~Command() = default;
+  virtual void Declare(Flags& /*flags*/) {}
+  // An error's message is all that the user sees.
+  virtual absl::StatusOr<Output> Run(const DaemonAddress& daemon) = 0;
+};
+
+class CommandLine {
+ public:
+  CommandLine();
+  ~CommandLine();
+
+  // A word, such as "job", under which commands are then added.
+  void AddGroup(const std::string& name, const std::string& help);
+  // `name` is one word, or a group and a word.
+  void Add(const std::string& name, const std::string& help, std::unique_ptr<Command> command);
+
+  // Runs the command that the arguments name, prints its result, and returns the exit status.
+  int Run(int argc, const char* const* argv);
+
+ private:
+  struct Entry {
+    CLI::App* app;
+    std::unique_ptr<Command> command;
+  };
+
+  std::unique_ptr<CLI::App> root_;
+  std::vector<Entry> entries_;
+  DaemonAddress daemon_;
+  bool json_ = false;
+};
+
+}  // namespace ptc::ctl

@@ -1,0 +1,13 @@
+// Each is defined in the file of its name.
+#pragma once
+
+#include "client/ptcctl/command.h"
+
+namespace ptc::ctl {
+
+void AddNodeCommand(CommandLine& line);
+void AddJobCommand(CommandLine& line);
+void AddDatasetCommand(CommandLine& line);
+void AddRescaleCommand(CommandLine& line);
+
+}  // namespace ptc::ctl

@@ -1,0 +1,10 @@
+#include "client/ptcctl/commands.h"
+
+int main(int argc, char** argv) {
+  ptc::ctl::CommandLine line;
+  ptc::ctl::AddNodeCommand(line);
+  ptc::ctl::AddJobCommand(line);
+  ptc::ctl::AddDatasetCommand(line);
+  ptc::ctl::AddRescaleCommand(line);
+  return line.Run(argc, argv);
+}

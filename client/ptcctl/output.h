@@ -1,0 +1,41 @@
+// What commands print.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "nlohmann/json.hpp"
+
+namespace ptc::ctl {
+
+using Json = nlohmann::ordered_json;
+
+// A result in both forms, of which --json picks one.
+struct Output {
+  Json json = Json::object();
+  // Whole lines.
+  std::string text;
+};
+
+template <typename T>
+Json ValueOrNull(bool present, const T& value) {
+  return present ? Json(value) : Json(nullptr);
+}
+
+// Rows of cells, the first of them usually a heading.
+using Table = std::vector<std::vector<std::string>>;
+
+// Lines with aligned columns.
+std::string Format(const Table& table);
+
+// "512 B", "1.5 GiB".
+std::string FormatBytes(int64_t bytes);
+
+// "1 rank", "4 ranks".
+std::string Count(int64_t count, const std::string& noun);
+
+// Writes one line to standard error, after the program's name.
+void PrintNote(const std::string& message);
+
+}  // namespace ptc::ctl

@@ -1,0 +1,103 @@
+#include "absl/random/random.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "client/ptcctl/commands.h"
+#include "client/ptcctl/follow_operation.h"
+#include "client/ptcctl/plan_output.h"
+#include "client/ptcctl/scheduler_client.h"
+#include "ptc/status.h"
+
+namespace ptc::ctl {
+namespace {
+
+std::string NewRequestId() {
+  absl::BitGen random;
+  return absl::StrFormat("%016x%016x", absl::Uniform<uint64_t>(random),
+                         absl::Uniform<uint64_t>(random));
+}
+
+std::string Headline(const v1::Operation& operation, bool dry_run) {
+  const std::string step =
+      operation.has_step() ? absl::StrCat("from step ", operation.step()) : "with no snapshot";
+  if (operation.plan().ranks().empty()) {
+    return absl::StrFormat("Job %s %s suspended, and resumes %s.\n", operation.job(),
+                           dry_run ? "would be" : "is", step);
+  }
+  const std::string where = absl::StrCat(operation.mesh(), " on ", operation.devices());
+  if (dry_run) return absl::StrFormat("Job %s would run %s, %s.\n", operation.job(), where, step);
+  return absl::StrFormat("Job %s is at generation %d: %s, %s.\n", operation.job(),
+                         operation.generation(), where, step);
+}
+
+Output DescribeRescale(const v1::Operation& operation, bool dry_run) {
+  const Output plan = DescribePlan(operation.plan());
+  Output output;
+  output.json = {
+      {"job", operation.job()},
+      {"operation", ValueOrNull(!operation.id().empty(), operation.id())},
+      {"generation", ValueOrNull(operation.has_generation(), operation.generation())},
+      {"step", ValueOrNull(operation.has_step(), operation.step())},
+      {"mesh", operation.mesh()},
+      {"devices", operation.devices()},
+      {"moved_bytes", operation.moved_bytes()},
+      {"transfer_seconds", operation.transfer_seconds()},
+      {"switch_seconds", operation.switch_seconds()},
+      {"notes", std::vector(operation.notes().begin(), operation.notes().end())},
+  };
+  output.json.update(plan.json);
+  output.text = Headline(operation, dry_run);
+  if (!dry_run) {
+    absl::StrAppendFormat(&output.text, "Moved %s in %.3f s; the switch took %.3f s.\n",
+                          FormatBytes(operation.moved_bytes()), operation.transfer_seconds(),
+                          operation.switch_seconds());
+  }
+  for (const std::string& note : operation.notes()) output.text += "Note: " + note + "\n";
+  output.text += "\n" + plan.text;
+  return output;
+}
+
+class Rescale final : public Command {
+ public:
+  void Declare(Flags& flags) override {
+    flags.Add("JOB", *request_.mutable_job(), "The job to move");
+    flags.Add("--devices DEVICES", *request_.mutable_devices(), "Such as n0:0-3,n1:0-3, or none")
+        .Required();
+    flags.Add("--mesh MESH", *request_.mutable_mesh(), "By default the spec's, or only dp changes");
+    flags.Add("--placement best|fixed", placement_, "Whether nodes are reordered to move less")
+        .OneOf({"best", "fixed"});
+    flags.Add("--step N", step_, "Roll back to this snapshot");
+    flags.Add("--deadline TIME", deadline_, "For the workers to stop and save; 300s by default");
+    flags.Add("--dry-run", dry_run_, "Only show the plan");
+  }
+
+  absl::StatusOr<Output> Run(const DaemonAddress& daemon) override {
+    request_.set_request_id(NewRequestId());
+    request_.set_dry_run(dry_run_);
+    if (placement_ == "fixed") request_.set_placement(v1::RescaleRequest::FIXED);
+    if (step_) request_.set_step(*step_);
+    if (deadline_) {
+      const timespec deadline = absl::ToTimespec(*deadline_);
+      request_.mutable_deadline()->set_seconds(deadline.tv_sec);
+      request_.mutable_deadline()->set_nanos(deadline.tv_nsec);
+    }
+    PTC_ASSIGN_OR_RETURN(const auto client, SchedulerClient::Connect(daemon));
+    PTC_ASSIGN_OR_RETURN(const v1::Operation operation,
+                         FollowOperation(*client, [&] { return client->Rescale(request_); }));
+    return DescribeRescale(operation, dry_run_);
+  }
+
+ private:
+  v1::RescaleRequest request_;
+  std::string placement_ = "best";
+  std::optional<int64_t> step_;
+  std::optional<absl::Duration> deadline_;
+  bool dry_run_ = false;
+};
+
+}  // namespace
+
+void AddRescaleCommand(CommandLine& line) {
+  line.Add("rescale", "Move a job to other devices", std::make_unique<Rescale>());
+}
+
+}  // namespace ptc::ctl

@@ -1,0 +1,214 @@
+#include "client/ptcctl/scheduler_client.h"
+
+#include <sys/un.h>
+
+#include <algorithm>
+#include <thread>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "absl/synchronization/notification.h"
+#include "absl/time/clock.h"
+#include "client/ptcctl/read_file.h"
+#include "grpc/support/log.h"
+#include "grpcpp/create_channel.h"
+#include "ptc/status.h"
+#include "ptc/v1/scheduler.grpc.pb.h"
+
+namespace ptc::ctl {
+namespace {
+
+using Stub = v1::Scheduler::Stub;
+
+constexpr absl::Duration kConnectTimeout = absl::Seconds(5);
+constexpr absl::Duration kCallTimeout = absl::Minutes(2);
+// Adding a dataset reads all of it.
+constexpr absl::Duration kIndexTimeout = absl::Hours(24);
+constexpr absl::Duration kWatchTimeout = absl::Seconds(15);
+constexpr std::string_view kUnix = "unix:";
+
+absl::StatusOr<std::string> GrpcTarget(const std::string& endpoint) {
+  if (endpoint.starts_with(kUnix) && endpoint != kUnix) {
+    if (endpoint.size() - kUnix.size() >= sizeof(sockaddr_un::sun_path)) {
+      return absl::InvalidArgumentError("the socket path of " + endpoint + " is too long");
+    }
+    // gRPC reads it as a URI.
+    return absl::StrReplaceAll(endpoint, {{"%", "%25"}, {"?", "%3F"}, {"#", "%23"}, {"//", "/"}});
+  }
+  const size_t colon = endpoint.rfind(':');
+  int port = 0;
+  if (colon == 0 || colon == std::string::npos || endpoint.find('/') != std::string::npos ||
+      !absl::SimpleAtoi(endpoint.substr(colon + 1), &port) || port < 1 || port > 65535) {
+    return absl::InvalidArgumentError("the endpoint '" + endpoint +
+                                      "' is neither unix:PATH nor HOST:PORT");
+  }
+  return "dns:///" + endpoint;
+}
+
+absl::StatusOr<std::string> ReadToken(const std::string& path) {
+  PTC_ASSIGN_OR_RETURN(std::string token, ReadFile("token file", path, /*max_bytes=*/4096));
+  absl::StripAsciiWhitespace(&token);
+  // gRPC aborts on metadata that is not printable.
+  if (token.empty() || !std::ranges::all_of(token, absl::ascii_isgraph)) {
+    return absl::InvalidArgumentError(path + " does not hold a token");
+  }
+  return token;
+}
+
+v1::JobRequest ForJob(const std::string& job) {
+  v1::JobRequest request;
+  request.set_job(job);
+  return request;
+}
+
+v1::OperationRequest ForOperation(const std::string& id) {
+  v1::OperationRequest request;
+  request.set_id(id);
+  return request;
+}
+
+}  // namespace
+
+struct SchedulerClient::Channel {
+  bool Connected() const { return channel->GetState(false) == GRPC_CHANNEL_READY; }
+
+  absl::Status Connect() const {
+    const auto deadline = absl::ToChronoTime(absl::Now() + kConnectTimeout);
+    for (bool first = true;; first = false) {
+      const grpc_connectivity_state state = channel->GetState(/*try_to_connect=*/true);
+      if (state == GRPC_CHANNEL_READY) return absl::OkStatus();
+      // A failure from before this call is not final: the channel retries while it is waited for.
+      if (state == GRPC_CHANNEL_TRANSIENT_FAILURE && !first) {
+        return absl::UnavailableError(
+            absl::StrCat("cannot reach ptcd at ", endpoint,
+                         "; start it, or name another with --endpoint or PTC_ENDPOINT"));
+      }
+      if (!channel->WaitForStateChange(state, deadline)) return Silent();
+    }
+  }
+
+  absl::Status Silent() const {
+    return absl::DeadlineExceededError("ptcd at " + endpoint + " does not answer");
+  }
+
+  void Prepare(grpc::ClientContext& context, absl::Duration timeout) const {
+    context.set_deadline(absl::ToChronoTime(absl::Now() + timeout));
+    if (!token.empty()) context.AddMetadata("authorization", "Bearer " + token);
+  }
+
+  absl::Status Translate(const grpc::Status& status, const grpc::ClientContext& context) const {
+    const auto code = static_cast<absl::StatusCode>(status.error_code());
+    if (code == absl::StatusCode::kUnavailable && !Connected()) {
+      return absl::UnavailableError("lost the connection to ptcd at " + endpoint);
+    }
+    if (code == absl::StatusCode::kDeadlineExceeded &&
+        absl::Now() >= absl::FromChrono(context.deadline())) {
+      return Silent();
+    }
+    if (code == absl::StatusCode::kUnauthenticated && token.empty()) {
+      return {code,
+              absl::StrCat("ptcd at ", endpoint,
+                           " needs the cluster's token; give --token-file or PTC_TOKEN_FILE")};
+    }
+    return {code, status.error_message()};
+  }
+
+  template <typename Request, typename Reply>
+  absl::StatusOr<Reply> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+                                                          Reply*),
+                             const Request& request, absl::Duration timeout = kCallTimeout) const {
+    PTC_RETURN_IF_ERROR(Connect());
+    grpc::ClientContext context;
+    Prepare(context, timeout);
+    Reply reply;
+    PTC_RETURN_IF_ERROR(Translate(((*stub).*method)(&context, request, &reply), context));
+    return reply;
+  }
+
+  std::string endpoint;
+  std::string token;
+  std::shared_ptr<grpc::Channel> channel;
+  std::unique_ptr<Stub> stub = v1::Scheduler::NewStub(channel);
+};
+
+absl::StatusOr<std::unique_ptr<SchedulerClient>> SchedulerClient::Connect(
+    const DaemonAddress& address) {
+  PTC_ASSIGN_OR_RETURN(const std::string target, GrpcTarget(address.endpoint));
+  std::string token;
+  if (!address.endpoint.starts_with(kUnix) && !address.token_file.empty()) {
+    PTC_ASSIGN_OR_RETURN(token, ReadToken(address.token_file));
+  }
+  // A failure is to be one message.
+  if (std::getenv("GRPC_VERBOSITY") == nullptr) gpr_set_log_function([](gpr_log_func_args*) {});
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(-1);
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 500);
+  auto channel = std::make_unique<Channel>(
+      Channel{address.endpoint, std::move(token),
+              grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments)});
+  PTC_RETURN_IF_ERROR(channel->Connect());
+  return std::unique_ptr<SchedulerClient>(new SchedulerClient(std::move(channel)));
+}
+
+SchedulerClient::SchedulerClient(std::unique_ptr<Channel> channel) : channel_(std::move(channel)) {}
+
+SchedulerClient::~SchedulerClient() = default;
+
+absl::StatusOr<v1::ListNodesReply> SchedulerClient::ListNodes() {
+  return channel_->Call(&Stub::ListNodes, v1::ListNodesRequest());
+}
+
+absl::StatusOr<v1::Job> SchedulerClient::CreateJob(const v1::CreateJobRequest& request) {
+  return channel_->Call(&Stub::CreateJob, request);
+}
+
+absl::StatusOr<v1::Job> SchedulerClient::GetJob(const std::string& job) {
+  return channel_->Call(&Stub::GetJob, ForJob(job));
+}
+
+absl::StatusOr<v1::ListJobsReply> SchedulerClient::ListJobs() {
+  return channel_->Call(&Stub::ListJobs, v1::ListJobsRequest());
+}
+
+absl::Status SchedulerClient::DeleteJob(const std::string& job) {
+  return channel_->Call(&Stub::DeleteJob, ForJob(job)).status();
+}
+
+absl::StatusOr<v1::Dataset> SchedulerClient::AddDataset(const v1::AddDatasetRequest& request) {
+  return channel_->Call(&Stub::AddDataset, request, kIndexTimeout);
+}
+
+absl::StatusOr<v1::Operation> SchedulerClient::Rescale(const v1::RescaleRequest& request) {
+  return channel_->Call(&Stub::Rescale, request);
+}
+
+absl::StatusOr<v1::Operation> SchedulerClient::CancelOperation(const std::string& id) {
+  return channel_->Call(&Stub::CancelOperation, ForOperation(id));
+}
+
+absl::Status SchedulerClient::WatchOperation(const std::string& id,
+                                             absl::FunctionRef<void(const v1::Operation&)> on_state,
+                                             absl::FunctionRef<bool()> stop) {
+  PTC_RETURN_IF_ERROR(channel_->Connect());
+  grpc::ClientContext context;
+  channel_->Prepare(context, kWatchTimeout);
+  const auto reader = channel_->stub->WatchOperation(&context, ForOperation(id));
+  absl::Notification ended;
+  const std::jthread stopper([&] {
+    while (!ended.WaitForNotificationWithTimeout(absl::Milliseconds(20))) {
+      if (stop()) context.TryCancel();
+    }
+  });
+  for (v1::Operation operation; reader->Read(&operation);) on_state(operation);
+  ended.Notify();
+  return channel_->Translate(reader->Finish(), context);
+}
+
+bool SchedulerClient::connected() const { return channel_->Connected(); }
+
+}  // namespace ptc::ctl

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "client/ptcctl/command.h"
+#include "ptc/v1/scheduler.pb.h"
+
+namespace ptc::ctl {
+
+// The calls of scheduler.proto, each with a deadline and with errors that are fit to print.
+class SchedulerClient {
+ public:
+  // Fails at once if nothing listens there, and within seconds if it does not answer.
+  static absl::StatusOr<std::unique_ptr<SchedulerClient>> Connect(const DaemonAddress& address);
+  ~SchedulerClient();
+
+  absl::StatusOr<v1::ListNodesReply> ListNodes();
+  absl::StatusOr<v1::Job> CreateJob(const v1::CreateJobRequest& request);
+  absl::StatusOr<v1::Job> GetJob(const std::string& job);
+  absl::StatusOr<v1::ListJobsReply> ListJobs();
+  absl::Status DeleteJob(const std::string& job);
+  absl::StatusOr<v1::Dataset> AddDataset(const v1::AddDatasetRequest& request);
+  absl::StatusOr<v1::Operation> Rescale(const v1::RescaleRequest& request);
+  absl::StatusOr<v1::Operation> CancelOperation(const std::string& id);
+
+  // Passes on the operation's states until it is done. Ends sooner with Cancelled once `stop`,
+  // which another thread polls, returns true; and with DeadlineExceeded after some seconds, as a
+  // quiet daemon cannot be told from a frozen one.
+  absl::Status WatchOperation(const std::string& id,
+                              absl::FunctionRef<void(const v1::Operation&)> on_state,
+                              absl::FunctionRef<bool()> stop);
+
+  // After a call has failed, tells the daemon's refusal from a lost connection. The next call
+  // connects again.
+  bool connected() const;
+
+ private:
+  struct Channel;
+  explicit SchedulerClient(std::unique_ptr<Channel> channel);
+
+  const std::unique_ptr<Channel> channel_;
+};
+
+}  // namespace ptc::ctl

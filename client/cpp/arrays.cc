@@ -1,0 +1,116 @@
+#include "client/cpp/arrays.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "ptc/box.h"
+#include "ptc/status.h"
+#include "ptc/strided_copy.h"
+
+namespace ptc::client {
+namespace {
+
+namespace worker = v1::worker;
+using Numbers = google::protobuf::RepeatedField<int64_t>;
+
+Numbers ToNumbers(const std::vector<int64_t>& values) { return {values.begin(), values.end()}; }
+Dims ToDims(const Numbers& values) { return {values.begin(), values.end()}; }
+
+// Whether all runs lie within a buffer of `size_bytes`.
+bool Fits(int64_t offset_bytes, int64_t run_bytes, const Numbers& counts,
+          const Numbers& strides_bytes, int64_t size_bytes) {
+  if (offset_bytes < 0 || run_bytes < 0 || counts.size() != strides_bytes.size()) return false;
+  if (offset_bytes > size_bytes) return false;
+  int64_t room = size_bytes - offset_bytes - run_bytes;
+  for (int i = 0; i < counts.size() && room >= 0; ++i) {
+    int64_t reach = 0;
+    if (counts[i] < 1 || strides_bytes[i] < 0 ||
+        __builtin_mul_overflow(counts[i] - 1, strides_bytes[i], &reach)) {
+      return false;
+    }
+    room -= reach;
+  }
+  return room >= 0;
+}
+
+bool Fits(const worker::Copy& copy, const std::vector<std::span<const std::byte>>& blocks,
+          const Target& target) {
+  return copy.block() >= 0 && copy.block() < blocks.size() &&
+         Fits(copy.source_offset_bytes(), copy.run_bytes(), copy.counts(),
+              copy.source_strides_bytes(), blocks[copy.block()].size()) &&
+         Fits(copy.target_offset_bytes(), copy.run_bytes(), copy.counts(),
+              copy.target_strides_bytes(), target.bytes.size());
+}
+
+}  // namespace
+
+absl::Status CheckSize(const Array& array, size_t size_bytes) {
+  const Dims shape(array.shape.begin(), array.shape.end());
+  if (const absl::Status status = CheckShape(shape, ElementBytes(array.dtype)); !status.ok()) {
+    return WithContext(status, "array '" + array.name + "'");
+  }
+  const int64_t needed_bytes = Volume(shape) * ElementBytes(array.dtype);
+  if (needed_bytes == size_bytes) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrFormat("array '%s': %s [%s] takes %d bytes, but %d were given", array.name,
+                      ToString(array.dtype), absl::StrJoin(shape, ", "), needed_bytes, size_bytes));
+}
+
+worker::Array ToProto(const Array& array) {
+  worker::Array proto;
+  proto.set_name(array.name);
+  proto.set_dtype(ToString(array.dtype));
+  *proto.mutable_shape() = ToNumbers(array.shape);
+  if (array.kind == Array::Kind::kStated) proto.set_kind(worker::Array::STATED);
+  if (array.kind == Array::Kind::kPerRank) proto.set_kind(worker::Array::PER_RANK);
+  *proto.mutable_global_shape() = ToNumbers(array.global_shape);
+  for (const PlacedBox& box : array.boxes) {
+    worker::PlacedBox& placed = *proto.add_boxes();
+    *placed.mutable_global_offset() = ToNumbers(box.global_offset);
+    *placed.mutable_shape() = ToNumbers(box.shape);
+    *placed.mutable_local_offset() = ToNumbers(box.local_offset);
+  }
+  proto.set_opaque(array.opaque);
+  return proto;
+}
+
+absl::Status WriteSources(const std::vector<Source>& sources,
+                          const std::vector<int64_t>& offsets_bytes, std::span<std::byte> block) {
+  if (offsets_bytes.size() != sources.size()) return BadReplyError();
+  for (size_t i = 0; i < sources.size(); ++i) {
+    const std::span<const std::byte> bytes = sources[i].bytes;
+    if (bytes.empty()) continue;
+    if (!Fits(offsets_bytes[i], bytes.size(), {}, {}, block.size())) return BadReplyError();
+    RunCopy({.target_offset_bytes = offsets_bytes[i], .run_bytes = std::ssize(bytes)}, bytes.data(),
+            block.data());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status FillTargets(const worker::Loaded& loaded,
+                         const std::vector<std::span<const std::byte>>& blocks,
+                         const std::vector<Target>& targets) {
+  if (loaded.fills_size() != targets.size()) return BadReplyError();
+  for (int i = 0; i < loaded.fills_size(); ++i) {
+    for (const worker::Copy& copy : loaded.fills(i).copies()) {
+      if (!Fits(copy, blocks, targets[i])) return BadReplyError();
+    }
+  }
+  for (int i = 0; i < loaded.fills_size(); ++i) {
+    if (loaded.fills(i).padded()) std::ranges::fill(targets[i].bytes, std::byte{0});
+    for (const worker::Copy& copy : loaded.fills(i).copies()) {
+      RunCopy({copy.source_offset_bytes(), copy.target_offset_bytes(), copy.run_bytes(),
+               ToDims(copy.counts()), ToDims(copy.source_strides_bytes()),
+               ToDims(copy.target_strides_bytes())},
+              blocks[copy.block()].data(), targets[i].bytes.data());
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status BadReplyError() {
+  return absl::InternalError("ptcd sent a reply that does not fit the request");
+}
+
+}  // namespace ptc::client

@@ -1,0 +1,52 @@
+#include "client/cpp/blocks.h"
+
+#include <sys/file.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "absl/strings/str_cat.h"
+
+namespace ptc::client {
+namespace {
+
+// A rank saves into a few blocks in turn; the rest is room for those of a load.
+constexpr size_t kMaxKeptMappings = 16;
+
+}  // namespace
+
+Loan::~Loan() {
+  // Closing is not enough: a mapping keeps the open file, and with it the lock.
+  if (file_.valid()) flock(file_.get(), LOCK_UN);
+}
+
+Mappings::Mapping::~Mapping() { munmap(bytes.data(), bytes.size()); }
+
+absl::StatusOr<std::span<std::byte>> Mappings::Map(uint64_t block, const Loan& loan,
+                                                   int64_t size_bytes, bool writable) {
+  const auto kept = std::ranges::find(mappings_, block, &Mapping::block);
+  if (kept != mappings_.end()) {
+    if (kept->bytes.size() >= size_bytes && (kept->writable || !writable)) {
+      mappings_.splice(mappings_.begin(), mappings_, kept);
+      return kept->bytes.first(size_bytes);
+    }
+    mappings_.erase(kept);
+  }
+  void* address = mmap(nullptr, size_bytes, writable ? PROT_READ | PROT_WRITE : PROT_READ,
+                       MAP_SHARED | MAP_POPULATE, loan.fd(), 0);
+  if (address == MAP_FAILED) {
+    return absl::ErrnoToStatus(
+        errno, absl::StrCat("cannot map ", size_bytes, " bytes of the daemon's shared memory"));
+  }
+  // A child's copy would keep the loan alive if this process died during it.
+  madvise(address, size_bytes, MADV_DONTFORK);
+  const std::span bytes(static_cast<std::byte*>(address), size_bytes);
+  return mappings_.emplace_front(block, bytes, writable).bytes;
+}
+
+void Mappings::Trim() {
+  while (mappings_.size() > kMaxKeptMappings) mappings_.pop_back();
+}
+
+}  // namespace ptc::client

@@ -1,0 +1,249 @@
+#include "client/cpp/job.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "client/cpp/arrays.h"
+#include "client/cpp/blocks.h"
+#include "client/cpp/environment.h"
+#include "proto/connection.h"
+#include "ptc/status.h"
+
+namespace ptc::client {
+namespace {
+
+namespace worker = v1::worker;
+
+// How long after a call's timeout the daemon may take to say that it has passed.
+constexpr absl::Duration kReplyGrace = absl::Seconds(10);
+constexpr absl::Duration kLongestTimeout = absl::Hours(24 * 365);
+
+struct Answer {
+  worker::Reply reply;
+  std::vector<Loan> loans;
+};
+
+// What the daemon takes `same_arrays` to mean, and where it puts those arrays.
+struct Reservation {
+  std::vector<Array> arrays;
+  std::vector<int64_t> offsets_bytes;
+};
+
+Membership ToMembership(const AttachOptions& options, const worker::Attached& attached) {
+  Membership membership{.job = options.job,
+                        .rank = options.rank,
+                        .generation = attached.generation(),
+                        .data_rank = attached.data_rank(),
+                        .data_size = attached.data_size(),
+                        .mount = attached.mount()};
+  for (const worker::Axis& axis : attached.axes()) {
+    membership.mesh.push_back({axis.name(), axis.size(), axis.index()});
+  }
+  if (attached.has_start_step()) membership.start_step = attached.start_step();
+  return membership;
+}
+
+}  // namespace
+
+struct Job::State {
+  ~State() {
+    const absl::Status status = Close(absl::Minutes(1));
+    if (!status.ok()) on_warning(std::string(status.message()));
+  }
+
+  absl::StatusOr<Answer> Call(worker::Request& request, absl::Duration timeout) {
+    if (!connection) return ended;
+    timeout = std::clamp(timeout, absl::ZeroDuration(), kLongestTimeout);
+    request.set_timeout_seconds(absl::ToDoubleSeconds(timeout));
+    Answer answer;
+    const absl::Status status = Exchange(request, answer, absl::Now() + timeout + kReplyGrace);
+    if (!status.ok()) {
+      // A late reply would be taken for the next call's. Closing also returns its loans.
+      connection.reset();
+      ended = absl::UnavailableError(absl::StrCat("ptcd at ", endpoint, ": ", status.message()));
+      return absl::Status(status.code(), ended.message());
+    }
+    for (const std::string& warning : answer.reply.warnings()) on_warning(warning);
+    if (!answer.reply.has_error()) return answer;
+    const worker::Error& error = answer.reply.error();
+    if (error.code() == 0) return BadReplyError();
+    return absl::Status(static_cast<absl::StatusCode>(error.code()), error.message());
+  }
+
+  absl::Status Exchange(const worker::Request& request, Answer& answer, absl::Time deadline) {
+    PTC_RETURN_IF_ERROR(connection->Send(request, {}, deadline));
+    PTC_ASSIGN_OR_RETURN(std::vector<UniqueFd> files, connection->Receive(answer.reply, deadline));
+    for (UniqueFd& file : files) answer.loans.emplace_back(std::move(file));
+    return absl::OkStatus();
+  }
+
+  absl::Status Close(absl::Duration timeout) {
+    absl::Status status;
+    if (const std::optional<int64_t> step = std::exchange(saved_step, std::nullopt)) {
+      worker::Request request;
+      request.mutable_detach();
+      status = WithContext(Call(request, timeout).status(),
+                           absl::StrCat("the save of step ", *step, " may not commit"));
+    }
+    connection.reset();
+    mappings.Clear();
+    ended = absl::FailedPreconditionError("the attachment is closed");
+    // A generation that has ended expects nothing more.
+    return absl::IsAborted(status) ? absl::OkStatus() : status;
+  }
+
+  std::optional<Connection> connection;
+  std::string endpoint;
+  std::function<void(const std::string&)> on_warning;
+  // Why there is no connection.
+  absl::Status ended;
+  Membership membership;
+  Mappings mappings;
+  std::optional<Reservation> reservation;
+  // The last save, unless it is known to have committed.
+  std::optional<int64_t> saved_step;
+};
+
+absl::StatusOr<Job> Job::Attach(const AttachOptions& options) {
+  PTC_ASSIGN_OR_RETURN(const AttachOptions full, WithDefaults(options));
+  auto state = std::make_unique<State>();
+  state->endpoint = full.endpoint;
+  state->on_warning = full.on_warning;
+  PTC_ASSIGN_OR_RETURN(state->connection,
+                       Connection::Dial(full.endpoint.substr(full.endpoint.find(':') + 1)));
+  worker::Request request;
+  worker::Attach& attach = *request.mutable_attach();
+  attach.set_protocol_version(kWorkerProtocolVersion);
+  attach.set_job(full.job);
+  if (full.rank) attach.set_rank(*full.rank);
+  if (full.generation) attach.set_generation(*full.generation);
+  PTC_ASSIGN_OR_RETURN(const Answer answer, state->Call(request, full.timeout));
+  state->membership = ToMembership(full, answer.reply.attached());
+  return Job(std::move(state));
+}
+
+Job::Job(std::unique_ptr<State> state) : state_(std::move(state)) {}
+Job::Job(Job&&) noexcept = default;
+Job& Job::operator=(Job&&) noexcept = default;
+Job::~Job() = default;
+
+const Membership& Job::membership() const { return state_->membership; }
+
+absl::Status Job::Save(int64_t step, const std::vector<Source>& sources, absl::Duration timeout) {
+  const absl::Time deadline = absl::Now() + timeout;
+  for (const Source& source : sources) {
+    PTC_RETURN_IF_ERROR(CheckSize(source.array, source.bytes.size()));
+  }
+  std::optional<Reservation>& reservation = state_->reservation;
+  const bool same =
+      reservation && std::ranges::equal(reservation->arrays, sources, {}, {}, &Source::array);
+  worker::Request request;
+  worker::Reserve& reserve = *request.mutable_reserve();
+  reserve.set_step(step);
+  reserve.set_same_arrays(same);
+  if (!same) {
+    reservation.reset();
+    for (const Source& source : sources) *reserve.add_arrays() = ToProto(source.array);
+  }
+  PTC_ASSIGN_OR_RETURN(Answer answer, state_->Call(request, timeout));
+  const worker::Reserved& reserved = answer.reply.reserved();
+  if (!reserved.has_block()) return absl::OkStatus();
+  if (answer.loans.size() != 1) return BadReplyError();
+  if (!same) {
+    reservation.emplace();
+    for (const Source& source : sources) reservation->arrays.push_back(source.array);
+    reservation->offsets_bytes.assign(reserved.offsets_bytes().begin(),
+                                      reserved.offsets_bytes().end());
+  }
+
+  const absl::Cleanup trim = [this] { state_->mappings.Trim(); };
+  PTC_ASSIGN_OR_RETURN(const std::span<std::byte> block,
+                       state_->mappings.Map(reserved.block().id(), answer.loans.front(),
+                                            reserved.block().size_bytes(), /*writable=*/true));
+  PTC_RETURN_IF_ERROR(WriteSources(sources, reservation->offsets_bytes, block));
+  answer.loans.clear();
+
+  request.mutable_seal();
+  PTC_RETURN_IF_ERROR(state_->Call(request, deadline - absl::Now()).status());
+  state_->saved_step = step;
+  return absl::OkStatus();
+}
+
+absl::Status Job::Wait(int64_t step, absl::Duration timeout) {
+  worker::Request request;
+  request.mutable_wait()->set_step(step);
+  PTC_RETURN_IF_ERROR(state_->Call(request, timeout).status());
+  if (state_->saved_step == step) state_->saved_step.reset();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::optional<Snapshot>> Job::Describe(std::optional<int64_t> step,
+                                                      absl::Duration timeout) {
+  worker::Request request;
+  worker::Describe& describe = *request.mutable_describe();
+  if (step) describe.set_step(*step);
+  PTC_ASSIGN_OR_RETURN(const Answer answer, state_->Call(request, timeout));
+  const worker::Described& described = answer.reply.described();
+  if (!described.has_step()) return std::nullopt;
+  Snapshot snapshot{.step = described.step()};
+  for (const worker::Tensor& tensor : described.tensors()) {
+    PTC_ASSIGN_OR_RETURN(const DType dtype, ParseDType(tensor.dtype()));
+    snapshot.tensors.push_back({.name = tensor.name(),
+                                .dtype = dtype,
+                                .shape = {tensor.shape().begin(), tensor.shape().end()},
+                                .opaque = tensor.opaque(),
+                                .per_rank = tensor.per_rank()});
+  }
+  return snapshot;
+}
+
+absl::StatusOr<Loaded> Job::Load(const std::vector<Target>& targets, std::optional<int64_t> step,
+                                 absl::Duration timeout) {
+  worker::Request request;
+  worker::Load& load = *request.mutable_load();
+  if (step) load.set_step(*step);
+  for (const Target& target : targets) {
+    PTC_RETURN_IF_ERROR(CheckSize(target.array, target.bytes.size()));
+    *load.add_arrays() = ToProto(target.array);
+  }
+  PTC_ASSIGN_OR_RETURN(const Answer answer, state_->Call(request, timeout));
+  const worker::Loaded& loaded = answer.reply.loaded();
+  if (!loaded.has_step()) return Loaded{};
+  if (answer.loans.size() != loaded.blocks_size()) return BadReplyError();
+
+  const absl::Cleanup trim = [this] { state_->mappings.Trim(); };
+  std::vector<std::span<const std::byte>> blocks(loaded.blocks_size());
+  for (int i = 0; i < loaded.blocks_size(); ++i) {
+    const worker::Block& block = loaded.blocks(i);
+    PTC_ASSIGN_OR_RETURN(blocks[i], state_->mappings.Map(block.id(), answer.loans[i],
+                                                         block.size_bytes(), /*writable=*/false));
+  }
+  PTC_RETURN_IF_ERROR(FillTargets(loaded, blocks, targets));
+  Loaded result{.step = loaded.step(), .fetched_bytes = loaded.fetched_bytes()};
+  for (const worker::Fill& fill : loaded.fills()) {
+    if (fill.absent()) result.absent.push_back(fill.name());
+  }
+  return result;
+}
+
+absl::StatusOr<bool> Job::ShouldStop(int64_t step, absl::Duration timeout) {
+  worker::Request request;
+  request.mutable_should_stop()->set_step(step);
+  PTC_ASSIGN_OR_RETURN(const Answer answer, state_->Call(request, timeout));
+  return answer.reply.answer();
+}
+
+absl::StatusOr<bool> Job::Leave(absl::Duration timeout) {
+  worker::Request request;
+  request.mutable_leave();
+  PTC_ASSIGN_OR_RETURN(const Answer answer, state_->Call(request, timeout));
+  if (answer.reply.answer()) state_->saved_step.reset();
+  return answer.reply.answer();
+}
+
+absl::Status Job::Close(absl::Duration timeout) { return state_->Close(timeout); }
+
+}  // namespace ptc::client

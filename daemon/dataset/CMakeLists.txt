@@ -1,0 +1,15 @@
+add_library(ptc_sample_order STATIC ${PROJECT_SOURCE_DIR}/ptc/sample_order.cc)
+target_link_libraries(ptc_sample_order PUBLIC ptc_absl)
+
+# The parsers, which open no files themselves.
+add_library(ptc_formats STATIC
+  content.cc format.cc input.cc survey.cc
+  formats/json_syntax.cc formats/lines.cc)
+target_link_libraries(ptc_formats PUBLIC ptc_absl ptc_dataset_proto ptc_sources_proto
+  PRIVATE PkgConfig::RE2 PkgConfig::XXHASH)
+
+add_library(ptc_dataset STATIC
+  corpus.cc data_roots.cc datasets.cc generation_tree.cc index_file.cc indexer.cc job_tree.cc
+  local_file.cc partition.cc source_files.cc)
+target_link_libraries(ptc_dataset PUBLIC ptc_formats ptc_fuse ptc_sample_order
+  PRIVATE nlohmann_json::nlohmann_json PkgConfig::RE2 PkgConfig::XXHASH spdlog::spdlog)

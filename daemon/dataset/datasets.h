@@ -2,12 +2,15 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "fuse/tree.h"
 #include "ptc/v1/dataset.pb.h"
 
 namespace ptc {
@@ -41,6 +44,10 @@ class JobDirectory {
                                                   const v1::Dataset& dataset) = 0;
 };
 
+// What each job's folder in the mount holds, by name. A function is called at every lookup of a
+// job, so it must be cheap; the folder that it returns stays in use for that job's uid.
+using JobFolders = std::map<std::string, std::function<fuse::DirectoryPtr(const MountedJob&)>>;
+
 // Indexes users' files, and serves them through the mount. Thread-safe.
 class Datasets {
  public:
@@ -51,6 +58,8 @@ class Datasets {
     std::vector<std::filesystem::path> data_roots;
     // Empty: no mount.
     std::filesystem::path mount;
+    // Shown beside JOB/data.
+    JobFolders job_folders;
   };
   struct Registration {
     // Complete but for `sources_hash`.
@@ -64,7 +73,16 @@ class Datasets {
   ~Datasets();
 
   // Checks the options and indexes the files. `options.first_step` is set.
-  absl::StatusOr<Registration> Register(const std::string& name, const v1::DatasetOptions& options);
+  // `progress` is told how much is read, and cancels by returning false.
+  absl::StatusOr<Registration> Register(
+      const std::string& name, const v1::DatasetOptions& options,
+      const std::function<bool(int64_t done_bytes, int64_t total_bytes)>& progress = nullptr);
+
+ private:
+  struct State;
+  explicit Datasets(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state_;
 };
 
 // Fails if a global batch of `dataset`, from `step` on, is too small for each data rank to get a

@@ -1,0 +1,166 @@
+#include "daemon/dataset/data_roots.h"
+
+#include <fcntl.h>
+#include <glob.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "ptc/status.h"
+#include "re2/re2.h"
+
+namespace ptc::dataset {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kMaxDepth = 32;
+constexpr size_t kMaxFiles = 1'000'000;
+
+// Follows links as far as the path exists.
+fs::path Resolve(const fs::path& path) {
+  std::error_code error;
+  const fs::path absolute = fs::absolute(path, error);
+  fs::path real = fs::weakly_canonical(absolute, error);
+  if (error) real = absolute.lexically_normal();
+  return real.has_filename() ? real : real.parent_path();
+}
+
+bool IsWithin(const fs::path& path, const fs::path& folder) {
+  return std::mismatch(folder.begin(), folder.end(), path.begin(), path.end()).first ==
+         folder.end();
+}
+
+bool Exists(const std::string& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
+}  // namespace
+
+DataRoots::DataRoots(const std::vector<fs::path>& roots, const fs::path& mount)
+    : mount_(mount.empty() ? mount : Resolve(mount)) {
+  for (const fs::path& root : roots) roots_.push_back(Resolve(root));
+}
+
+absl::Status DataRoots::CheckResolved(const std::string& path, const fs::path& real) const {
+  if (!mount_.empty() && IsWithin(real, mount_)) {
+    return absl::PermissionDeniedError(
+        absl::StrCat(path, " is in the daemon's own mount. Name the source files instead"));
+  }
+  std::vector<std::string> names;
+  for (const fs::path& root : roots_) {
+    if (IsWithin(real, root)) return absl::OkStatus();
+    names.push_back(root);
+  }
+  return absl::PermissionDeniedError(absl::StrFormat(
+      "%s leads outside the daemon's data roots (%s). Move it into one, or start ptcd with "
+      "another --data-root",
+      path, names.empty() ? "it has none" : absl::StrJoin(names, ", ")));
+}
+
+absl::Status DataRoots::Check(const std::string& path) const {
+  return CheckResolved(path, Resolve(path));
+}
+
+absl::StatusOr<std::shared_ptr<LocalFile>> DataRoots::Open(const std::string& path) const {
+  // O_PATH pins the file without opening it, so no link can be swapped between check and use.
+  const UniqueFd pin(open(path.c_str(), O_PATH | O_CLOEXEC));
+  if (!pin.valid()) {
+    const int cause = errno;
+    PTC_RETURN_IF_ERROR(Check(path));
+    return absl::ErrnoToStatus(cause, "cannot open " + path);
+  }
+  const std::string pinned = absl::StrCat("/proc/self/fd/", pin.get());
+  std::error_code error;
+  PTC_RETURN_IF_ERROR(CheckResolved(path, fs::read_symlink(pinned, error)));
+  if (!fs::is_regular_file(pinned, error)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(path, " is not a regular file. Save its data in one"));
+  }
+  UniqueFd fd(open(pinned.c_str(), O_RDONLY | O_CLOEXEC));
+  if (!fd.valid()) return absl::ErrnoToStatus(errno, "cannot open " + path);
+  return LocalFile::Adopt(std::move(fd), path);
+}
+
+absl::StatusOr<std::vector<std::string>> DataRoots::Expand(const std::string& path) const {
+  if (!path.starts_with('/') || path.find('\0') != std::string::npos) {
+    return absl::InvalidArgumentError(absl::StrFormat("'%s' is not an absolute path", path));
+  }
+  std::vector<std::string> files;
+  PTC_RETURN_IF_ERROR(AddMatches(path, files));
+  if (files.empty()) return absl::NotFoundError(absl::StrCat("there are no files in ", path));
+  return files;
+}
+
+absl::Status DataRoots::AddMatches(const std::string& pattern,
+                                   std::vector<std::string>& files) const {
+  if (Exists(pattern)) return AddTree(pattern, 0, files);
+  const size_t wildcard = pattern.find_first_of("*?[{");
+  PTC_RETURN_IF_ERROR(Check(wildcard == std::string::npos
+                                ? pattern
+                                : pattern.substr(0, pattern.rfind('/', wildcard) + 1)));
+  if (Exists(pattern + ".idx")) return AddTree(pattern + ".bin", 0, files);
+
+  // WebDataset's way to name shards. Each of them must exist.
+  static const LazyRE2 numbers_pattern = {R"((.*?)\{((\d{1,9}))\.\.(\d{1,9})\}(.*))"};
+  std::string before, digits, after;
+  int first = 0;
+  int last = 0;
+  if (RE2::FullMatch(pattern, *numbers_pattern, &before, &digits, &first, &last, &after)) {
+    const int width = digits.starts_with('0') ? static_cast<int>(digits.size()) : 0;
+    for (int number = first; number <= last; ++number) {
+      PTC_RETURN_IF_ERROR(
+          AddMatches(absl::StrFormat("%s%0*d%s", before, width, number, after), files));
+    }
+    return absl::OkStatus();
+  }
+
+  glob_t found = {};
+  const absl::Cleanup release = [&] { globfree(&found); };
+  if (glob(pattern.c_str(), GLOB_BRACE | GLOB_NOSORT, nullptr, &found) != 0) {
+    const char* problem = wildcard == std::string::npos ? " does not exist" : " matches nothing";
+    return absl::NotFoundError(absl::StrCat(pattern, problem, " on the daemon's node"));
+  }
+  std::vector<std::string> matches(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+  std::ranges::sort(matches);
+  for (const std::string& match : matches) PTC_RETURN_IF_ERROR(AddTree(match, 0, files));
+  return absl::OkStatus();
+}
+
+absl::Status DataRoots::AddTree(const std::string& path, int depth,
+                                std::vector<std::string>& files) const {
+  PTC_RETURN_IF_ERROR(Check(path));
+  std::error_code error;
+  if (!fs::is_directory(path, error)) {
+    if (files.size() == kMaxFiles) {
+      return absl::InvalidArgumentError(
+          absl::StrFormat("%s is beyond the limit of %d files. Join some", path, kMaxFiles));
+    }
+    files.push_back(path);
+    return absl::OkStatus();
+  }
+  if (depth == kMaxDepth) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(path, " is nested too deeply. Remove the symbolic link that forms a loop"));
+  }
+  std::vector<std::string> children;
+  for (fs::directory_iterator entry(path, error), end; !error && entry != end;
+       entry.increment(error)) {
+    const std::string name = entry->path().filename();
+    if (name.starts_with('.') || absl::EqualsIgnoreCase(entry->path().stem().string(), "readme")) {
+      continue;
+    }
+    children.push_back(entry->path());
+  }
+  if (error) return absl::ErrnoToStatus(error.value(), "cannot list " + path);
+  std::ranges::sort(children);
+  for (const std::string& child : children) PTC_RETURN_IF_ERROR(AddTree(child, depth + 1, files));
+  return absl::OkStatus();
+}
+
+}  // namespace ptc::dataset

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "daemon/dataset/local_file.h"
+
+namespace ptc::dataset {
+
+// The only way to users' files. A path counts by where it leads, whatever ".." and symbolic links
+// it has; outside the roots that is PermissionDenied. Thread-safe.
+class DataRoots {
+ public:
+  // The daemon's own `mount`, if there is one, counts as outside.
+  DataRoots(const std::vector<std::filesystem::path>& roots, const std::filesystem::path& mount);
+
+  // Opens a regular file.
+  absl::StatusOr<std::shared_ptr<LocalFile>> Open(const std::string& path) const;
+
+  // The files that an absolute path stands for, sorted by name: itself, those in and below a
+  // folder, the matches of a pattern (*, ?, [a-z], {a,b} and {08..11}), or the .bin of a Megatron
+  // prefix. Folders' hidden files and READMEs are left out. Fails if there is none.
+  absl::StatusOr<std::vector<std::string>> Expand(const std::string& path) const;
+
+ private:
+  absl::Status CheckResolved(const std::string& path, const std::filesystem::path& real) const;
+  absl::Status Check(const std::string& path) const;
+  absl::Status AddMatches(const std::string& pattern, std::vector<std::string>& files) const;
+  absl::Status AddTree(const std::string& path, int depth, std::vector<std::string>& files) const;
+
+  std::vector<std::filesystem::path> roots_;
+  std::filesystem::path mount_;
+};
+
+}  // namespace ptc::dataset

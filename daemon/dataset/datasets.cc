@@ -1,0 +1,175 @@
+#include "daemon/dataset/datasets.h"
+
+#include <atomic>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "daemon/dataset/corpus.h"
+#include "daemon/dataset/data_roots.h"
+#include "daemon/dataset/generation_tree.h"
+#include "daemon/dataset/indexer.h"
+#include "daemon/dataset/job_tree.h"
+#include "daemon/dataset/partition.h"
+#include "daemon/dataset/survey.h"
+#include "fuse/mount.h"
+#include "ptc/status.h"
+#include "re2/re2.h"
+
+namespace ptc {
+namespace {
+
+using dataset::Corpus;
+
+constexpr int kCachedCorpora = 64;
+// They are kept in the job's record.
+constexpr int kMaxBatchChanges = 4096;
+
+absl::Status CheckRequest(const v1::Dataset& dataset) {
+  if (!RE2::FullMatch(dataset.name(), R"(\w[\w.-]{0,127})")) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "'%s' cannot name a dataset. Use up to 128 letters, digits, '_', '.' and '-', and do not "
+        "begin with '.' or '-'",
+        dataset.name()));
+  }
+  if (dataset.options().paths().empty()) {
+    return absl::InvalidArgumentError("a dataset needs at least one path");
+  }
+  if (dataset.options().batch_changes_size() > kMaxBatchChanges) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("the global batch may change at most %d times", kMaxBatchChanges));
+  }
+  return dataset::OrderOf(dataset).status();
+}
+
+absl::Status CheckHasBatch(const v1::Dataset& dataset) {
+  if (dataset.samples() == 0) return absl::InvalidArgumentError("the files hold no samples");
+  PTC_ASSIGN_OR_RETURN(const SampleOrder order, dataset::OrderOf(dataset));
+  if (order.end_step() > order.first_step()) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "%d samples in %d epochs do not fill one global batch of %d. Lower --global-batch, or raise "
+      "--epochs",
+      dataset.samples(), dataset.options().epochs(), order.GlobalBatch(order.first_step())));
+}
+
+}  // namespace
+
+struct Datasets::State {
+  State(const Options& options, JobDirectory& jobs)
+      : jobs(jobs),
+        roots(options.data_roots, options.mount),
+        files(roots, stopping),
+        storage{options.index_dir, files, stopping} {}
+
+  absl::StatusOr<std::shared_ptr<Corpus>> CorpusOf(const MountedJob& job,
+                                                   const v1::Dataset& dataset) {
+    return corpora.Get(absl::StrCat(job.uid, "/", dataset.name()),
+                       [&]() -> absl::StatusOr<std::shared_ptr<Corpus>> {
+                         PTC_ASSIGN_OR_RETURN(const auto sources, jobs.ReadSources(job, dataset));
+                         return Corpus::Create(sources, storage);
+                       });
+  }
+
+  fuse::DirectoryPtr DataFolder(const MountedJob& job) {
+    const auto make =
+        [this](const MountedJob& now, const v1::Dataset& dataset,
+               const MountedJob::Generation& generation) -> absl::StatusOr<fuse::DirectoryPtr> {
+      PTC_ASSIGN_OR_RETURN(std::shared_ptr<Corpus> corpus, CorpusOf(now, dataset));
+      return dataset::GenerationTree(dataset, generation, std::move(corpus), parts);
+    };
+    return dataset::DataTree(jobs, job, make);
+  }
+
+  absl::StatusOr<v1::Sources> Index(const v1::DatasetOptions& options,
+                                    const dataset::Progress& progress) const {
+    std::vector<std::string> paths;
+    for (const std::string& path : options.paths()) {
+      PTC_ASSIGN_OR_RETURN(const std::vector<std::string> found, roots.Expand(path));
+      paths.insert(paths.end(), found.begin(), found.end());
+    }
+    const auto open = [&](const std::string& path) -> absl::StatusOr<dataset::InputPtr> {
+      return roots.Open(path);
+    };
+    PTC_ASSIGN_OR_RETURN(v1::Sources surveyed, dataset::Survey(paths, options, open));
+    const auto reopen = [&](const v1::Source& source) {
+      auto file = roots.Open(source.path());
+      if (file.ok() && (*file)->stamp() != dataset::StampOf(source)) {
+        file = absl::FailedPreconditionError(
+            source.path() + " is being changed. Add the dataset when the file is complete");
+      }
+      return file;
+    };
+    const auto report = [&](int64_t done_bytes, int64_t total_bytes) {
+      return !stopping && (!progress || progress(done_bytes, total_bytes));
+    };
+    return dataset::Indexer{storage.index_dir, reopen, report}.Index(std::move(surveyed));
+  }
+
+  JobDirectory& jobs;
+  std::atomic<bool> stopping = false;
+  dataset::DataRoots roots;
+  dataset::SourceFiles files;
+  dataset::Storage storage;
+  dataset::LruCache<Corpus> corpora{kCachedCorpora};
+  dataset::PartCache parts;
+  // Last, so that its threads end before what they use.
+  std::unique_ptr<fuse::Mount> mount;
+};
+
+Datasets::Datasets(std::unique_ptr<State> state) : state_(std::move(state)) {}
+
+Datasets::~Datasets() { state_->stopping = true; }
+
+absl::StatusOr<std::unique_ptr<Datasets>> Datasets::Start(Options options, JobDirectory& jobs) {
+  std::error_code error;
+  std::filesystem::create_directories(options.index_dir, error);
+  if (error) {
+    return absl::ErrnoToStatus(error.value(), "cannot create " + options.index_dir.string());
+  }
+  dataset::IndexFile::RemoveStale(options.index_dir);
+
+  auto state = std::make_unique<State>(options, jobs);
+  if (!options.mount.empty()) {
+    options.job_folders["data"] = std::bind_front(&State::DataFolder, state.get());
+    PTC_ASSIGN_OR_RETURN(
+        state->mount,
+        fuse::Mount::Start(options.mount, dataset::JobsTree(jobs, std::move(options.job_folders))));
+  }
+  return std::unique_ptr<Datasets>(new Datasets(std::move(state)));
+}
+
+absl::StatusOr<Datasets::Registration> Datasets::Register(const std::string& name,
+                                                          const v1::DatasetOptions& options,
+                                                          const dataset::Progress& progress) {
+  v1::Dataset dataset;
+  dataset.set_name(name);
+  dataset.set_order_version(kSampleOrderVersion);
+  *dataset.mutable_options() = options;
+  if (!options.has_epochs()) dataset.mutable_options()->set_epochs(1);
+  PTC_RETURN_IF_ERROR(CheckRequest(dataset));
+
+  PTC_ASSIGN_OR_RETURN(const v1::Sources sources, state_->Index(options, progress));
+  dataset.mutable_options()->set_format(sources.format());
+  for (const v1::Source& source : sources.files()) {
+    int64_t samples = 0;
+    if (__builtin_add_overflow(dataset.samples(), source.samples(), &samples)) {
+      return absl::InvalidArgumentError("the files hold more samples than can be counted");
+    }
+    dataset.set_samples(samples);
+  }
+  PTC_RETURN_IF_ERROR(CheckHasBatch(dataset));
+  return Registration{std::move(dataset), sources.SerializeAsString()};
+}
+
+absl::Status CheckBatchesFit(const v1::Dataset& dataset, int data_size, int64_t step) {
+  PTC_ASSIGN_OR_RETURN(const SampleOrder order, dataset::OrderOf(dataset));
+  for (const auto& [from, global_batch] : order.BatchesFrom(step)) {
+    if (global_batch >= data_size) continue;
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "the global batch of dataset '%s' is %d at step %d, too small for %d data ranks to get a "
+        "sample each. Use a larger batch or fewer data ranks",
+        dataset.name(), global_batch, from, data_size));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace ptc

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "ptc/sample_order.h"
+#include "ptc/v1/dataset.pb.h"
+
+namespace ptc::dataset {
+
+// Checks the options of `dataset` that decide its order.
+absl::StatusOr<SampleOrder> OrderOf(const v1::Dataset& dataset);
+
+// How one generation's steps are cut into parts, the same way for every rank and on every node.
+// Making one takes constant time. Immutable.
+class Partition {
+ public:
+  // A part has at most this many samples and about this many bytes, or else a single step.
+  static constexpr int64_t kPartSamples = 16384;
+  static constexpr int64_t kPartBytes = 256 << 20;
+
+  Partition(SampleOrder order, int data_size, int64_t start_step, int64_t mean_sample_bytes);
+
+  const SampleOrder& order() const { return order_; }
+  int data_size() const { return data_size_; }
+  int64_t first_step() const { return first_step_; }
+  int64_t steps_per_part() const { return steps_per_part_; }
+  int64_t parts() const;
+
+  // Such as "step-00000120". Names sort as their parts do.
+  std::string NameOf(int64_t part) const;
+  std::optional<int64_t> FindPart(const std::string& name) const;
+
+  // The numbers of a rank's samples in a part.
+  std::vector<int64_t> Samples(int64_t part, int data_rank) const;
+
+ private:
+  SampleOrder order_;
+  int data_size_;
+  int64_t first_step_;
+  int64_t steps_per_part_;
+};
+
+}  // namespace ptc::dataset

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "daemon/dataset/content.h"
+#include "daemon/dataset/data_roots.h"
+#include "daemon/dataset/lru_cache.h"
+#include "ptc/v1/sources.pb.h"
+
+namespace ptc::dataset {
+
+// This node's copies of registered files. It gives the bytes that were indexed, or an error.
+// A file whose stamp is not the registered one, such as a copy, is hashed once. Thread-safe.
+class SourceFiles {
+ public:
+  // `roots` and `stopping`, which ends any hashing, outlive this.
+  SourceFiles(const DataRoots& roots, const std::atomic<bool>& stopping);
+
+  // The caller checks after reading that the file is unchanged.
+  absl::StatusOr<std::shared_ptr<LocalFile>> Open(const v1::Source& source);
+
+  // Performs reads that are all from `source`.
+  absl::Status Read(const v1::Source& source, absl::Span<const SourceRead> reads);
+
+ private:
+  absl::StatusOr<uint64_t> DigestOf(const LocalFile& file);
+
+  const DataRoots& roots_;
+  const std::atomic<bool>& stopping_;
+  LruCache<LocalFile> open_;
+  // By path and stamp.
+  LruCache<const uint64_t> digests_;
+};
+
+}  // namespace ptc::dataset

@@ -1,0 +1,24 @@
+// From the paths that a user names to a source list, reading only headers.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "daemon/dataset/format.h"
+#include "ptc/v1/dataset.pb.h"
+#include "ptc/v1/sources.pb.h"
+
+namespace ptc::dataset {
+
+inline constexpr int kSourcesVersion = 1;
+
+// Fails with InvalidArgument, listing the formats.
+absl::StatusOr<const Format*> FindFormat(const std::string& name);
+
+// Detects the format unless `options` names it, and describes the files. Empty ones are left out.
+// What indexing finds is not yet set: digests, the counts of scanned files, and the totals.
+absl::StatusOr<v1::Sources> Survey(const std::vector<std::string>& paths,
+                                   const v1::DatasetOptions& options, OpenPath open);
+
+}  // namespace ptc::dataset

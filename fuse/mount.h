@@ -1,0 +1,38 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "fuse/tree.h"
+#include "proto/unique_fd.h"
+
+struct fuse_session;
+
+namespace ptc::fuse {
+
+class Operations;
+
+// A tree, mounted read-only for this process's user and served by threads of its own.
+class Mount {
+ public:
+  // Creates the folder if need be, and clears a mount there whose server has died. Fails with
+  // FailedPrecondition if FUSE is not available here, and AlreadyExists if the folder is served.
+  static absl::StatusOr<std::unique_ptr<Mount>> Start(const std::filesystem::path& folder,
+                                                      DirectoryPtr root);
+  // Waits for calls into the tree, and unmounts. Files that are still open fail from then on.
+  ~Mount();
+
+ private:
+  explicit Mount(DirectoryPtr root);
+  void Serve(const UniqueFd& events);
+
+  std::unique_ptr<Operations> operations_;
+  fuse_session* session_ = nullptr;
+  UniqueFd stop_;
+  std::vector<std::thread> threads_;
+};
+
+}  // namespace ptc::fuse

@@ -5,9 +5,12 @@
 #include <string>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
+#include "ptc/lesson.h"
 #include "ptc/mesh.h"
 #include "ptc/part.h"
 #include "ptc/shard.h"
@@ -31,9 +34,23 @@ class Manifest {
   static absl::StatusOr<Manifest> Parse(absl::string_view text);
 
   // Sorted by key.
-  const std::vector<Tensor>& tensors() const;
+  const std::vector<Tensor>& tensors() const { return tensors_; }
   // The index of the tensor with this Tensor::Key().
   std::optional<int> Find(absl::string_view key) const;
+  // Whether any rank saved a per-rank value of this name.
+  bool IsPerRank(absl::string_view name) const { return per_rank_names_.contains(name); }
+  // What is known of a tensor's layout, beyond the spec.
+  const Lesson& lesson(int tensor) const { return lessons_[lesson_indices_[tensor]]; }
+
+ private:
+  void Add(Tensor tensor, int lesson_index);
+
+  std::vector<Tensor> tensors_;
+  absl::flat_hash_map<std::string, int> indices_;
+  absl::flat_hash_set<std::string> per_rank_names_;
+  // Each once, in order of first use.
+  std::vector<Lesson> lessons_;
+  std::vector<int> lesson_indices_;
 };
 
 // Finds replicas that differ. Built once for a set of parts, and used for each of their snapshots.
@@ -44,6 +61,21 @@ class ReplicaCheck {
   // `digests[rank]` has one digest for each piece of that rank's part, in order. Returns the sorted
   // names of tensors of which two ranks hold the same box with different digests.
   std::vector<std::string> Unequal(absl::Span<const absl::Span<const uint64_t>> digests) const;
+
+ private:
+  struct Replica {
+    int rank = 0;
+    int piece = 0;
+  };
+  struct Pair {
+    Replica first;
+    Replica second;
+    // An index into names_.
+    int name = 0;
+  };
+
+  std::vector<std::string> names_;
+  std::vector<Pair> pairs_;
 };
 
 }  // namespace ptc

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -20,11 +22,19 @@ enum class Placement {
   kFixed,  // Deals ranks to the devices in the listed order.
 };
 
+// How fast nodes send, and at the same time receive, in bytes a second. Speeds are positive.
+struct LinkSpeeds {
+  double usual = 1;
+  std::map<std::string, double> by_node;
+};
+
 // Where a job is to run.
 struct Target {
   Mesh mesh;
   std::vector<Device> devices;
   Placement placement = Placement::kBest;
+  // If absent, all nodes count as equally fast, and the plan predicts no time.
+  std::optional<LinkSpeeds> link_speeds;
 };
 
 // What a node has of a snapshot. Regions refer to the manifest's tensors, and may overlap.
@@ -37,6 +47,13 @@ struct NodeTraffic {
   std::string name;
   int64_t send_bytes = 0;
   int64_t receive_bytes = 0;
+};
+
+struct Link {
+  // Indices into Plan::nodes.
+  int source = 0;
+  int receiver = 0;
+  int64_t bytes = 0;
 };
 
 struct Transfer {
@@ -63,8 +80,16 @@ struct Plan {
   int64_t network_bytes = 0;
   // The sum of all new ranks' shards, if exact.
   int64_t full_reload_bytes = 0;
+  // What the new nodes need and have already, summed over the nodes, if exact.
+  int64_t kept_bytes = 0;
+  // With link speeds: how long the busiest node sends or receives, and a time that no choice of
+  // sources and relays could beat.
+  std::optional<double> predicted_seconds;
+  std::optional<double> lower_bound_seconds;
   // The nodes that hold something or get ranks.
   std::vector<NodeTraffic> nodes;
+  // The pairs of nodes between which bytes move, the busiest first.
+  std::vector<Link> links;
   // No byte reaches a node twice, or one that holds it. Afterwards the target's nodes hold every
   // byte of the snapshot between them.
   std::vector<Transfer> transfers;
@@ -74,5 +99,19 @@ struct Plan {
 // of the state is on none of them.
 absl::StatusOr<Plan> PlanRescale(const Spec& spec, const Manifest& manifest,
                                  absl::Span<const Holdings> holdings, const Target& target);
+
+// Where a job has run: its ranks hold the tensors that `spec` lists, and nothing else.
+struct Origin {
+  Spec spec;
+  Mesh mesh;
+  // In rank order.
+  std::vector<Device> devices;
+  // Nodes whose state is gone.
+  std::vector<std::string> lost_nodes;
+};
+
+// Plans as PlanRescale does, but from specs alone, and leaves out Plan::transfers. `spec` gives the
+// new layout.
+absl::StatusOr<Plan> PlanOffline(const Origin& origin, const Spec& spec, const Target& target);
 
 }  // namespace ptc

@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
 #include "ptc/box.h"
 #include "ptc/dtype.h"
 
@@ -25,6 +27,9 @@ struct Tensor {
   int64_t SizeBytes() const;
   friend bool operator==(const Tensor&, const Tensor&) = default;
 };
+
+// Fails unless `name` has 1 to 1024 bytes and no control character.
+absl::Status CheckTensorName(absl::string_view name);
 
 // A box of a tensor.
 struct Region {

@@ -1,0 +1,52 @@
+// One tensor's shards on one mesh.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ptc/box.h"
+#include "ptc/local_array.h"
+#include "ptc/rank_grid.h"
+#include "ptc/spec_data.h"
+
+namespace ptc {
+
+class FlatLayout;
+
+// Made by Layouts, and valid as long as that is.
+struct Layout {
+  // Only ranks at these coordinates, which are sorted, hold the tensor.
+  struct Pin {
+    AxisGroup axes;
+    absl::InlinedVector<int, 2> coordinates;
+  };
+  struct Cut {
+    AxisGroup axes;
+    const Split* split = nullptr;
+    int dim = 0;
+  };
+
+  Dims shape;
+  std::optional<int> owner_rank;
+  absl::InlinedVector<Pin, 1> pins;
+  absl::InlinedVector<Cut, 2> cuts;
+  bool transposed = false;
+  // Set if ranks hold only their part of a flat buffer, of which the tensor is this member.
+  const FlatLayout* flat = nullptr;
+  int member = 0;
+
+  bool Holds(int rank) const;
+  // The array that the rank has or would have, before any flat buffer takes it in.
+  LocalArray ArrayOf(int rank) const;
+  // What the rank holds, as disjoint boxes.
+  void AppendBoxes(int rank, std::vector<Box>& boxes) const;
+  // Of the ranks that hold the tensor, those with equal numbers hold the same boxes.
+  int ShardNumber(int rank) const;
+  // Layouts from one Layouts with equal signatures give every rank the same boxes.
+  std::string Signature() const;
+};
+
+}  // namespace ptc

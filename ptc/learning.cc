@@ -1,0 +1,163 @@
+#include "ptc/learning.h"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "ptc/overlay.h"
+
+namespace ptc {
+namespace {
+
+// Real jobs need a few dozen.
+constexpr int kMaxGuesses = 2000;
+
+class Learner {
+ public:
+  Learner(Layouts& layouts, const Tensor& tensor, absl::Span<const HeldBox> held)
+      : layouts_(layouts), mesh_(layouts.mesh()), tensor_(tensor), held_(held) {
+    for (const Mesh::Axis& axis : mesh_.axes()) {
+      if (axis.size > 1 && axis.name != kPipelineAxis) axes_.push_back(axis.name);
+    }
+  }
+
+  Lesson Run(const Lesson& previous) {
+    Lesson lesson = previous;
+    lesson.stated = true;
+    lesson.everywhere = false;
+    const absl::StatusOr<Layout> by_spec = layouts_.Of(tensor_);
+    lesson.misfit = !by_spec.ok();
+    const bool trusted = by_spec.ok() && layouts_.spec().HasRules();
+    // Without elements there is nothing to move, so any layout is right.
+    if (Volume(tensor_.shape) == 0) return {.everywhere = true};
+
+    if (mesh_.AxisSize(kPipelineAxis) > 1) LearnStages(trusted ? &*by_spec : nullptr, lesson);
+    if (tensor_.shape.empty() || axes_.empty() || StillHolds(lesson, trusted)) return lesson;
+
+    std::erase_if(lesson.cuts, [&](const Lesson::Cut& cut) { return IsActive(cut.axis); });
+    if (trusted && Explains(lesson)) return lesson;
+    // The cuts that are learned now come last and have sighting 0.
+    std::set<int> sightings;
+    for (const Lesson::Cut& cut : lesson.cuts) sightings.insert(cut.sighting);
+    for (Lesson::Cut& cut : lesson.cuts) {
+      cut.sighting = 1 + std::distance(sightings.begin(), sightings.find(cut.sighting));
+    }
+    if (trusted && Guess(lesson, AxesWithoutRule())) return lesson;
+    if (Guess(lesson, axes_)) return lesson;
+    for (const std::string& axis : axes_) lesson.cuts.push_back({axis, Lesson::Cut::kUnknown});
+    return lesson;
+  }
+
+ private:
+  bool IsActive(const std::string& axis) const { return mesh_.AxisSize(axis) > 1; }
+
+  void LearnStages(const Layout* by_spec, Lesson& lesson) const {
+    std::set<int> seen;
+    for (const HeldBox& held : held_) seen.insert(mesh_.Coordinate(held.rank, kPipelineAxis));
+    std::set<int> expected;
+    for (int rank = 0; by_spec != nullptr && rank < mesh_.size(); ++rank) {
+      if (by_spec->Holds(rank)) expected.insert(mesh_.Coordinate(rank, kPipelineAxis));
+    }
+    lesson.stage_count = seen == expected ? 0 : mesh_.AxisSize(kPipelineAxis);
+    lesson.stages.clear();
+    if (seen != expected) lesson.stages.assign(seen.begin(), seen.end());
+  }
+
+  // Whether the lesson is right as it stands, and has nothing left to learn from this mesh.
+  bool StillHolds(const Lesson& lesson, bool trusted) const {
+    std::set<int> sightings;
+    size_t known = 0;
+    for (const Lesson::Cut& cut : lesson.cuts) {
+      if (!IsActive(cut.axis)) continue;
+      if (cut.dim == Lesson::Cut::kUnknown) return false;
+      sightings.insert(cut.sighting);
+      ++known;
+    }
+    return sightings.size() == 1 && (trusted || known == axes_.size()) && Explains(lesson);
+  }
+
+  std::vector<std::string> AxesWithoutRule() const {
+    std::vector<std::string> axes = axes_;
+    if (const Rule* rule = layouts_.spec().FindRule(tensor_.name)) {
+      for (const Split& split : rule->splits) {
+        for (const std::string& axis : split.axes) std::erase(axes, axis);
+      }
+    }
+    return axes;
+  }
+
+  bool Explains(const Lesson& lesson) const {
+    const absl::StatusOr<Layout> layout = layouts_.Of(tensor_, lesson);
+    if (!layout.ok()) return false;
+    std::vector<Box> expected;
+    std::vector<Box> seen;
+    const HeldBox* next = held_.begin();
+    for (int rank = 0; rank < mesh_.size(); ++rank) {
+      expected.clear();
+      seen.clear();
+      layout->AppendBoxes(rank, expected);
+      for (; next != held_.end() && next->rank == rank; ++next) seen.push_back(*next->box);
+      if (!SameElements(expected, seen)) return false;
+    }
+    return true;
+  }
+
+  // Tries every way for `axes` to cut the tensor, and adds the first that explains the shards.
+  bool Guess(Lesson& lesson, std::vector<std::string> axes) {
+    // A dimension of size 1 is whole on every rank that has anything, cut or not.
+    dims_ = {Lesson::Cut::kReplicated};
+    for (int dim = 0; dim < tensor_.shape.size(); ++dim) {
+      const int64_t size = tensor_.shape[dim];
+      if (size == 1 || std::any_of(held_.begin(), held_.end(), [&](const HeldBox& held) {
+            return (*held.box)[dim].size() < size;
+          })) {
+        dims_.push_back(dim);
+      }
+    }
+    // Where the order makes no difference yet, assume FSDP2's: the fastest axis cuts first.
+    std::reverse(axes.begin(), axes.end());
+    std::vector<int> order(axes.size());
+    std::iota(order.begin(), order.end(), 0);
+    const size_t first = lesson.cuts.size();
+    guesses_ = 0;
+    do {
+      for (const int index : order) lesson.cuts.push_back({axes[index]});
+      if (GuessDims(lesson, first)) return true;
+      lesson.cuts.resize(first);
+    } while (guesses_ < kMaxGuesses && std::next_permutation(order.begin(), order.end()));
+    return false;
+  }
+
+  bool GuessDims(Lesson& lesson, size_t index) {
+    if (guesses_ >= kMaxGuesses) return false;
+    if (index == lesson.cuts.size()) {
+      ++guesses_;
+      return Explains(lesson);
+    }
+    for (const int dim : dims_) {
+      lesson.cuts[index].dim = dim;
+      if (GuessDims(lesson, index + 1)) return true;
+    }
+    return false;
+  }
+
+  Layouts& layouts_;
+  const Mesh& mesh_;
+  const Tensor& tensor_;
+  absl::Span<const HeldBox> held_;
+  // Those above size 1, but for the pipeline.
+  std::vector<std::string> axes_;
+  std::vector<int> dims_;
+  int guesses_ = 0;
+};
+
+}  // namespace
+
+Lesson Learn(Layouts& layouts, const Tensor& tensor, absl::Span<const HeldBox> held,
+             const Lesson& previous) {
+  return Learner(layouts, tensor, held).Run(previous);
+}
+
+}  // namespace ptc

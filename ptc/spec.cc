@@ -1,0 +1,142 @@
+#include "ptc/spec.h"
+
+#include <algorithm>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "ptc/rank_grid.h"
+#include "ptc/spec_data.h"
+#include "ptc/status.h"
+
+namespace ptc {
+namespace {
+
+Mesh WithDataSize(const Mesh& mesh, int size) {
+  std::vector<Mesh::Axis> axes = mesh.axes();
+  for (Mesh::Axis& axis : axes) {
+    if (axis.name == "dp") axis.size = size;
+  }
+  return Mesh(std::move(axes));
+}
+
+}  // namespace
+
+const Rule* SpecData::FindRule(absl::string_view name) const {
+  for (const Rule& rule : rules) {
+    if (rule.match.Matches(name)) return &rule;
+  }
+  return nullptr;
+}
+
+const Tensor* SpecData::FindTensor(absl::string_view name) const {
+  const auto found = tensor_index.find(name);
+  return found == tensor_index.end() ? nullptr : &tensors[found->second];
+}
+
+std::string SpecData::Untie(const std::string& name) const {
+  for (const Tie& tie : ties) {
+    const size_t position = name.find(tie.name);
+    if (position != std::string::npos) {
+      return std::string(name).replace(position, tie.name.size(), tie.to);
+    }
+  }
+  return name;
+}
+
+Spec::Spec() : data_(std::make_shared<const SpecData>()) {}
+
+const std::vector<Tensor>& Spec::tensors() const { return data_->tensors; }
+
+std::vector<std::string> Spec::Warnings(absl::Span<const Tensor> tensors) const {
+  std::vector<std::string> warnings;
+  if (tensors.empty()) return warnings;
+  const auto matches_any = [&](const Pattern& pattern) {
+    return std::any_of(tensors.begin(), tensors.end(),
+                       [&](const Tensor& tensor) { return pattern.Matches(tensor.name); });
+  };
+  for (const auto& [key, numbering] :
+       {std::pair{"layers", &data_->layers}, std::pair{"experts", &data_->experts}}) {
+    if (numbering->count > 0 && !matches_any(numbering->pattern)) {
+      warnings.push_back(
+          absl::StrFormat("%s.pattern ('%s') matches no tensor", key, numbering->pattern.text()));
+    }
+  }
+  absl::flat_hash_set<const Rule*> applied;
+  for (const Tensor& tensor : tensors) applied.insert(data_->FindRule(tensor.name));
+  for (size_t index = 0; index < data_->rules.size(); ++index) {
+    const Rule& rule = data_->rules[index];
+    // A last rule for all other tensors is no mistake if there are none.
+    if (applied.contains(&rule) || (rule.match.text().empty() && &rule == &data_->rules.back())) {
+      continue;
+    }
+    warnings.push_back(absl::StrFormat(
+        "rules[%d] ('%s') matches no tensor%s", index, rule.match.text(),
+        matches_any(rule.match) ? " that an earlier rule does not take first" : ""));
+  }
+  return warnings;
+}
+
+absl::StatusOr<Mesh> ParseMesh(const Spec& spec, absl::string_view text) {
+  const auto error = [&](const auto&... reason) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("mesh '", absl::CHexEscape(text), "': ", reason...));
+  };
+  std::vector<Mesh::Axis> axes = spec.data().axes;
+  absl::flat_hash_set<absl::string_view> seen;
+  int64_t ranks = 1;
+  for (const absl::string_view item : absl::StrSplit(text, ',')) {
+    const std::vector<absl::string_view> sides = absl::StrSplit(item, '=');
+    if (sides.size() != 2) return error("write AXIS=SIZE with commas between, as in tp=4,pp=2");
+    const absl::string_view name = absl::StripAsciiWhitespace(sides[0]);
+    const auto axis = std::find_if(axes.begin(), axes.end(),
+                                   [&](const Mesh::Axis& known) { return known.name == name; });
+    if (axis == axes.end()) {
+      const auto format = [](std::string* out, const Mesh::Axis& known) { *out += known.name; };
+      return error("unknown axis '", absl::CHexEscape(name), "'; the axes are ",
+                   absl::StrJoin(axes, ", ", format), ", and a spec's axis_order may add more");
+    }
+    if (!seen.insert(name).second) return error("axis ", name, " is given twice");
+    if (!absl::SimpleAtoi(sides[1], &axis->size) || axis->size < 1) {
+      return error("the size of ", name, " must be a whole number from 1 to ", kMaxRanks);
+    }
+    ranks *= axis->size;
+    if (ranks > kMaxRanks) return error("more than ", kMaxRanks, " ranks");
+  }
+  Mesh mesh(std::move(axes));
+  PTC_RETURN_IF_ERROR(RankGrid::Create(spec.data(), mesh).status());
+  return mesh;
+}
+
+absl::StatusOr<Mesh> ChooseMesh(const Spec& spec, const Mesh& current, int device_count) {
+  const std::map<int, Mesh>& listed = spec.data().meshes;
+  if (const auto found = listed.find(device_count); found != listed.end()) return found->second;
+  const int step = current.size() / current.AxisSize("dp");
+  const auto works = [&](int count) {
+    return count > 0 && count <= kMaxRanks && count % step == 0 &&
+           RankGrid::Create(spec.data(), WithDataSize(current, count / step)).ok();
+  };
+  if (works(device_count)) return WithDataSize(current, device_count / step);
+
+  std::vector<int> nearest;
+  for (const int direction : {-1, 1}) {
+    for (int count = std::clamp(device_count, 0, kMaxRanks + 1) + direction;
+         count > 0 && count <= kMaxRanks; count += direction) {
+      if (listed.contains(count) || works(count)) {
+        nearest.push_back(count);
+        break;
+      }
+    }
+  }
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "no mesh for %d device%s: the spec lists none, and changing only dp of %s gives none; the "
+      "nearest count%s %s, or give a mesh",
+      device_count, device_count == 1 ? "" : "s", current.ToString(),
+      nearest.size() == 1 ? " that works is" : "s that work are", absl::StrJoin(nearest, " and ")));
+}
+
+}  // namespace ptc

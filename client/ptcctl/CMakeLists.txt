@@ -7,6 +7,7 @@ add_executable(ptcctl
   main.cc
   node_command.cc
   output.cc
+  plan_command.cc
   plan_output.cc
   read_file.cc
   rescale_command.cc

@@ -9,5 +9,6 @@ void AddNodeCommand(CommandLine& line);
 void AddJobCommand(CommandLine& line);
 void AddDatasetCommand(CommandLine& line);
 void AddRescaleCommand(CommandLine& line);
+void AddPlanCommand(CommandLine& line);
 
 }  // namespace ptc::ctl

@@ -6,5 +6,6 @@ int main(int argc, char** argv) {
   ptc::ctl::AddJobCommand(line);
   ptc::ctl::AddDatasetCommand(line);
   ptc::ctl::AddRescaleCommand(line);
+  ptc::ctl::AddPlanCommand(line);
   return line.Run(argc, argv);
 }

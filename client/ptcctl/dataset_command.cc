@@ -46,9 +46,12 @@ class AddDataset final : public Command {
     flags.Add("--global-batch-at STEP:N", batch_changes_, "Change it from a step on; repeatable");
     flags.Add("--format FORMAT", *request_.mutable_options()->mutable_format(),
               "Detected by default");
+    flags.Add("--record-bytes N", record_bytes_, "The size of a sample in the format 'fixed'");
+    flags.Add("--sequence-length N", sequence_length_, "Cut the format 'megatron' into windows");
     flags.Add("--seed S", seed_, "Of the shuffle; 0 by default");
     flags.Add("--epochs E", epochs_, "1 by default");
     flags.Add("--no-shuffle", no_shuffle_, "Keep the order of the files");
+    flags.Add("--shuffle-block N", shuffle_block_, "Read runs of N samples at about the same time");
     flags.Add("--first-step N", first_step_, "Of the first batch; by default the job's latest");
   }
 
@@ -63,6 +66,9 @@ class AddDataset final : public Command {
     options.set_global_batch(*global_batch_);
     options.set_seed(seed_);
     options.set_no_shuffle(no_shuffle_);
+    options.set_shuffle_block(shuffle_block_.value_or(0));
+    options.set_record_bytes(record_bytes_.value_or(0));
+    options.set_sequence_length(sequence_length_.value_or(0));
     if (epochs_) options.set_epochs(*epochs_);
     if (first_step_) options.set_first_step(*first_step_);
     PTC_ASSIGN_OR_RETURN(const auto client, SchedulerClient::Connect(daemon));
@@ -77,6 +83,9 @@ class AddDataset final : public Command {
   std::optional<int64_t> global_batch_;
   std::optional<int64_t> epochs_;
   std::optional<int64_t> first_step_;
+  std::optional<int64_t> shuffle_block_;
+  std::optional<int64_t> record_bytes_;
+  std::optional<int64_t> sequence_length_;
   uint64_t seed_ = 0;
   bool no_shuffle_ = false;
 };

@@ -25,6 +25,9 @@ Output DescribeDataset(const v1::Dataset& dataset) {
       {"epochs", options.epochs()},
       {"shuffle", !options.no_shuffle()},
       {"seed", options.seed()},
+      {"shuffle_block", ValueOrNull(options.shuffle_block() != 0, options.shuffle_block())},
+      {"record_bytes", ValueOrNull(options.record_bytes() != 0, options.record_bytes())},
+      {"sequence_length", ValueOrNull(options.sequence_length() != 0, options.sequence_length())},
   };
   output.text = absl::StrFormat(
       "Dataset %s: %s (%s), %s, %s, global batch %s\n", dataset.name(),

@@ -1,2 +1,11 @@
+# Each folder may link only to those above it.
+add_subdirectory(store)
 add_subdirectory(catalog)
+add_subdirectory(cluster)
 add_subdirectory(dataset)
+add_subdirectory(transport)
+add_subdirectory(job)
+add_subdirectory(rpc)
+
+add_executable(ptcd daemon.cc main.cc options.cc)
+target_link_libraries(ptcd PRIVATE ptc_rpc CLI11::CLI11 spdlog::spdlog)

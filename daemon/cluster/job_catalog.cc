@@ -1,0 +1,257 @@
+#include "daemon/cluster/job_catalog.h"
+
+#include <algorithm>
+#include <set>
+
+#include "absl/random/random.h"
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "daemon/store/checksum.h"
+#include "daemon/store/stored_format.h"
+#include "ptc/devices.h"
+#include "ptc/status.h"
+
+namespace ptc {
+namespace {
+
+constexpr char kJobsPrefix[] = "ptc/jobs/";
+constexpr char kClaimsKey[] = "ptc/claims";
+constexpr size_t kBlobPieceBytes = 1 << 20;
+constexpr int kHistoryLength = 256;
+
+std::string DataPrefix(const std::string& uid) { return "ptc/job-data/" + uid + "/"; }
+std::string CoordinatorKey(const std::string& uid) { return DataPrefix(uid) + "coordinator"; }
+std::string HistoryKey(const std::string& uid, int64_t number) {
+  return absl::StrFormat("%shistory/%012d", DataPrefix(uid), number);
+}
+std::string BlobPrefix(const std::string& uid, const std::string& hash) {
+  return DataPrefix(uid) + "blobs/" + hash + "/";
+}
+
+// Repeats an optimistic write until it returns a value, with random pauses so that rivals part.
+template <typename T>
+absl::StatusOr<T> UntilFirst(absl::FunctionRef<absl::StatusOr<std::optional<T>>()> attempt) {
+  constexpr int kAttempts = 200;
+  for (int i = 0; i < kAttempts; ++i) {
+    PTC_ASSIGN_OR_RETURN(std::optional<T> result, attempt());
+    if (result) return *std::move(result);
+    absl::SleepFor(absl::Microseconds(absl::Uniform(absl::BitGen(), 0, 500 * i + 1)));
+  }
+  return absl::UnavailableError("the catalog is too busy; nothing changed, so try again");
+}
+
+absl::StatusOr<JobCatalog::Stored> DecodeJob(const Catalog::Entry& entry) {
+  PTC_ASSIGN_OR_RETURN(auto record, Decode<v1::JobRecord>(entry.value, entry.key));
+  return JobCatalog::Stored{std::move(record), entry.revision};
+}
+
+// What follows from an edit, besides the record itself.
+void AddEffects(const v1::JobRecord& before, const JobCatalog::Edit& edit,
+                Catalog::Transaction& transaction) {
+  const std::string& uid = before.uid();
+  if (edit.finished) {
+    v1::HistoryRecord history;
+    *history.mutable_operation() = edit.finished->operation();
+    transaction.puts.push_back({HistoryKey(uid, edit.finished->number()), Encode(history)});
+    transaction.deletes.push_back({HistoryKey(uid, edit.finished->number() - kHistoryLength)});
+  }
+  if (edit.resign) transaction.deletes.push_back({CoordinatorKey(uid)});
+  std::set<std::string> unused;
+  for (const auto& snapshot : before.snapshots()) unused.insert(snapshot.manifest_hash());
+  for (const auto& snapshot : edit.record.snapshots()) unused.erase(snapshot.manifest_hash());
+  for (const std::string& hash : unused) {
+    transaction.deletes.push_back({BlobPrefix(uid, hash), /*prefix=*/true});
+  }
+}
+
+}  // namespace
+
+absl::Status NoSuchJob(const std::string& name) {
+  return absl::NotFoundError(
+      absl::StrFormat("there is no job '%s'; `ptcctl job list` shows the jobs", name));
+}
+
+absl::StatusOr<std::optional<JobCatalog::Stored>> JobCatalog::Get(const std::string& name) {
+  PTC_ASSIGN_OR_RETURN(const auto entry, catalog_.Get(kJobsPrefix + name));
+  if (!entry) return std::nullopt;
+  return DecodeJob(*entry);
+}
+
+absl::StatusOr<JobCatalog::Listing> JobCatalog::List() {
+  PTC_ASSIGN_OR_RETURN(const Catalog::Listing entries, catalog_.List(kJobsPrefix));
+  Listing listing{.revision = entries.revision};
+  for (const Catalog::Entry& entry : entries.entries) {
+    PTC_ASSIGN_OR_RETURN(listing.jobs.emplace_back(), DecodeJob(entry));
+  }
+  return listing;
+}
+
+absl::StatusOr<Catalog::Changes> JobCatalog::Watch(Catalog::Revision after,
+                                                   absl::Duration timeout) {
+  PTC_ASSIGN_OR_RETURN(Catalog::Changes changes, catalog_.Watch(kJobsPrefix, after, timeout));
+  for (std::string& key : changes.keys) key.erase(0, sizeof(kJobsPrefix) - 1);
+  return changes;
+}
+
+absl::Status JobCatalog::Claim(const std::string& job, const std::string& devices,
+                               Catalog::Transaction& transaction) {
+  PTC_ASSIGN_OR_RETURN(const auto claims, catalog_.Get(kClaimsKey));
+  transaction.conditions.push_back({kClaimsKey, claims ? claims->revision : 0});
+  transaction.puts.push_back({kClaimsKey, job});
+  return CheckFree(job, devices);
+}
+
+absl::Status JobCatalog::CheckFree(const std::string& job, const std::string& devices) {
+  PTC_ASSIGN_OR_RETURN(std::vector<Device> wanted, ParseDevices(devices));
+  std::ranges::sort(wanted);
+  PTC_ASSIGN_OR_RETURN(const Listing listing, List());
+  for (const auto& [other, revision] : listing.jobs) {
+    if (other.name() == job) continue;
+    for (const auto& text : {other.generation().devices(), other.rescale().request().devices()}) {
+      if (text.empty()) continue;
+      PTC_ASSIGN_OR_RETURN(const std::vector<Device> used, ParseDevices(text));
+      for (const Device& device : used) {
+        if (!std::ranges::binary_search(wanted, device)) continue;
+        return absl::FailedPreconditionError(absl::StrFormat(
+            "device %s:%d is in use by job '%s'", device.node, device.index, other.name()));
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status JobCatalog::Create(v1::JobRecord record, const std::string& spec) {
+  PTC_ASSIGN_OR_RETURN(*record.mutable_spec_hash(), PutBlob(record.uid(), spec));
+  const std::string key = kJobsPrefix + record.name();
+  using Attempt = absl::StatusOr<std::optional<Catalog::Revision>>;
+  const auto created = UntilFirst<Catalog::Revision>([&]() -> Attempt {
+    PTC_ASSIGN_OR_RETURN(const auto existing, catalog_.Get(key));
+    if (existing) {
+      return absl::AlreadyExistsError(absl::StrFormat("job '%s' already exists", record.name()));
+    }
+    Catalog::Transaction transaction{.conditions = {{key}}, .puts = {{key, Encode(record)}}};
+    PTC_RETURN_IF_ERROR(Claim(record.name(), record.generation().devices(), transaction));
+    return catalog_.Commit(transaction);
+  });
+  // Unavailable leaves open whether the job was created, and so whether it needs its spec.
+  if (!created.ok() && !absl::IsUnavailable(created.status())) {
+    catalog_.Commit({.deletes = {{DataPrefix(record.uid()), /*prefix=*/true}}}).IgnoreError();
+  }
+  return created.status();
+}
+
+absl::Status JobCatalog::Delete(const std::string& name) {
+  using Attempt = absl::StatusOr<std::optional<Catalog::Revision>>;
+  return UntilFirst<Catalog::Revision>([&]() -> Attempt {
+           PTC_ASSIGN_OR_RETURN(const auto stored, Get(name));
+           if (!stored) return NoSuchJob(name);
+           const std::string key = kJobsPrefix + name;
+           return catalog_.Commit(
+               {.conditions = {{key, stored->revision}},
+                .deletes = {{key}, {DataPrefix(stored->record.uid()), /*prefix=*/true}}});
+         })
+      .status();
+}
+
+absl::StatusOr<JobCatalog::Stored> JobCatalog::Update(const v1::JobRecord& job,
+                                                      absl::FunctionRef<absl::Status(Edit&)> change,
+                                                      int64_t term) {
+  return UntilFirst<Stored>([&]() -> absl::StatusOr<std::optional<Stored>> {
+    PTC_ASSIGN_OR_RETURN(auto stored, Get(job.name()));
+    if (!stored || stored->record.uid() != job.uid()) return NoSuchJob(job.name());
+    Edit edit{.record = stored->record};
+    PTC_RETURN_IF_ERROR(change(edit));
+    const std::string key = kJobsPrefix + job.name();
+    Catalog::Transaction transaction{.conditions = {{key, stored->revision}},
+                                     .puts = {{key, Encode(edit.record)}}};
+    if (transaction.puts[0].value == Encode(stored->record)) return stored;
+    if (term != 0) transaction.conditions.push_back({CoordinatorKey(job.uid()), term});
+    if (!edit.claimed_devices.empty()) {
+      PTC_RETURN_IF_ERROR(Claim(job.name(), edit.claimed_devices, transaction));
+    }
+    AddEffects(stored->record, edit, transaction);
+    PTC_ASSIGN_OR_RETURN(const auto revision, catalog_.Commit(transaction));
+    if (revision) return Stored{std::move(edit.record), *revision};
+    if (term != 0) {
+      PTC_ASSIGN_OR_RETURN(const auto office, catalog_.Get(CoordinatorKey(job.uid())));
+      if (!office || office->revision != term) {
+        return absl::AbortedError("this node no longer coordinates the job");
+      }
+    }
+    return std::nullopt;
+  });
+}
+
+absl::StatusOr<JobCatalog::Coordinator> JobCatalog::Elect(const v1::JobRecord& job,
+                                                          const std::string& candidate,
+                                                          Catalog::LeaseId lease) {
+  const std::string key = CoordinatorKey(job.uid());
+  return UntilFirst<Coordinator>([&]() -> absl::StatusOr<std::optional<Coordinator>> {
+    PTC_ASSIGN_OR_RETURN(const auto office, catalog_.Get(key));
+    if (office) return Coordinator{office->value, office->revision};
+    PTC_ASSIGN_OR_RETURN(const auto stored, Get(job.name()));
+    if (!stored || stored->record.uid() != job.uid()) return NoSuchJob(job.name());
+    PTC_ASSIGN_OR_RETURN(
+        const auto term,
+        catalog_.Commit({.conditions = {{key}, {kJobsPrefix + job.name(), stored->revision}},
+                         .puts = {{key, candidate, lease}}}));
+    if (!term) return std::nullopt;
+    return Coordinator{candidate, *term};
+  });
+}
+
+absl::StatusOr<bool> JobCatalog::MarkAttached(const v1::JobRecord& job, const std::string& node,
+                                              int rank) {
+  const std::string key = DataPrefix(job.uid()) + "attached/" + node;
+  const int64_t generation = job.generation().number();
+  return UntilFirst<bool>([&]() -> absl::StatusOr<std::optional<bool>> {
+    PTC_ASSIGN_OR_RETURN(const auto entry, catalog_.Get(key));
+    v1::AttachedRecord attached;
+    if (entry) {
+      PTC_ASSIGN_OR_RETURN(attached, Decode<v1::AttachedRecord>(entry->value, key));
+    }
+    if (attached.generation() < generation) attached.clear_ranks();
+    if (attached.generation() > generation || std::ranges::count(attached.ranks(), rank) > 0) {
+      return false;
+    }
+    attached.set_generation(generation);
+    attached.add_ranks(rank);
+    PTC_ASSIGN_OR_RETURN(const auto revision,
+                         catalog_.Commit({.conditions = {{key, entry ? entry->revision : 0}},
+                                          .puts = {{key, Encode(attached)}}}));
+    return revision ? std::optional(true) : std::nullopt;
+  });
+}
+
+absl::StatusOr<std::optional<v1::Operation>> JobCatalog::GetFinished(const std::string& uid,
+                                                                     int64_t number) {
+  PTC_ASSIGN_OR_RETURN(const auto entry, catalog_.Get(HistoryKey(uid, number)));
+  if (!entry) return std::nullopt;
+  PTC_ASSIGN_OR_RETURN(const auto history, Decode<v1::HistoryRecord>(entry->value, entry->key));
+  return history.operation();
+}
+
+absl::StatusOr<std::string> JobCatalog::PutBlob(const std::string& uid,
+                                                const std::string& content) {
+  std::string hash = ContentHash(content);
+  for (size_t offset = 0; offset < content.size(); offset += kBlobPieceBytes) {
+    const std::string key =
+        absl::StrFormat("%s%06d", BlobPrefix(uid, hash), offset / kBlobPieceBytes);
+    PTC_RETURN_IF_ERROR(
+        catalog_.Commit({.puts = {{key, content.substr(offset, kBlobPieceBytes)}}}).status());
+  }
+  return hash;
+}
+
+absl::StatusOr<std::string> JobCatalog::GetBlob(const std::string& uid, const std::string& hash) {
+  PTC_ASSIGN_OR_RETURN(const Catalog::Listing pieces, catalog_.List(BlobPrefix(uid, hash)));
+  std::string content;
+  for (const Catalog::Entry& piece : pieces.entries) content += piece.value;
+  if (ContentHash(content) != hash) {
+    return absl::DataLossError(
+        absl::StrFormat("%s is missing from the catalog, or damaged", BlobPrefix(uid, hash)));
+  }
+  return content;
+}
+
+}  // namespace ptc

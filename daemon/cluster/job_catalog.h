@@ -1,0 +1,92 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "daemon/catalog/catalog.h"
+#include "ptc/v1/records.pb.h"
+
+namespace ptc {
+
+// What the catalog holds of jobs. Thread-safe.
+//
+//   ptc/jobs/NAME                      the JobRecord; every decision is one write of it
+//   ptc/claims                         rewritten with each claim of devices, to order them
+//   ptc/job-data/UID/coordinator       a node's name, under its lease; the revision is its term
+//   ptc/job-data/UID/attached/NODE     an AttachedRecord
+//   ptc/job-data/UID/history/NUMBER    a HistoryRecord
+//   ptc/job-data/UID/blobs/HASH/INDEX  pieces of a spec, a manifest or a dataset's source list
+class JobCatalog {
+ public:
+  struct Stored {
+    v1::JobRecord record;
+    Catalog::Revision revision = 0;
+  };
+  struct Listing {
+    std::vector<Stored> jobs;
+    Catalog::Revision revision = 0;
+  };
+  struct Coordinator {
+    std::string node;
+    int64_t term = 0;
+  };
+  // A change to a job's record, in the making.
+  struct Edit {
+    v1::JobRecord record;
+    // Devices that the job now wants. The edit fails if another job has or wants one of them.
+    std::string claimed_devices;
+    // A rescale that this edit ends, for the history.
+    std::optional<v1::RescaleRecord> finished;
+    // Lets another node become the coordinator.
+    bool resign = false;
+  };
+
+  explicit JobCatalog(Catalog& catalog) : catalog_(catalog) {}
+
+  absl::StatusOr<std::optional<Stored>> Get(const std::string& name);
+  absl::StatusOr<Listing> List();
+  // The names of jobs whose records changed, as Catalog::Watch.
+  absl::StatusOr<Catalog::Changes> Watch(Catalog::Revision after, absl::Duration timeout);
+
+  // Fails if a job other than `job` has or wants one of the devices.
+  absl::Status CheckFree(const std::string& job, const std::string& devices);
+
+  // Claims the devices of the record's generation, and stores the spec.
+  absl::Status Create(v1::JobRecord record, const std::string& spec);
+  absl::Status Delete(const std::string& name);
+
+  // Lets `change` edit the current record, again if another write came first, and returns the
+  // result. `job` gives the name and uid. Writes nothing if `change` fails or changes nothing.
+  // With a term, fails with Aborted unless that coordinator is still in office.
+  absl::StatusOr<Stored> Update(const v1::JobRecord& job,
+                                absl::FunctionRef<absl::Status(Edit&)> change, int64_t term = 0);
+
+  // The job's coordinator. If it has none, `candidate` takes office for as long as `lease` lasts.
+  absl::StatusOr<Coordinator> Elect(const v1::JobRecord& job, const std::string& candidate,
+                                    Catalog::LeaseId lease);
+
+  // Notes that `rank` attaches in the record's generation. False if it has done so before.
+  absl::StatusOr<bool> MarkAttached(const v1::JobRecord& job, const std::string& node, int rank);
+
+  // Null if that rescale is unknown, under way or long past.
+  absl::StatusOr<std::optional<v1::Operation>> GetFinished(const std::string& uid, int64_t number);
+
+  // Stores content of any size under its ContentHash, which it returns. A manifest is deleted when
+  // an edit drops its last snapshot; other blobs go with the job.
+  absl::StatusOr<std::string> PutBlob(const std::string& uid, const std::string& content);
+  absl::StatusOr<std::string> GetBlob(const std::string& uid, const std::string& hash);
+
+ private:
+  // Adds to `transaction` what makes it fail if another claim comes first.
+  absl::Status Claim(const std::string& job, const std::string& devices,
+                     Catalog::Transaction& transaction);
+
+  Catalog& catalog_;
+};
+
+absl::Status NoSuchJob(const std::string& name);
+
+}  // namespace ptc

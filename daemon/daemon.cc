@@ -1,0 +1,125 @@
+#include "daemon/daemon.h"
+
+#include "daemon/cluster/membership.h"
+#include "daemon/job/mounted_jobs.h"
+#include "daemon/job/rescaler.h"
+#include "daemon/rpc/grpc_server.h"
+#include "daemon/rpc/local_socket.h"
+#include "daemon/rpc/worker_session.h"
+#include "daemon/store/arena.h"
+#include "daemon/store/files.h"
+#include "daemon/transport/grpc_transport.h"
+#include "ptc/status.h"
+#include "spdlog/spdlog.h"
+
+namespace ptc {
+namespace {
+
+absl::StatusOr<std::string> ReadOrMakeIdentity(const std::filesystem::path& path) {
+  if (std::optional<std::string> known = ReadFile(path); known && !known->empty()) return *known;
+  std::string identity = RandomId();
+  PTC_RETURN_IF_ERROR(ReplaceFile(path, identity));
+  return identity;
+}
+
+// Another cluster's arena is never freed here: its catalog may only be missing for the moment.
+void WarnOfStrayArenas(const std::filesystem::path& own, const std::string& prefix) {
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator(own.parent_path(), ignored)) {
+    if (entry.path() != own && entry.path().filename().string().starts_with(prefix)) {
+      spdlog::warn("{} holds state of this node under another catalog; delete it if that is gone",
+                   entry.path().string());
+    }
+  }
+}
+
+}  // namespace
+
+// Each uses only those above it.
+struct Daemon::Parts {
+  UniqueFd dir_lock;
+  std::unique_ptr<Catalog> catalog;
+  std::unique_ptr<Membership> membership;
+  std::optional<JobCatalog> job_catalog;
+  std::unique_ptr<Arena> arena;
+  std::optional<PeerClient> peers;
+  std::optional<GrpcTransport> transport;
+  std::optional<Node> node;
+  std::unique_ptr<JobTable> jobs;
+  std::optional<MountedJobs> mounted_jobs;
+  std::unique_ptr<Datasets> datasets;
+  std::unique_ptr<GrpcServer> server;
+  std::optional<Rescaler> rescaler;
+  std::unique_ptr<LocalSocket> socket;
+};
+
+Daemon::Daemon() : parts_(std::make_unique<Parts>()) {}
+
+Daemon::~Daemon() {
+  // No thread should be waiting for another node while it is joined.
+  if (parts_->peers) parts_->peers->Shutdown();
+}
+
+absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options) {
+  std::unique_ptr<Daemon> daemon(new Daemon());
+  Parts& parts = *daemon->parts_;
+  PTC_ASSIGN_OR_RETURN(parts.dir_lock, ClaimFolder(options.dir));
+  PTC_ASSIGN_OR_RETURN(parts.catalog, Catalog::Open(options.catalog));
+  PTC_ASSIGN_OR_RETURN(parts.membership, Membership::Open(*parts.catalog));
+  const v1::ClusterRecord& cluster = parts.membership->cluster();
+  PTC_RETURN_IF_ERROR(ReplaceFile(options.dir / "token", cluster.token() + "\n"));
+  parts.job_catalog.emplace(*parts.catalog);
+
+  const std::string arena_prefix = "ptcd-" + options.node + "@";
+  const std::filesystem::path arena_dir = options.shm_dir / (arena_prefix + cluster.id());
+  auto arena = Arena::Open(arena_dir, options.memory_bytes);
+  PTC_RETURN_IF_ERROR(WithContext(arena.status(), "node '" + options.node + "'"));
+  parts.arena = *std::move(arena);
+  WarnOfStrayArenas(arena_dir, arena_prefix);
+
+  parts.peers.emplace([&parts](const std::string& node) { return parts.membership->Address(node); },
+                      cluster.token());
+  parts.transport.emplace(*parts.peers);
+  parts.node.emplace(Node{options.node, *parts.membership, *parts.job_catalog, *parts.arena,
+                          *parts.peers, *parts.transport});
+  PTC_ASSIGN_OR_RETURN(parts.jobs, JobTable::Start(*parts.node));
+
+  parts.mounted_jobs.emplace(*parts.jobs);
+  Datasets::Options dataset_options{.index_dir = options.dir / "indexes",
+                                    .data_roots = options.data_roots,
+                                    .mount = options.mount};
+  auto datasets = Datasets::Start(dataset_options, *parts.mounted_jobs);
+  if (!datasets.ok() && options.mount_optional) {
+    spdlog::warn("going on without a mount: {}", std::string(datasets.status().message()));
+    dataset_options.mount.clear();
+    datasets = Datasets::Start(dataset_options, *parts.mounted_jobs);
+  }
+  PTC_ASSIGN_OR_RETURN(parts.datasets, std::move(datasets));
+
+  PTC_ASSIGN_OR_RETURN(parts.server,
+                       GrpcServer::Start(options.listen, options.insecure ? "" : cluster.token(),
+                                         *parts.jobs, *parts.datasets));
+  v1::NodeRecord self;
+  self.set_name(options.node);
+  self.set_address(options.advertise.ends_with(":0")
+                       ? absl::StrCat(options.advertise.substr(0, options.advertise.size() - 1),
+                                      parts.server->port())
+                       : options.advertise);
+  self.set_memory_bytes(options.memory_bytes);
+  PTC_ASSIGN_OR_RETURN(*self.mutable_identity(), ReadOrMakeIdentity(options.dir / "identity"));
+  PTC_RETURN_IF_ERROR(parts.membership->Join(self));
+  parts.rescaler.emplace(*parts.jobs);
+
+  // Last, so that whoever can connect finds the node ready.
+  const std::filesystem::path socket = options.dir / "ptcd.sock";
+  LocalSocket::Handlers handlers{
+      .worker = [&parts, mount = dataset_options.mount.string()](
+                    Connection& connection) { ServeWorker(connection, *parts.jobs, mount); },
+      .grpc = [&parts](UniqueFd caller) { parts.server->Adopt(std::move(caller)); }};
+  PTC_ASSIGN_OR_RETURN(parts.socket, LocalSocket::Listen(socket, std::move(handlers)));
+  spdlog::info("node '{}' serves unix:{} and {}, with {} of memory", options.node, socket.string(),
+               self.address(), FormatBytes(options.memory_bytes));
+  return daemon;
+}
+
+}  // namespace ptc

@@ -1,0 +1,132 @@
+#include "daemon/job/administration.h"
+
+#include "absl/strings/str_format.h"
+#include "daemon/cluster/membership.h"
+#include "daemon/job/planning.h"
+#include "daemon/job/transitions.h"
+#include "ptc/status.h"
+
+namespace ptc {
+namespace {
+
+absl::StatusOr<v1::Job> Show(const v1::JobRecord& record) {
+  v1::Job job;
+  job.set_name(record.name());
+  job.set_generation(record.generation().number());
+  job.set_mesh(record.generation().mesh());
+  PTC_ASSIGN_OR_RETURN(const auto ranks, ParseDevices(record.generation().devices()));
+  ToProto(ranks, *job.mutable_ranks());
+  if (record.has_rescale()) {
+    job.set_state(v1::Job::RESCALING);
+    job.set_operation(record.rescale().operation().id());
+  } else if (ranks.empty()) {
+    job.set_state(v1::Job::SUSPENDED);
+  } else {
+    job.set_state(record.started() ? v1::Job::RUNNING : v1::Job::CREATED);
+  }
+  if (const v1::SnapshotRecord* latest = FindSnapshot(record)) job.set_latest_step(latest->step());
+  *job.mutable_datasets() = record.datasets();
+  for (std::string& warning : Warnings(record)) job.add_warnings(std::move(warning));
+  return job;
+}
+
+absl::Status CheckNewDataset(const v1::JobRecord& job, const std::string& name) {
+  constexpr int kMaxDatasets = 64;
+  for (const v1::Dataset& dataset : job.datasets()) {
+    if (dataset.name() != name) continue;
+    return absl::AlreadyExistsError(
+        absl::StrFormat("job '%s' already has a dataset '%s'", job.name(), name));
+  }
+  if (job.datasets_size() == kMaxDatasets) {
+    return absl::FailedPreconditionError(
+        absl::StrFormat("job '%s' has %d datasets, which is the limit", job.name(), kMaxDatasets));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, const v1::CreateJobRequest& request) {
+  PTC_RETURN_IF_ERROR(CheckName("job", request.job()));
+  PTC_ASSIGN_OR_RETURN(const Spec spec, ParseSpec(request.spec()));
+  PTC_ASSIGN_OR_RETURN(const Mesh mesh, ParseMesh(spec, request.mesh()));
+  PTC_ASSIGN_OR_RETURN(const std::vector<Device> devices, ParseDevices(request.devices()));
+  PTC_RETURN_IF_ERROR(CheckDevicesFit(mesh, devices));
+  PTC_RETURN_IF_ERROR(jobs.node().membership.CheckAlive(NodesOf(devices)));
+  v1::JobRecord record;
+  record.set_name(request.job());
+  record.set_uid(RandomId().substr(0, 16));
+  OpenGeneration(record, mesh, devices);
+  PTC_RETURN_IF_ERROR(jobs.node().catalog.Create(record, request.spec()));
+  return Show(record);
+}
+
+absl::StatusOr<v1::Job> GetJob(JobTable& jobs, const std::string& name) {
+  PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, jobs.Refresh(name));
+  return Show(*job->view().record());
+}
+
+absl::StatusOr<v1::ListJobsReply> ListJobs(JobTable& jobs) {
+  PTC_ASSIGN_OR_RETURN(const JobCatalog::Listing listing, jobs.node().catalog.List());
+  v1::ListJobsReply reply;
+  for (const JobCatalog::Stored& stored : listing.jobs) {
+    PTC_ASSIGN_OR_RETURN(*reply.add_jobs(), Show(stored.record));
+  }
+  return reply;
+}
+
+absl::Status WatchJob(JobTable& jobs, const std::string& name, const Patience& patience,
+                      absl::FunctionRef<void(const v1::Job&)> send) {
+  PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, jobs.Refresh(name));
+  std::string sent;
+  for (JobView::Record seen; !job->view().deleted();) {
+    PTC_RETURN_IF_ERROR(patience.Check("a change of the job"));
+    if (JobView::Record record = job->view().record(); record != seen) {
+      seen = std::move(record);
+      PTC_ASSIGN_OR_RETURN(const v1::Job shown, Show(*seen));
+      if (std::string text = shown.SerializeAsString(); text != sent) {
+        sent = std::move(text);
+        send(shown);
+      }
+    }
+    job->view().AwaitChange(seen, absl::Milliseconds(100));
+  }
+  return NoSuchJob(name);
+}
+
+absl::StatusOr<v1::Dataset> AddDataset(JobTable& jobs, Datasets& datasets,
+                                       const v1::AddDatasetRequest& request) {
+  PTC_RETURN_IF_ERROR(CheckName("dataset", request.name()));
+  PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, jobs.Refresh(request.job()));
+  PTC_ASSIGN_OR_RETURN(const Spec spec, job->view().spec());
+  const JobView::Record record = job->view().record();
+  PTC_RETURN_IF_ERROR(CheckNewDataset(*record, request.name()));
+  v1::DatasetOptions options = request.options();
+  if (!options.has_first_step()) {
+    const v1::SnapshotRecord* latest = FindSnapshot(*record);
+    options.set_first_step(latest != nullptr ? latest->step() : 0);
+  }
+  PTC_ASSIGN_OR_RETURN(Datasets::Registration registered,
+                       datasets.Register(request.name(), options));
+
+  JobCatalog& catalog = jobs.node().catalog;
+  v1::Dataset& dataset = registered.dataset;
+  const auto add = [&](JobCatalog::Edit& edit) -> absl::Status {
+    const v1::JobRecord& current = edit.record;
+    PTC_RETURN_IF_ERROR(CheckNewDataset(current, request.name()));
+    for (const auto& text : {current.generation().mesh(), current.rescale().request().mesh()}) {
+      if (text.empty()) continue;
+      PTC_ASSIGN_OR_RETURN(const Mesh mesh, ParseMesh(spec, text));
+      PTC_RETURN_IF_ERROR(
+          CheckBatchesFit(dataset, mesh.DataSize(), current.generation().start_step()));
+    }
+    PTC_ASSIGN_OR_RETURN(*dataset.mutable_sources_hash(),
+                         catalog.PutBlob(current.uid(), registered.sources));
+    *edit.record.add_datasets() = dataset;
+    return absl::OkStatus();
+  };
+  PTC_RETURN_IF_ERROR(catalog.Update(*record, add).status());
+  return dataset;
+}
+
+}  // namespace ptc

@@ -1,0 +1,22 @@
+// Creating and showing jobs and their datasets. scheduler.proto has the contracts.
+#pragma once
+
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "daemon/dataset/datasets.h"
+#include "daemon/job/job_table.h"
+#include "ptc/v1/scheduler.pb.h"
+
+namespace ptc {
+
+absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, const v1::CreateJobRequest& request);
+absl::StatusOr<v1::Job> GetJob(JobTable& jobs, const std::string& name);
+absl::StatusOr<v1::ListJobsReply> ListJobs(JobTable& jobs);
+absl::Status WatchJob(JobTable& jobs, const std::string& name, const Patience& patience,
+                      absl::FunctionRef<void(const v1::Job&)> send);
+absl::StatusOr<v1::Dataset> AddDataset(JobTable& jobs, Datasets& datasets,
+                                       const v1::AddDatasetRequest& request);
+
+}  // namespace ptc

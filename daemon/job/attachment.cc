@@ -1,0 +1,276 @@
+#include "daemon/job/attachment.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "daemon/job/transitions.h"
+#include "daemon/store/arena.h"
+#include "ptc/status.h"
+
+namespace ptc {
+namespace {
+
+// How far a rank may be ahead of the last commit, in saves.
+constexpr int kMaxUnsettled = 256;
+constexpr int64_t kMaxStep = int64_t{1} << 60;
+
+absl::Status CheckStep(int64_t step) {
+  if (step >= 0 && step <= kMaxStep) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrFormat("step %d is not from 0 to 2^60", step));
+}
+
+}  // namespace
+
+Attachment::Attachment(JobTable& jobs, std::shared_ptr<LocalJob> job, const v1::JobRecord& record,
+                       Spec spec, Mesh mesh, std::optional<int> rank)
+    : jobs_(jobs),
+      job_(std::move(job)),
+      generation_(record.generation().number()),
+      start_step_(record.generation().has_start_step()
+                      ? std::optional(record.generation().start_step())
+                      : std::nullopt),
+      spec_(std::move(spec)),
+      mesh_(std::move(mesh)),
+      rank_(rank) {
+  job_->AddUsers(1);
+  if (rank_) job_->gate().Attached(generation_, *rank_);
+}
+
+Attachment::~Attachment() {
+  if (rank_) job_->gate().Detached(generation_, *rank_);
+  job_->AddUsers(-1);
+}
+
+absl::Status Attachment::CheckWriter() const {
+  if (rank_) return absl::OkStatus();
+  return absl::FailedPreconditionError("this attachment is read-only");
+}
+
+absl::StatusOr<JobView::Record> Attachment::Current() {
+  const std::string name = job_->view().record()->name();
+  jobs_.Refresh(name).IgnoreError();
+  if (job_->view().deleted()) return absl::AbortedError("job '" + name + "' has been deleted");
+  JobView::Record record = job_->view().record();
+  if (rank_) PTC_RETURN_IF_ERROR(CheckCurrent(*record, generation_));
+  return record;
+}
+
+absl::Status Attachment::WithSnapshot(
+    std::optional<int64_t> step,
+    absl::FunctionRef<absl::Status(const v1::JobRecord&, const v1::SnapshotRecord&,
+                                   std::shared_ptr<const Manifest>)>
+        use) {
+  constexpr int kAttempts = 8;
+  absl::Status status;
+  JobView::Record tried;
+  for (int attempt = 0; attempt < kAttempts; ++attempt) {
+    PTC_ASSIGN_OR_RETURN(const JobView::Record record, Current());
+    // After Unavailable, a holder that has died meanwhile is passed over.
+    if (record == tried && !(absl::IsUnavailable(status) && attempt == 1)) break;
+    tried = record;
+    // The start snapshot is the latest until every rank has saved.
+    const v1::SnapshotRecord* snapshot = FindSnapshot(*record, step);
+    if (snapshot == nullptr) return step ? NoSuchSnapshot(*record, *step) : absl::OkStatus();
+    auto manifest = job_->view().manifest(*snapshot);
+    status = manifest.ok() ? use(*record, *snapshot, *std::move(manifest)) : manifest.status();
+    if (status.ok()) break;
+  }
+  return status;
+}
+
+absl::StatusOr<std::shared_ptr<const PartLayout>> Attachment::LayOut(
+    const std::vector<Array>& arrays) {
+  absl::StatusOr<Part> part = LayOutSave(spec_, mesh_, *rank_, arrays, nullptr);
+  if (!part.ok()) {
+    // Only a split array that the spec does not list needs the last snapshot, for its shape.
+    PTC_RETURN_IF_ERROR(WithSnapshot(std::nullopt, [&](auto&, auto&, const auto& previous) {
+      part = LayOutSave(spec_, mesh_, *rank_, arrays, previous.get());
+      return absl::OkStatus();
+    }));
+  }
+  PTC_RETURN_IF_ERROR(part.status());
+  PTC_ASSIGN_OR_RETURN(PartLayout layout, PartLayout::Of(*part));
+  return std::make_shared<const PartLayout>(std::move(layout));
+}
+
+absl::StatusOr<std::shared_ptr<Block>> Attachment::TakeBlock(int64_t size_bytes,
+                                                             const Patience& patience) {
+  Arena& arena = jobs_.node().arena;
+  absl::StatusOr<std::shared_ptr<Block>> block;
+  const auto take = [&](const v1::JobRecord& record) -> std::optional<absl::Status> {
+    PTC_RETURN_IF_ERROR(CheckCurrent(record, generation_));
+    const int unsettled = job_->sealer().Unsettled(*rank_);
+    if (unsettled >= kMaxUnsettled) {
+      block = absl::ResourceExhaustedError(
+          absl::StrFormat("%d saves of rank %d have not committed", unsettled, *rank_));
+      return std::nullopt;
+    }
+    block = arena.Take(record.uid(), size_bytes, *rank_);
+    if (!absl::IsResourceExhausted(block.status())) return block.status();
+    if (unsettled > 0) return std::nullopt;
+    int64_t committed_bytes = 0;
+    for (const auto& job : jobs_.All()) committed_bytes += job->CommittedBytes();
+    const bool capped = arena.used_bytes() + size_bytes > arena.capacity_bytes();
+    // Saves in progress and readers give their memory back; committed snapshots do not.
+    if (capped && committed_bytes + size_bytes <= arena.capacity_bytes()) return std::nullopt;
+    return block.status();
+  };
+  const absl::Status status = job_->view().Await(patience, "memory", take);
+  if (status.ok()) return block;
+  if (absl::IsDeadlineExceeded(status) || absl::IsResourceExhausted(status)) {
+    return WithContext(block.status(), "cannot save on node '" + jobs_.node().name + "'");
+  }
+  return status;
+}
+
+absl::StatusOr<Attachment::Reservation> Attachment::Reserve(int64_t step,
+                                                            const std::vector<Array>* arrays,
+                                                            const Patience& patience) {
+  PTC_RETURN_IF_ERROR(CheckWriter());
+  PTC_RETURN_IF_ERROR(CheckStep(step));
+  reserved_.reset();
+  // A loop that saves now and then, and also when told to stop, saves some steps twice.
+  if (step == saved_step_ && stop_ && stop_->step == step) return Reservation{};
+  PTC_ASSIGN_OR_RETURN(const JobView::Record record, Current());
+  if (saved_step_ && step <= *saved_step_) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("steps must rise: rank %d has saved step %d, and now saves %d", *rank_,
+                        *saved_step_, step));
+  }
+  std::shared_ptr<const PartLayout> layout = layout_;
+  if (arrays != nullptr) {
+    PTC_ASSIGN_OR_RETURN(layout, LayOut(*arrays));
+    PTC_RETURN_IF_ERROR(job_->DeclarePart(generation_, *rank_, layout->size_bytes));
+  }
+  if (layout == nullptr) return absl::FailedPreconditionError("no arrays have been named yet");
+
+  PTC_ASSIGN_OR_RETURN(std::shared_ptr<Block> block, TakeBlock(layout->size_bytes, patience));
+  layout_ = layout;
+  reserved_ = {{generation_, step}, rank_, block, layout->contents};
+  return Reservation{std::move(block), std::move(layout)};
+}
+
+absl::Status Attachment::Seal() {
+  if (!reserved_) return absl::FailedPreconditionError("nothing is reserved");
+  StoredPart part = *std::exchange(reserved_, std::nullopt);
+  if (part.block->OnLoan()) return absl::FailedPreconditionError("the block is still locked");
+  const JobView::Record record = job_->view().record();
+  PTC_RETURN_IF_ERROR(CheckCurrent(*record, generation_));
+  PTC_RETURN_IF_ERROR(job_->store().Add(part));
+  // The second save needs another block, since this one will hold the latest snapshot.
+  if (!saved_step_) jobs_.node().arena.Warm(record->uid(), layout_->size_bytes);
+  saved_step_ = part.snapshot.step;
+  resaved_start_ |= saved_step_ == start_step_;
+  job_->sealer().Submit(std::move(part), layout_);
+  job_->gate().Saved(generation_, *rank_, *saved_step_);
+  return absl::OkStatus();
+}
+
+absl::Status Attachment::Wait(int64_t step, const Patience& patience) {
+  PTC_RETURN_IF_ERROR(CheckStep(step));
+  const auto settled = [&](const v1::JobRecord& record) -> std::optional<absl::Status> {
+    // A rank that saves a step again means its own snapshot, not the one that it started from.
+    const bool own = saved_step_ && step <= *saved_step_ && (step != start_step_ || resaved_start_);
+    if (!own && (FindSnapshot(record, step) != nullptr || step == start_step_)) {
+      return absl::OkStatus();
+    }
+    return Outcome(record, {rank_ ? generation_ : record.generation().number(), step});
+  };
+  return job_->view().Await(
+      patience, absl::StrFormat("the snapshot of step %d, which every rank must save", step),
+      settled);
+}
+
+absl::StatusOr<std::optional<Attachment::Description>> Attachment::Describe(
+    std::optional<int64_t> step) {
+  std::optional<Description> description;
+  PTC_RETURN_IF_ERROR(WithSnapshot(step, [&](auto&, const auto& snapshot, const auto& manifest) {
+    description = {.step = snapshot.step()};
+    std::ranges::copy_if(
+        manifest->tensors(), std::back_inserter(description->tensors),
+        [&](const Tensor& tensor) { return !tensor.owner_rank || tensor.owner_rank == rank_; });
+    return absl::OkStatus();
+  }));
+  return description;
+}
+
+absl::StatusOr<std::optional<Attachment::Load>> Attachment::Find(std::optional<int64_t> step,
+                                                                 const std::vector<Array>* arrays,
+                                                                 const Patience& patience) {
+  std::optional<Load> found;
+  const auto find = [&](const v1::JobRecord& record, const v1::SnapshotRecord& snapshot,
+                        std::shared_ptr<const Manifest> manifest) -> absl::Status {
+    Load load{.step = snapshot.step()};
+    if (arrays == nullptr) {
+      PTC_ASSIGN_OR_RETURN(load.shards, LayOutAll(spec_, mesh_, rank_, *manifest));
+      load.absent.resize(load.shards.size());
+    } else {
+      PTC_ASSIGN_OR_RETURN(auto shards, LayOutLoad(spec_, mesh_, rank_, *arrays, *manifest));
+      for (size_t i = 0; i < shards.size(); ++i) {
+        const Array& array = (*arrays)[i];
+        load.absent.push_back(!shards[i]);
+        load.shards.push_back(shards[i] ? *std::move(shards[i])
+                                        : Shard{array.name, array.dtype, array.shape});
+      }
+    }
+    PTC_ASSIGN_OR_RETURN(
+        load.list,
+        job_->loader().Load({record, snapshot, *manifest, load.shards, rank_}, patience));
+    load.manifest = std::move(manifest);
+    found = std::move(load);
+    return absl::OkStatus();
+  };
+  PTC_RETURN_IF_ERROR(WithSnapshot(step, find));
+  return found;
+}
+
+absl::StatusOr<bool> Attachment::ShouldStop(int64_t step, const Patience& patience) {
+  PTC_RETURN_IF_ERROR(CheckWriter());
+  PTC_RETURN_IF_ERROR(CheckStep(step));
+  bool stop = false;
+  const auto pass = [&](const v1::JobRecord& record) -> std::optional<absl::Status> {
+    const std::optional<int64_t> due = job_->gate().Pass(generation_, *rank_, step, absl::Now());
+    if (!due) return std::nullopt;
+    stop = *due != 0;
+    if (stop) stop_ = {*due, step};
+    // If this rank had saved the step already, the rescale may have committed without it.
+    return stop && step == saved_step_ ? absl::OkStatus() : CheckCurrent(record, generation_);
+  };
+  PTC_RETURN_IF_ERROR(job_->view().Await(patience, "the ranks to agree on a step", pass));
+  return stop;
+}
+
+absl::StatusOr<bool> Attachment::Leave(const Patience& patience) {
+  PTC_RETURN_IF_ERROR(CheckWriter());
+  if (!stop_) return absl::FailedPreconditionError("leave follows a should_stop that was true");
+  bool ended = false;
+  const auto decided = [&](const v1::JobRecord& record) -> std::optional<absl::Status> {
+    ended = record.generation().number() != generation_;
+    if (ended || record.rescale().number() != stop_->operation) return absl::OkStatus();
+    if (saved_step_ >= stop_->step) return std::nullopt;
+    return absl::FailedPreconditionError(
+        absl::StrFormat("save step %d before leaving", stop_->step));
+  };
+  PTC_RETURN_IF_ERROR(job_->view().Await(patience, "the rescale to end", decided));
+  return ended;
+}
+
+absl::Status Attachment::Flush(const Patience& patience) {
+  while (saved_step_ && !job_->sealer().Flush(absl::Milliseconds(50))) {
+    PTC_RETURN_IF_ERROR(patience.Check("the coordinator to learn of the last save"));
+  }
+  return absl::OkStatus();
+}
+
+std::vector<std::string> Attachment::TakeWarnings() {
+  std::vector<std::string> current = Warnings(*job_->view().record());
+  std::vector<std::string> fresh;
+  std::ranges::copy_if(current, std::back_inserter(fresh), [&](const std::string& warning) {
+    return std::ranges::count(warned_, warning) == 0;
+  });
+  warned_ = std::move(current);
+  return fresh;
+}
+
+}  // namespace ptc

@@ -1,0 +1,114 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "daemon/job/job_table.h"
+#include "daemon/job/part_layout.h"
+#include "ptc/mesh.h"
+#include "ptc/part.h"
+
+namespace ptc {
+
+// One worker's use of a job: a rank in one generation, or a reader. worker.proto describes the
+// calls. Aborted means that the generation is fenced. A call that fails changes nothing.
+// Used by one thread.
+class Attachment {
+ public:
+  struct Reservation {
+    // Null if there is nothing to do.
+    std::shared_ptr<const Block> block;
+    std::shared_ptr<const PartLayout> layout;
+  };
+  struct Description {
+    int64_t step = 0;
+    std::vector<Tensor> tensors;
+  };
+  struct Load {
+    int64_t step = 0;
+    std::vector<Shard> shards;
+    // For each shard: it is a per-rank value that this rank did not save.
+    std::vector<bool> absent;
+    CopyList list;
+    std::shared_ptr<const Manifest> manifest;
+  };
+
+  // `record` is at the generation that the rank has attached in.
+  Attachment(JobTable& jobs, std::shared_ptr<LocalJob> job, const v1::JobRecord& record, Spec spec,
+             Mesh mesh, std::optional<int> rank);
+  Attachment(const Attachment&) = delete;
+  Attachment& operator=(const Attachment&) = delete;
+  ~Attachment();
+
+  int64_t generation() const { return generation_; }
+  std::optional<int64_t> start_step() const { return start_step_; }
+  const Mesh& mesh() const { return mesh_; }
+  std::optional<int> rank() const { return rank_; }
+
+  // With null `arrays`, those of the last reservation.
+  absl::StatusOr<Reservation> Reserve(int64_t step, const std::vector<Array>* arrays,
+                                      const Patience& patience);
+  absl::Status Seal();
+  absl::Status Wait(int64_t step, const Patience& patience);
+
+  // Both give null if the job has never committed a snapshot. Null `arrays` means all.
+  absl::StatusOr<std::optional<Description>> Describe(std::optional<int64_t> step);
+  absl::StatusOr<std::optional<Load>> Find(std::optional<int64_t> step,
+                                           const std::vector<Array>* arrays,
+                                           const Patience& patience);
+
+  absl::StatusOr<bool> ShouldStop(int64_t step, const Patience& patience);
+  absl::StatusOr<bool> Leave(const Patience& patience);
+  // Waits until the coordinator knows of this node's saves.
+  absl::Status Flush(const Patience& patience);
+
+  // Those that this attachment has not been given before.
+  std::vector<std::string> TakeWarnings();
+
+ private:
+  struct Stop {
+    int64_t operation = 0;
+    int64_t step = 0;
+  };
+
+  absl::Status CheckWriter() const;
+  // The record, from the catalog if that is reachable. Fails if this is a fenced rank.
+  absl::StatusOr<JobView::Record> Current();
+  // Calls `use` with the snapshot that `step` means, unless there has never been one. If that fails
+  // and the record has changed, the snapshot may have been replaced or moved, so it tries again.
+  absl::Status WithSnapshot(
+      std::optional<int64_t> step,
+      absl::FunctionRef<absl::Status(const v1::JobRecord&, const v1::SnapshotRecord&,
+                                     std::shared_ptr<const Manifest>)>
+          use);
+  absl::StatusOr<std::shared_ptr<const PartLayout>> LayOut(const std::vector<Array>& arrays);
+  absl::StatusOr<std::shared_ptr<Block>> TakeBlock(int64_t size_bytes, const Patience& patience);
+
+  JobTable& jobs_;
+  const std::shared_ptr<LocalJob> job_;
+  const int64_t generation_;
+  const std::optional<int64_t> start_step_;
+  const Spec spec_;
+  const Mesh mesh_;
+  const std::optional<int> rank_;
+
+  std::shared_ptr<const PartLayout> layout_;
+  std::optional<StoredPart> reserved_;
+  std::optional<int64_t> saved_step_;
+  bool resaved_start_ = false;
+  std::optional<Stop> stop_;
+  std::vector<std::string> warned_;
+};
+
+// Attaches a rank, or with no rank a reader. A rank's second attach in a generation opens the next.
+// With `generation`, waits until that one begins, and fails with Aborted if it is over.
+absl::StatusOr<std::unique_ptr<Attachment>> Attach(JobTable& jobs, const std::string& name,
+                                                   std::optional<int> rank,
+                                                   std::optional<int64_t> generation,
+                                                   const Patience& patience);
+
+}  // namespace ptc

@@ -1,0 +1,150 @@
+#include "daemon/job/committer.h"
+
+#include <algorithm>
+
+#include "daemon/job/part_layout.h"
+#include "daemon/job/transitions.h"
+#include "daemon/store/checksum.h"
+#include "ptc/devices.h"
+#include "ptc/status.h"
+#include "spdlog/spdlog.h"
+
+namespace ptc {
+namespace {
+
+constexpr size_t kMaxUnequalNames = 256;
+
+size_t PieceCount(const Part& part) {
+  size_t count = 0;
+  for (const Shard& shard : part.shards) count += shard.pieces.size();
+  return count;
+}
+
+}  // namespace
+
+absl::StatusOr<v1::ReportReply> Committer::Report(const v1::ReportRequest& request) {
+  absl::MutexLock lock(&mutex_);
+  const JobView::Record job = view_.record();
+  PTC_RETURN_IF_ERROR(CheckCurrent(*job, request.generation()));
+  if (request.term() < state_.term) return absl::AbortedError("that coordinator's term is over");
+  if (request.term() != state_.term || request.generation() != state_.generation) {
+    PTC_ASSIGN_OR_RETURN(const auto devices, ParseDevices(job->generation().devices()));
+    state_ = {.term = request.term(),
+              .generation = request.generation(),
+              .nodes = NodesOf(devices),
+              .rank_count = static_cast<int>(devices.size())};
+  }
+
+  v1::ReportReply reply;
+  PTC_ASSIGN_OR_RETURN(const bool collected, Collect(request));
+  reply.set_need_layouts(!collected);
+  auto& steps = state_.steps;
+  std::erase_if(steps, [&](const auto& step) {
+    return !MayCommit(*job, {request.generation(), step.first});
+  });
+  for (auto it = steps.begin(); it != steps.end();) {
+    if (it->second.size() < state_.rank_count) {
+      ++it;
+      continue;
+    }
+    PTC_RETURN_IF_ERROR(Commit(it->first, it->second));
+    // Ranks report in order, so an earlier step that is incomplete stays so.
+    it = steps.erase(steps.begin(), std::next(it));
+    absl::erase_if(state_.layouts, [](const auto& entry) { return entry.second.expired(); });
+  }
+  return reply;
+}
+
+absl::StatusOr<bool> Committer::Collect(const v1::ReportRequest& request) {
+  std::vector<Layout> layouts;
+  for (const v1::ReportRequest::Seal& seal : request.seals()) {
+    std::weak_ptr<const Part>& known = state_.layouts[seal.layout_hash()];
+    Layout layout = known.lock();
+    if (layout == nullptr) {
+      if (!seal.has_layout()) return false;
+      PTC_ASSIGN_OR_RETURN(Part part, ParsePart(seal.layout()));
+      known = layout = std::make_shared<Part>(std::move(part));
+    }
+    if (seal.rank() < 0 || seal.rank() >= state_.rank_count ||
+        seal.digests_size() != PieceCount(*layout)) {
+      return absl::InvalidArgumentError("a seal does not match its layout or the mesh");
+    }
+    layouts.push_back(std::move(layout));
+  }
+  for (int i = 0; i < request.seals_size(); ++i) {
+    const v1::ReportRequest::Seal& seal = request.seals(i);
+    state_.steps[seal.step()][seal.rank()] = {layouts[i],
+                                              {seal.digests().begin(), seal.digests().end()}};
+  }
+  return true;
+}
+
+absl::Status Committer::Assemble(const Seals& seals) {
+  Assembly assembly;
+  std::vector<const Part*> parts;
+  for (const auto& [rank, seal] : seals) {
+    assembly.layouts.push_back(seal.layout);
+    parts.push_back(seal.layout.get());
+  }
+  if (assembly.layouts == state_.assembly.layouts) return absl::OkStatus();
+
+  const JobView::Record job = view_.record();
+  PTC_RETURN_IF_ERROR(CheckCurrent(*job, state_.generation));
+  PTC_ASSIGN_OR_RETURN(const Spec spec, view_.spec());
+  PTC_ASSIGN_OR_RETURN(const Mesh mesh, ParseMesh(spec, job->generation().mesh()));
+  std::shared_ptr<const Manifest> previous = state_.assembly.built;
+  if (const v1::SnapshotRecord* latest = FindSnapshot(*job); latest && previous == nullptr) {
+    PTC_ASSIGN_OR_RETURN(previous, view_.manifest(*latest));
+  }
+  absl::StatusOr<Manifest> manifest = Manifest::Build(spec, mesh, parts, previous.get());
+  if (manifest.ok()) {
+    assembly.manifest = manifest->Serialize();
+    assembly.manifest_hash = ContentHash(*assembly.manifest);
+    assembly.built = std::make_shared<Manifest>(*std::move(manifest));
+    assembly.replicas.emplace(parts);
+  } else {
+    assembly.manifest = manifest.status();
+    assembly.built = previous;
+  }
+  state_.assembly = std::move(assembly);
+  return absl::OkStatus();
+}
+
+absl::Status Committer::Commit(int64_t step, const Seals& seals) {
+  PTC_RETURN_IF_ERROR(Assemble(seals));
+  const Assembly& assembly = state_.assembly;
+  const JobView::Record job = view_.record();
+  if (!assembly.manifest.ok()) {
+    const std::string reason(assembly.manifest.status().message());
+    spdlog::warn("job '{}': step {} cannot commit: {}", job->name(), step, reason);
+    const auto refuse = [&](JobCatalog::Edit& edit) {
+      return RefuseSnapshot(edit.record, {state_.generation, step}, reason);
+    };
+    return node_.catalog.Update(*job, refuse, state_.term).status();
+  }
+
+  v1::SnapshotRecord snapshot;
+  snapshot.set_generation(state_.generation);
+  snapshot.set_step(step);
+  snapshot.set_manifest_hash(assembly.manifest_hash);
+  snapshot.mutable_holders()->Assign(state_.nodes.begin(), state_.nodes.end());
+  std::vector<absl::Span<const uint64_t>> digests;
+  for (const auto& [rank, seal] : seals) digests.emplace_back(seal.digests);
+  std::vector<std::string> unequal = assembly.replicas->Unequal(digests);
+  snapshot.set_more_unequal(unequal.size() > kMaxUnequalNames);
+  unequal.resize(std::min(unequal.size(), kMaxUnequalNames));
+  snapshot.mutable_unequal_replicas()->Assign(unequal.begin(), unequal.end());
+
+  const auto commit = [&](JobCatalog::Edit& edit) -> absl::Status {
+    const auto& kept = edit.record.snapshots();
+    const bool stored = std::any_of(kept.begin(), kept.end(), [&](const auto& other) {
+      return other.manifest_hash() == snapshot.manifest_hash();
+    });
+    PTC_RETURN_IF_ERROR(CommitSnapshot(edit.record, snapshot));
+    if (stored) return absl::OkStatus();
+    return node_.catalog.PutBlob(job->uid(), *assembly.manifest).status();
+  };
+  return node_.catalog.Update(*job, commit, state_.term).status();
+}
+
+}  // namespace ptc

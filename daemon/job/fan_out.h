@@ -1,0 +1,25 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <thread>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+
+namespace ptc {
+
+// Calls `call(0)` to `call(count - 1)`, several at a time, for calls that wait on other nodes.
+inline void FanOut(size_t count, absl::FunctionRef<void(size_t)> call) {
+  constexpr size_t kMaxThreads = 32;
+  std::atomic<size_t> next = 0;
+  const auto work = [&] {
+    for (size_t i = next++; i < count; i = next++) call(i);
+  };
+  std::vector<std::jthread> others;
+  while (others.size() + 1 < std::min(count, kMaxThreads)) others.emplace_back(work);
+  work();
+}
+
+}  // namespace ptc

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "daemon/job/job_view.h"
+#include "daemon/job/node.h"
+#include "daemon/store/store.h"
+#include "ptc/manifest.h"
+
+namespace ptc {
+
+// The copies that fill some shards from blocks on this node.
+struct CopyList {
+  // Keeps the blocks as they are.
+  std::vector<StoredPart> parts;
+  // For each shard.
+  std::vector<std::vector<Located::Source>> copies;
+  int64_t fetched_bytes = 0;
+};
+
+// Answers loads of any boxes of a job's snapshots, whatever the last rescale planned. Thread-safe.
+class Loader {
+ public:
+  struct Request {
+    const v1::JobRecord& job;
+    const v1::SnapshotRecord& snapshot;
+    const Manifest& manifest;
+    // Their pieces refer to the manifest's tensors.
+    absl::Span<const Shard> shards;
+    // Only a rank that saved a replica which differs from others may load it.
+    std::optional<int> rank;
+  };
+
+  Loader(const Node& node, Store& store) : node_(node), store_(store) {}
+
+  // First fetches what this node lacks. Fails with DataLoss, naming the tensor and the range, if no
+  // holder has it.
+  absl::StatusOr<CopyList> Load(const Request& request, const Patience& patience);
+
+ private:
+  absl::StatusOr<StoredPart> FetchMissing(const Request& request, absl::Span<const Region> missing,
+                                          const Patience& patience, int64_t& fetched_bytes);
+
+  const Node& node_;
+  Store& store_;
+  // One fetch at a time, so that what two ranks need enters the node once.
+  absl::Mutex mutex_;
+  bool fetching_ ABSL_GUARDED_BY(mutex_) = false;
+};
+
+}  // namespace ptc

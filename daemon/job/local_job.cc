@@ -1,0 +1,82 @@
+#include "daemon/job/local_job.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "daemon/job/transitions.h"
+#include "daemon/store/arena.h"
+
+namespace ptc {
+
+LocalJob::LocalJob(const Node& node, JobCatalog::Stored stored, std::vector<StoredPart> adopted)
+    : node_(node),
+      uid_(stored.record.uid()),
+      view_(node.catalog, std::move(stored)),
+      sealer_(node, view_),
+      committer_(node, view_),
+      receiver_(node, view_, store_),
+      loader_(node, store_) {
+  for (StoredPart& part : adopted) store_.Add(std::move(part)).IgnoreError();  // Labelled already.
+  gate_.Update(*view_.record());
+  Tidy();
+}
+
+void LocalJob::Apply(JobCatalog::Stored stored) {
+  view_.Set(std::move(stored), [this](const v1::JobRecord& job) {
+    gate_.Update(job);
+    Tidy(&job);
+  });
+}
+
+void LocalJob::ApplyDeletion() {
+  view_.SetDeleted();
+  Tidy();
+}
+
+void LocalJob::Tidy() {
+  // With an older record, this could drop what a rescale that it does not know has just brought.
+  view_.WhileUnchanged([this](const v1::JobRecord* job) { Tidy(job); });
+}
+
+void LocalJob::Tidy(const v1::JobRecord* job) {
+  if (job == nullptr) {
+    store_.Retain([](SnapshotId) { return false; }, absl::InfiniteFuture());
+    node_.arena.KeepSpares(uid_, 0);
+    return;
+  }
+  absl::MutexLock lock(&mutex_);
+  if (std::exchange(generation_, job->generation().number()) != job->generation().number()) {
+    part_bytes_.clear();
+    const auto devices = ParseDevices(job->generation().devices());
+    local_ranks_ = devices.ok() ? std::ranges::count(*devices, node_.name, &Device::node) : 0;
+  }
+  // A rank writes one block while the one before may still wait for its commit.
+  node_.arena.KeepSpares(uid_, 2 * local_ranks_ + (job->has_rescale() ? 1 : 0));
+  store_.Retain([&](SnapshotId id) { return MustKeep(*job, node_.name, id, users_ > 0); },
+                absl::Now());
+}
+
+absl::Status LocalJob::DeclarePart(int64_t generation, int rank, int64_t size_bytes) {
+  absl::MutexLock lock(&mutex_);
+  if (generation != generation_) return absl::OkStatus();
+  int64_t snapshot_bytes = size_bytes;
+  for (const auto& [other, bytes] : part_bytes_) snapshot_bytes += other == rank ? 0 : bytes;
+  if (2 * snapshot_bytes > node_.arena.capacity_bytes()) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "the arena of node '%s' is too small: a snapshot of its ranks takes %s, two must fit, and "
+        "--memory is %s",
+        node_.name, FormatBytes(snapshot_bytes), FormatBytes(node_.arena.capacity_bytes())));
+  }
+  part_bytes_[rank] = size_bytes;
+  return absl::OkStatus();
+}
+
+int64_t LocalJob::CommittedBytes() const {
+  const JobView::Record job = view_.record();
+  return store_.SizeBytes([&](SnapshotId id) {
+    return !MayCommit(*job, id) && MustKeep(*job, node_.name, id, users_ > 0);
+  });
+}
+
+}  // namespace ptc

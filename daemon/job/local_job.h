@@ -1,0 +1,71 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+
+#include "absl/synchronization/mutex.h"
+#include "daemon/job/committer.h"
+#include "daemon/job/job_view.h"
+#include "daemon/job/loader.h"
+#include "daemon/job/node.h"
+#include "daemon/job/receiver.h"
+#include "daemon/job/sealer.h"
+#include "daemon/job/stop_gate.h"
+#include "daemon/store/store.h"
+
+namespace ptc {
+
+// Everything that one node has of one job. It frees a snapshot only on reading, in the job's
+// record, that it is not needed. Thread-safe.
+class LocalJob {
+ public:
+  // `adopted` is what an earlier daemon left of the job.
+  LocalJob(const Node& node, JobCatalog::Stored stored, std::vector<StoredPart> adopted);
+
+  const JobView& view() const { return view_; }
+  Store& store() { return store_; }
+  StopGate& gate() { return gate_; }
+  Sealer& sealer() { return sealer_; }
+  Committer& committer() { return committer_; }
+  Receiver& receiver() { return receiver_; }
+  Loader& loader() { return loader_; }
+
+  // Takes a record that was read from the catalog or written to it.
+  void Apply(JobCatalog::Stored stored);
+  void ApplyDeletion();
+  // Frees what is no longer needed, also where the record has not changed.
+  void Tidy();
+
+  // Counts workers and readers. While there are any, what their loads fetched stays.
+  void AddUsers(int count) { users_ += count; }
+
+  // Notes the size of a rank's part. Fails with ResourceExhausted, and notes nothing, if two
+  // snapshots of this node's ranks would then not fit the arena.
+  absl::Status DeclarePart(int64_t generation, int rank, int64_t size_bytes);
+  // The memory of committed snapshots, which waiting does not free.
+  int64_t CommittedBytes() const;
+
+ private:
+  // Null: the job is deleted.
+  void Tidy(const v1::JobRecord* job);
+
+  const Node& node_;
+  const std::string uid_;
+  JobView view_;
+  Store store_;
+  StopGate gate_;
+  Sealer sealer_;
+  Committer committer_;
+  Receiver receiver_;
+  Loader loader_;
+  std::atomic<int> users_ = 0;
+
+  absl::Mutex mutex_;
+  int64_t generation_ ABSL_GUARDED_BY(mutex_) = 0;
+  int local_ranks_ ABSL_GUARDED_BY(mutex_) = 0;
+  // By rank.
+  std::map<int, int64_t> part_bytes_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace ptc

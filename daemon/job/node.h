@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+
+namespace ptc {
+
+class Arena;
+class JobCatalog;
+class Membership;
+class PeerClient;
+class Transport;
+
+// What the code for jobs uses of its daemon. All of it outlives the jobs.
+struct Node {
+  std::string name;
+  Membership& membership;
+  JobCatalog& catalog;
+  Arena& arena;
+  PeerClient& peers;
+  Transport& transport;
+};
+
+}  // namespace ptc

@@ -1,0 +1,180 @@
+#include "daemon/job/operations.h"
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+#include "daemon/cluster/membership.h"
+#include "daemon/dataset/datasets.h"
+#include "daemon/job/planning.h"
+#include "daemon/job/transitions.h"
+#include "ptc/status.h"
+
+namespace ptc {
+namespace {
+
+constexpr int kDefaultDeadlineSeconds = 300;
+constexpr size_t kMaxRequestIdBytes = 256;
+
+struct Handle {
+  std::shared_ptr<LocalJob> job;
+  int64_t number = 0;
+};
+
+absl::Status NoSuchOperation(const std::string& id) {
+  return absl::NotFoundError(absl::StrFormat("there is no operation '%s'", id));
+}
+
+// An id is "JOB/UID/NUMBER".
+absl::StatusOr<Handle> Resolve(JobTable& jobs, const std::string& id) {
+  const std::vector<std::string> words = absl::StrSplit(id, '/');
+  Handle handle;
+  if (words.size() != 3 || !absl::SimpleAtoi(words[2], &handle.number) || handle.number < 1) {
+    return NoSuchOperation(id);
+  }
+  PTC_ASSIGN_OR_RETURN(handle.job, jobs.Refresh(words[0]));
+  if (handle.job->view().record()->uid() != words[1]) return NoSuchOperation(id);
+  return handle;
+}
+
+absl::StatusOr<v1::Operation> Read(JobCatalog& catalog, const v1::JobRecord& job, int64_t number) {
+  if (job.rescale().number() == number) return job.rescale().operation();
+  PTC_ASSIGN_OR_RETURN(std::optional<v1::Operation> past, catalog.GetFinished(job.uid(), number));
+  if (!past) return NoSuchOperation(absl::StrFormat("%s/%s/%d", job.name(), job.uid(), number));
+  return *std::move(past);
+}
+
+// Checks `request` against the job and the cluster, and fills in its defaults.
+absl::StatusOr<v1::RescaleRequest> Complete(const Node& node, const Spec& spec,
+                                            const v1::JobRecord& job, v1::RescaleRequest request) {
+  if (request.has_expected_generation() &&
+      request.expected_generation() != job.generation().number()) {
+    return absl::AbortedError(absl::StrFormat("job '%s' is at generation %d, not %d", job.name(),
+                                              job.generation().number(),
+                                              request.expected_generation()));
+  }
+  if (request.request_id().size() > kMaxRequestIdBytes) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("a request id has at most %d bytes", kMaxRequestIdBytes));
+  }
+  if (!request.has_deadline()) request.mutable_deadline()->set_seconds(kDefaultDeadlineSeconds);
+  if (request.deadline().seconds() < 0 || request.deadline().nanos() < 0) {
+    return absl::InvalidArgumentError("the deadline is negative");
+  }
+  const v1::SnapshotRecord* start = StartSnapshot(job, request);
+  if (start == nullptr && request.has_step()) return NoSuchSnapshot(job, request.step());
+
+  PTC_ASSIGN_OR_RETURN(const std::vector<Device> devices, ParseDevices(request.devices()));
+  const bool chosen = !request.mesh().empty();
+  PTC_ASSIGN_OR_RETURN(Mesh mesh,
+                       ParseMesh(spec, chosen ? request.mesh() : job.generation().mesh()));
+  if (!devices.empty()) {
+    if (!chosen) {
+      PTC_ASSIGN_OR_RETURN(mesh, ChooseMesh(spec, mesh, static_cast<int>(devices.size())));
+    }
+    PTC_RETURN_IF_ERROR(CheckDevicesFit(mesh, devices));
+    PTC_RETURN_IF_ERROR(node.membership.CheckAlive(NodesOf(devices)));
+    for (const v1::Dataset& dataset : job.datasets()) {
+      PTC_RETURN_IF_ERROR(CheckBatchesFit(dataset, mesh.DataSize(), start ? start->step() : 0));
+    }
+  }
+  request.set_mesh(mesh.ToString());
+  request.set_devices(ToString(devices));
+  return request;
+}
+
+absl::StatusOr<v1::Operation> DryRun(const Node& node, const JobView& view, const Spec& spec,
+                                     const v1::RescaleRequest& asked) {
+  const JobView::Record job = view.record();
+  PTC_ASSIGN_OR_RETURN(const v1::RescaleRequest request, Complete(node, spec, *job, asked));
+  PTC_RETURN_IF_ERROR(node.catalog.CheckFree(job->name(), request.devices()));
+  PTC_ASSIGN_OR_RETURN(const RescalePlan planned, MakePlan(node, view, *job, request));
+  v1::Operation operation;
+  operation.set_job(job->name());
+  operation.set_state(v1::Operation::SUCCEEDED);
+  operation.set_done(true);
+  operation.set_mesh(request.mesh());
+  operation.set_devices(request.devices());
+  *operation.mutable_plan() = planned.ToProto();
+  if (const auto* start = StartSnapshot(*job, request)) operation.set_step(start->step());
+  return operation;
+}
+
+}  // namespace
+
+absl::StatusOr<v1::Operation> StartRescale(JobTable& jobs, const v1::RescaleRequest& request) {
+  const Node& node = jobs.node();
+  PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, jobs.Refresh(request.job()));
+  PTC_ASSIGN_OR_RETURN(const Spec spec, job->view().spec());
+  if (request.dry_run()) {
+    // A job that saves often may replace the snapshot while it is being planned from.
+    for (int attempt = 1;; ++attempt) {
+      const JobView::Record seen = job->view().record();
+      absl::StatusOr<v1::Operation> operation = DryRun(node, job->view(), spec, request);
+      if (operation.ok() || attempt == 5 || !jobs.Refresh(request.job()).ok() ||
+          job->view().record() == seen) {
+        return operation;
+      }
+    }
+  }
+
+  int64_t number = 0;
+  const auto begin = [&](JobCatalog::Edit& edit) -> absl::Status {
+    if (const std::optional<int64_t> known = FindRequest(edit.record, request.request_id())) {
+      number = *known;
+      return absl::OkStatus();
+    }
+    if (edit.record.has_rescale()) {
+      return absl::AbortedError(absl::StrFormat("job '%s' is being rescaled already, onto %s",
+                                                request.job(),
+                                                edit.record.rescale().request().devices()));
+    }
+    PTC_ASSIGN_OR_RETURN(const auto complete, Complete(node, spec, edit.record, request));
+    BeginRescale(edit, complete);
+    number = edit.record.rescale().number();
+    return absl::OkStatus();
+  };
+  PTC_ASSIGN_OR_RETURN(const JobCatalog::Stored stored,
+                       node.catalog.Update(*job->view().record(), begin));
+  return Read(node.catalog, stored.record, number);
+}
+
+absl::StatusOr<v1::Operation> GetOperation(JobTable& jobs, const std::string& id) {
+  PTC_ASSIGN_OR_RETURN(const Handle handle, Resolve(jobs, id));
+  return Read(jobs.node().catalog, *handle.job->view().record(), handle.number);
+}
+
+absl::StatusOr<v1::Operation> CancelOperation(JobTable& jobs, const std::string& id) {
+  PTC_ASSIGN_OR_RETURN(const Handle handle, Resolve(jobs, id));
+  const auto cancel = [&](JobCatalog::Edit& edit) {
+    if (edit.record.rescale().number() == handle.number) {
+      FailRescale(edit, absl::CancelledError("the rescale was cancelled"));
+    }
+    return absl::OkStatus();
+  };
+  JobCatalog& catalog = jobs.node().catalog;
+  PTC_ASSIGN_OR_RETURN(const auto stored, catalog.Update(*handle.job->view().record(), cancel));
+  PTC_ASSIGN_OR_RETURN(v1::Operation operation, Read(catalog, stored.record, handle.number));
+  if (operation.state() == v1::Operation::SUCCEEDED) {
+    return absl::FailedPreconditionError(
+        absl::StrFormat("too late to cancel: generation %d has committed", operation.generation()));
+  }
+  return operation;
+}
+
+absl::Status WatchOperation(JobTable& jobs, const std::string& id, const Patience& patience,
+                            absl::FunctionRef<void(const v1::Operation&)> send) {
+  PTC_ASSIGN_OR_RETURN(const Handle handle, Resolve(jobs, id));
+  std::string sent;
+  const auto follow = [&](const v1::JobRecord& job) -> std::optional<absl::Status> {
+    PTC_ASSIGN_OR_RETURN(const v1::Operation operation,
+                         Read(jobs.node().catalog, job, handle.number));
+    if (std::string text = operation.SerializeAsString(); text != sent) {
+      sent = std::move(text);
+      send(operation);
+    }
+    return operation.done() ? std::optional(absl::OkStatus()) : std::nullopt;
+  };
+  return handle.job->view().Await(patience, "the rescale to end", follow);
+}
+
+}  // namespace ptc

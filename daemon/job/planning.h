@@ -1,0 +1,33 @@
+// Plans a rescale from what the nodes hold now.
+#pragma once
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "daemon/job/job_view.h"
+#include "daemon/job/node.h"
+#include "ptc/planner.h"
+#include "ptc/v1/peer.pb.h"
+
+namespace ptc {
+
+// `request` has its mesh filled in.
+absl::StatusOr<Target> TargetOf(const Spec& spec, const v1::RescaleRequest& request);
+
+struct RescalePlan {
+  Plan plan;
+  // Both unset if the job has no snapshot or is being suspended: then nothing moves.
+  v1::SnapshotRef snapshot;
+  std::shared_ptr<const Manifest> manifest;
+
+  v1::Plan ToProto() const;
+};
+
+// Plans from the snapshot that `request` names, or the latest in `job`. Fails with DataLoss if the
+// live holders do not cover it, and with FailedPrecondition if its replicas differ.
+absl::StatusOr<RescalePlan> MakePlan(const Node& node, const JobView& view,
+                                     const v1::JobRecord& job, const v1::RescaleRequest& request);
+
+void ToProto(absl::Span<const Device> ranks, google::protobuf::RepeatedPtrField<v1::Rank>& out);
+
+}  // namespace ptc

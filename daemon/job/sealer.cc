@@ -1,0 +1,114 @@
+#include "daemon/job/sealer.h"
+
+#include <algorithm>
+
+#include "daemon/cluster/membership.h"
+#include "daemon/job/transitions.h"
+#include "daemon/store/checksum.h"
+#include "daemon/transport/peer_client.h"
+#include "ptc/status.h"
+#include "spdlog/spdlog.h"
+
+namespace ptc {
+
+Sealer::~Sealer() {
+  {
+    absl::MutexLock lock(&mutex_);
+    closing_ = true;
+  }
+  if (thread_.joinable()) thread_.join();
+}
+
+void Sealer::Submit(StoredPart part, std::shared_ptr<const PartLayout> layout) {
+  absl::MutexLock lock(&mutex_);
+  ++unsettled_[*part.rank];
+  submitted_.push_back({std::move(part), std::move(layout)});
+  reporting_ = true;
+  if (!thread_.joinable()) thread_ = std::thread(&Sealer::Run, this);
+}
+
+int Sealer::Unsettled(int rank) const {
+  absl::MutexLock lock(&mutex_);
+  const auto it = unsettled_.find(rank);
+  return it == unsettled_.end() ? 0 : it->second;
+}
+
+bool Sealer::Reporting() const { return !Flush(absl::ZeroDuration()); }
+
+bool Sealer::Flush(absl::Duration timeout) const {
+  absl::MutexLock lock(&mutex_);
+  const auto flushed = [this] { return !reporting_; };
+  return mutex_.AwaitWithTimeout(absl::Condition(&flushed), timeout);
+}
+
+void Sealer::Run() {
+  std::list<Seal> seals;
+  absl::Status last;
+  while (true) {
+    {
+      absl::MutexLock lock(&mutex_);
+      const auto woken = [this] { return closing_ || !submitted_.empty(); };
+      mutex_.AwaitWithTimeout(absl::Condition(&woken),
+                              seals.empty() ? absl::InfiniteDuration() : absl::Milliseconds(250));
+      if (closing_) return;
+      seals.splice(seals.end(), submitted_);
+    }
+    const JobView::Record job = view_.record();
+    const bool deleted = view_.deleted();
+    seals.remove_if([&](const Seal& seal) {
+      if (!deleted && MayCommit(*job, seal.part.snapshot)) return false;
+      absl::MutexLock lock(&mutex_);
+      --unsettled_[*seal.part.rank];
+      return true;
+    });
+    for (Seal& seal : seals) {
+      if (seal.part.block == nullptr) continue;
+      for (const Contents::Piece& piece : seal.part.contents->pieces()) {
+        seal.digests.push_back(Checksum(seal.part.block->data(), piece.view, piece.element_bytes));
+      }
+      seal.part.block.reset();
+    }
+    const absl::Status status = seals.empty() ? absl::OkStatus() : Report(*job, seals);
+    if (!status.ok() && status.code() != last.code()) {
+      spdlog::warn("job '{}': saves wait for the coordinator: {}", job->name(),
+                   std::string(status.message()));
+    }
+    last = status;
+    absl::MutexLock lock(&mutex_);
+    reporting_ = !status.ok() || !submitted_.empty();
+  }
+}
+
+absl::Status Sealer::Report(const v1::JobRecord& job, std::list<Seal>& seals) {
+  PTC_ASSIGN_OR_RETURN(const JobCatalog::Coordinator coordinator,
+                       node_.catalog.Elect(job, node_.name, node_.membership.lease()));
+  v1::ReportRequest request;
+  *request.mutable_job() = RefOf(job);
+  request.set_term(coordinator.term);
+  request.set_generation(job.generation().number());
+  std::vector<Seal*> sent;
+  for (Seal& seal : seals) {
+    if (seal.term == coordinator.term) continue;
+    sent.push_back(&seal);
+    v1::ReportRequest::Seal& out = *request.add_seals();
+    out.set_rank(*seal.part.rank);
+    out.set_step(seal.part.snapshot.step);
+    out.set_layout_hash(seal.layout->hash);
+    out.mutable_digests()->Assign(seal.digests.begin(), seal.digests.end());
+  }
+  if (sent.empty()) return absl::OkStatus();
+
+  PTC_ASSIGN_OR_RETURN(const v1::ReportReply reply, node_.peers.Call(coordinator.node, request));
+  if (reply.need_layouts()) {
+    absl::flat_hash_set<std::string> included;
+    for (int i = 0; i < sent.size(); ++i) {
+      if (!included.insert(sent[i]->layout->hash).second) continue;
+      request.mutable_seals(i)->set_layout(sent[i]->layout->serialized);
+    }
+    PTC_RETURN_IF_ERROR(node_.peers.Call(coordinator.node, request).status());
+  }
+  for (Seal* seal : sent) seal->term = coordinator.term;
+  return absl::OkStatus();
+}
+
+}  // namespace ptc

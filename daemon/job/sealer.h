@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+#include "daemon/job/job_view.h"
+#include "daemon/job/node.h"
+#include "daemon/job/part_layout.h"
+#include "daemon/store/store.h"
+
+namespace ptc {
+
+// Takes a job's saved parts off the workers' hands: computes their digests, and reports them to the
+// coordinator, and to each successor, until their snapshot is settled. Thread-safe.
+class Sealer {
+ public:
+  Sealer(const Node& node, const JobView& view) : node_(node), view_(view) {}
+  ~Sealer();
+
+  // `part` is in the store, and has a rank.
+  void Submit(StoredPart part, std::shared_ptr<const PartLayout> layout);
+
+  // How many of the rank's parts wait for a commit.
+  int Unsettled(int rank) const;
+  // Whether some parts have yet to reach the coordinator.
+  bool Reporting() const;
+  // Waits until none has. False after `timeout`.
+  bool Flush(absl::Duration timeout) const;
+
+ private:
+  struct Seal {
+    // Its block is released once it has digests.
+    StoredPart part;
+    std::shared_ptr<const PartLayout> layout;
+    std::vector<uint64_t> digests;
+    // Of the coordinator that knows of it, or 0.
+    int64_t term = 0;
+  };
+
+  void Run();
+  absl::Status Report(const v1::JobRecord& job, std::list<Seal>& seals);
+
+  const Node& node_;
+  const JobView& view_;
+  mutable absl::Mutex mutex_;
+  std::list<Seal> submitted_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<int, int> unsettled_ ABSL_GUARDED_BY(mutex_);
+  bool reporting_ ABSL_GUARDED_BY(mutex_) = false;
+  bool closing_ ABSL_GUARDED_BY(mutex_) = false;
+  // Started by the first save.
+  std::thread thread_;
+};
+
+}  // namespace ptc

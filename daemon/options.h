@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace ptc {
+
+// A daemon's flags, with every default filled in and every path absolute.
+struct Options {
+  std::string node;
+  std::filesystem::path dir;
+  std::string listen = "127.0.0.1:0";
+  // Port 0 stands for the one that it listens on.
+  std::string advertise;
+  std::string catalog;
+  // Empty: no mount.
+  std::filesystem::path mount;
+  // The user did not name the mount, so the daemon may do without.
+  bool mount_optional = false;
+  std::filesystem::path shm_dir = "/dev/shm";
+  int64_t memory_bytes = 0;
+  std::vector<std::filesystem::path> data_roots;
+  bool insecure = false;
+};
+
+// The options, or an exit status after it has printed help or an error.
+std::variant<Options, int> ParseOptions(int argc, char** argv);
+
+}  // namespace ptc

@@ -1,0 +1,10 @@
+add_library(ptc_rpc STATIC
+  gatekeeper.cc
+  grpc_server.cc
+  local_socket.cc
+  peer_service.cc
+  scheduler_service.cc
+  worker_session.cc
+)
+target_link_libraries(ptc_rpc PUBLIC ptc_job ptc_wire
+  PRIVATE ptc_peer_grpc ptc_scheduler_grpc ptc_worker_proto spdlog::spdlog)

@@ -1,0 +1,101 @@
+#include "daemon/cluster/membership.h"
+#include "daemon/job/administration.h"
+#include "daemon/job/operations.h"
+#include "daemon/rpc/services.h"
+#include "ptc/status.h"
+#include "ptc/v1/scheduler.grpc.pb.h"
+
+namespace ptc {
+namespace {
+
+// gRPC cancels a call at the caller's deadline, and when the server shuts down.
+Patience PatienceOf(const grpc::ServerContext& context) {
+  return {absl::InfiniteFuture(), [&context] { return context.IsCancelled(); }};
+}
+
+class SchedulerService : public v1::Scheduler::Service {
+ public:
+  SchedulerService(const Gatekeeper& gate, JobTable& jobs, Datasets& datasets)
+      : gate_(gate), jobs_(jobs), datasets_(datasets) {}
+
+  grpc::Status Rescale(grpc::ServerContext* context, const v1::RescaleRequest* request,
+                       v1::Operation* reply) override {
+    return gate_.Answer(*context, *reply, [&] { return StartRescale(jobs_, *request); });
+  }
+
+  grpc::Status GetOperation(grpc::ServerContext* context, const v1::OperationRequest* request,
+                            v1::Operation* reply) override {
+    return gate_.Answer(*context, *reply, [&] { return ptc::GetOperation(jobs_, request->id()); });
+  }
+
+  grpc::Status CancelOperation(grpc::ServerContext* context, const v1::OperationRequest* request,
+                               v1::Operation* reply) override {
+    return gate_.Answer(*context, *reply,
+                        [&] { return ptc::CancelOperation(jobs_, request->id()); });
+  }
+
+  grpc::Status WatchOperation(grpc::ServerContext* context, const v1::OperationRequest* request,
+                              grpc::ServerWriter<v1::Operation>* writer) override {
+    return gate_.Run(*context, [&] {
+      return ptc::WatchOperation(jobs_, request->id(), PatienceOf(*context),
+                                 [&](const v1::Operation& state) { writer->Write(state); });
+    });
+  }
+
+  grpc::Status WatchJob(grpc::ServerContext* context, const v1::JobRequest* request,
+                        grpc::ServerWriter<v1::Job>* writer) override {
+    return gate_.Run(*context, [&] {
+      return ptc::WatchJob(jobs_, request->job(), PatienceOf(*context),
+                           [&](const v1::Job& state) { writer->Write(state); });
+    });
+  }
+
+  grpc::Status CreateJob(grpc::ServerContext* context, const v1::CreateJobRequest* request,
+                         v1::Job* reply) override {
+    return gate_.Answer(*context, *reply, [&] { return ptc::CreateJob(jobs_, *request); });
+  }
+
+  grpc::Status GetJob(grpc::ServerContext* context, const v1::JobRequest* request,
+                      v1::Job* reply) override {
+    return gate_.Answer(*context, *reply, [&] { return ptc::GetJob(jobs_, request->job()); });
+  }
+
+  grpc::Status ListJobs(grpc::ServerContext* context, const v1::ListJobsRequest* /*request*/,
+                        v1::ListJobsReply* reply) override {
+    return gate_.Answer(*context, *reply, [&] { return ptc::ListJobs(jobs_); });
+  }
+
+  grpc::Status DeleteJob(grpc::ServerContext* context, const v1::JobRequest* request,
+                         v1::DeleteJobReply* /*reply*/) override {
+    return gate_.Run(*context, [&] { return jobs_.node().catalog.Delete(request->job()); });
+  }
+
+  grpc::Status AddDataset(grpc::ServerContext* context, const v1::AddDatasetRequest* request,
+                          v1::Dataset* reply) override {
+    return gate_.Answer(*context, *reply,
+                        [&] { return ptc::AddDataset(jobs_, datasets_, *request); });
+  }
+
+  grpc::Status ListNodes(grpc::ServerContext* context, const v1::ListNodesRequest* /*request*/,
+                         v1::ListNodesReply* reply) override {
+    return gate_.Run(*context, [&]() -> absl::Status {
+      PTC_ASSIGN_OR_RETURN(const std::vector<v1::Node> nodes, jobs_.node().membership.Nodes());
+      reply->mutable_nodes()->Assign(nodes.begin(), nodes.end());
+      return absl::OkStatus();
+    });
+  }
+
+ private:
+  const Gatekeeper& gate_;
+  JobTable& jobs_;
+  Datasets& datasets_;
+};
+
+}  // namespace
+
+std::unique_ptr<grpc::Service> MakeSchedulerService(const Gatekeeper& gate, JobTable& jobs,
+                                                    Datasets& datasets) {
+  return std::make_unique<SchedulerService>(gate, jobs, datasets);
+}
+
+}  // namespace ptc

@@ -1,0 +1,17 @@
+// The gRPC services. Their arguments outlive them.
+#pragma once
+
+#include <memory>
+
+#include "daemon/dataset/datasets.h"
+#include "daemon/job/job_table.h"
+#include "daemon/rpc/gatekeeper.h"
+#include "grpcpp/impl/service_type.h"
+
+namespace ptc {
+
+std::unique_ptr<grpc::Service> MakeSchedulerService(const Gatekeeper& gate, JobTable& jobs,
+                                                    Datasets& datasets);
+std::unique_ptr<grpc::Service> MakePeerService(const Gatekeeper& gate, JobTable& jobs);
+
+}  // namespace ptc

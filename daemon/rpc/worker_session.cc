@@ -1,0 +1,241 @@
+#include "daemon/rpc/worker_session.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "daemon/job/attachment.h"
+#include "ptc/status.h"
+#include "ptc/v1/worker.pb.h"
+
+namespace ptc {
+namespace {
+
+namespace pb = v1::worker;
+
+constexpr absl::Duration kGreetingTime = absl::Seconds(60);
+constexpr absl::Duration kSendTime = absl::Minutes(10);
+
+Dims ToDims(const google::protobuf::RepeatedField<int64_t>& field) {
+  return Dims(field.begin(), field.end());
+}
+
+void ToProto(const Dims& dims, google::protobuf::RepeatedField<int64_t>* field) {
+  field->Assign(dims.begin(), dims.end());
+}
+
+absl::StatusOr<std::vector<Array>> ToArrays(
+    const google::protobuf::RepeatedPtrField<pb::Array>& field) {
+  std::vector<Array> arrays;
+  arrays.reserve(field.size());
+  for (const pb::Array& in : field) {
+    const absl::StatusOr<DType> dtype = ParseDType(in.dtype());
+    PTC_RETURN_IF_ERROR(WithContext(dtype.status(), "'" + in.name() + "'"));
+    Array& array = arrays.emplace_back(Array{.name = in.name(),
+                                             .dtype = *dtype,
+                                             .shape = ToDims(in.shape()),
+                                             .global_shape = ToDims(in.global_shape()),
+                                             .opaque = in.opaque()});
+    if (in.kind() == pb::Array::STATED) array.kind = Array::Kind::kStated;
+    if (in.kind() == pb::Array::PER_RANK) array.kind = Array::Kind::kPerRank;
+    for (const pb::PlacedBox& box : in.boxes()) {
+      array.boxes.push_back(
+          {ToDims(box.global_offset()), ToDims(box.shape()), ToDims(box.local_offset())});
+    }
+  }
+  return arrays;
+}
+
+template <typename Call>
+std::optional<int64_t> StepOf(const Call& call) {
+  return call.has_step() ? std::optional(call.step()) : std::nullopt;
+}
+
+// Translates between one worker's messages and its attachment.
+class Session {
+ public:
+  Session(JobTable& jobs, const std::string& mount) : jobs_(jobs), mount_(mount) {}
+
+  // Fills `reply`, and `loans` with the descriptors that go with it.
+  void Answer(const pb::Request& request, const Patience& patience, pb::Reply& reply,
+              std::vector<UniqueFd>& loans) {
+    if (const absl::Status status = Dispatch(request, patience, reply, loans); !status.ok()) {
+      loans.clear();
+      reply.mutable_error()->set_code(status.raw_code());
+      reply.mutable_error()->set_message(std::string(status.message()));
+    }
+    if (attachment_ != nullptr && request.has_reserve()) {
+      for (std::string& text : attachment_->TakeWarnings()) reply.add_warnings(std::move(text));
+    }
+  }
+
+  bool attached() const { return attachment_ != nullptr; }
+
+ private:
+  absl::Status Dispatch(const pb::Request& request, const Patience& patience, pb::Reply& reply,
+                        std::vector<UniqueFd>& loans) {
+    if (request.has_attach() == attached()) {
+      return absl::FailedPreconditionError("a connection attaches once, before all else");
+    }
+    const auto answer = [&](const absl::StatusOr<bool>& result) {
+      if (result.ok()) reply.set_answer(*result);
+      return result.status();
+    };
+    switch (request.call_case()) {
+      case pb::Request::kAttach:
+        return Attach(request.attach(), patience, *reply.mutable_attached());
+      case pb::Request::kReserve:
+        return Reserve(request.reserve(), patience, *reply.mutable_reserved(), loans);
+      case pb::Request::kSeal:
+        return attachment_->Seal();
+      case pb::Request::kWait:
+        return attachment_->Wait(request.wait().step(), patience);
+      case pb::Request::kDescribe:
+        return Describe(request.describe(), *reply.mutable_described());
+      case pb::Request::kLoad:
+        return Load(request.load(), patience, *reply.mutable_loaded(), loans);
+      case pb::Request::kShouldStop:
+        return answer(attachment_->ShouldStop(request.should_stop().step(), patience));
+      case pb::Request::kLeave:
+        return answer(attachment_->Leave(patience));
+      case pb::Request::kDetach:
+        return std::exchange(attachment_, nullptr)->Flush(patience);
+      case pb::Request::CALL_NOT_SET:
+        break;
+    }
+    return absl::UnimplementedError("this ptcd does not know that call; upgrade it");
+  }
+
+  absl::Status Attach(const pb::Attach& call, const Patience& patience, pb::Attached& out) {
+    if (call.protocol_version() != kWorkerProtocolVersion) {
+      return absl::FailedPreconditionError(
+          absl::StrFormat("the client speaks protocol %d, and this ptcd %d; upgrade the older one",
+                          call.protocol_version(), kWorkerProtocolVersion));
+    }
+    PTC_ASSIGN_OR_RETURN(
+        attachment_,
+        ptc::Attach(jobs_, call.job(), call.has_rank() ? std::optional(call.rank()) : std::nullopt,
+                    call.has_generation() ? std::optional(call.generation()) : std::nullopt,
+                    patience));
+    const Mesh& mesh = attachment_->mesh();
+    const int rank = attachment_->rank().value_or(0);
+    out.set_generation(attachment_->generation());
+    for (const Mesh::Axis& axis : mesh.axes()) {
+      pb::Axis& added = *out.add_axes();
+      added.set_name(axis.name);
+      added.set_size(axis.size);
+      added.set_index(mesh.Coordinate(rank, axis.name));
+    }
+    out.set_data_rank(mesh.DataRank(rank));
+    out.set_data_size(mesh.DataSize());
+    if (attachment_->start_step()) out.set_start_step(*attachment_->start_step());
+    out.set_mount(mount_);
+    return absl::OkStatus();
+  }
+
+  static absl::Status Lend(const Block& block, bool writable, pb::Block& out,
+                           std::vector<UniqueFd>& loans) {
+    PTC_ASSIGN_OR_RETURN(loans.emplace_back(), block.Lend(writable));
+    out.set_id(block.id());
+    out.set_size_bytes(block.size_bytes());
+    return absl::OkStatus();
+  }
+
+  absl::Status Reserve(const pb::Reserve& call, const Patience& patience, pb::Reserved& out,
+                       std::vector<UniqueFd>& loans) {
+    PTC_ASSIGN_OR_RETURN(const std::vector<Array> arrays, ToArrays(call.arrays()));
+    PTC_ASSIGN_OR_RETURN(
+        const Attachment::Reservation reserved,
+        attachment_->Reserve(call.step(), call.same_arrays() ? nullptr : &arrays, patience));
+    if (reserved.block == nullptr) return absl::OkStatus();
+    if (!call.same_arrays()) {
+      const std::vector<int64_t>& offsets = reserved.layout->offsets_bytes;
+      out.mutable_offsets_bytes()->Assign(offsets.begin(), offsets.end());
+    }
+    return Lend(*reserved.block, /*writable=*/true, *out.mutable_block(), loans);
+  }
+
+  absl::Status Describe(const pb::Describe& call, pb::Described& out) {
+    PTC_ASSIGN_OR_RETURN(const auto description, attachment_->Describe(StepOf(call)));
+    if (!description) return absl::OkStatus();
+    out.set_step(description->step);
+    for (const Tensor& tensor : description->tensors) {
+      pb::Tensor& added = *out.add_tensors();
+      added.set_name(tensor.name);
+      added.set_dtype(ToString(tensor.dtype));
+      ToProto(tensor.shape, added.mutable_shape());
+      added.set_opaque(tensor.opaque);
+      added.set_per_rank(tensor.owner_rank.has_value());
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Load(const pb::Load& call, const Patience& patience, pb::Loaded& out,
+                    std::vector<UniqueFd>& loans) {
+    PTC_ASSIGN_OR_RETURN(const std::vector<Array> arrays, ToArrays(call.arrays()));
+    PTC_ASSIGN_OR_RETURN(const auto load,
+                         attachment_->Find(StepOf(call), call.all() ? nullptr : &arrays, patience));
+    if (!load) return absl::OkStatus();
+    out.set_step(load->step);
+    out.set_fetched_bytes(load->list.fetched_bytes);
+    // Of each part among the lent blocks: only those that are read are lent.
+    std::vector<int> positions(load->list.parts.size(), -1);
+    for (size_t i = 0; i < load->shards.size(); ++i) {
+      const Shard& shard = load->shards[i];
+      pb::Fill& fill = *out.add_fills();
+      fill.set_name(shard.name);
+      fill.set_dtype(ToString(shard.dtype));
+      ToProto(shard.shape, fill.mutable_shape());
+      fill.set_absent(load->absent[i]);
+      int64_t filled = 0;
+      for (const Piece& piece : shard.pieces) {
+        filled += Volume(piece.region.box);
+        fill.set_opaque(load->manifest->tensors()[piece.region.tensor].opaque);
+      }
+      fill.set_padded(!fill.absent() && filled < Volume(shard.shape));
+      for (const auto& [part, copy] : load->list.copies[i]) {
+        if (positions[part] < 0) {
+          positions[part] = out.blocks_size();
+          PTC_RETURN_IF_ERROR(
+              Lend(*load->list.parts[part].block, /*writable=*/false, *out.add_blocks(), loans));
+        }
+        pb::Copy& added = *fill.add_copies();
+        added.set_block(positions[part]);
+        added.set_source_offset_bytes(copy.source_offset_bytes);
+        added.set_target_offset_bytes(copy.target_offset_bytes);
+        added.set_run_bytes(copy.run_bytes);
+        ToProto(copy.counts, added.mutable_counts());
+        ToProto(copy.source_strides_bytes, added.mutable_source_strides_bytes());
+        ToProto(copy.target_strides_bytes, added.mutable_target_strides_bytes());
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  JobTable& jobs_;
+  const std::string& mount_;
+  std::unique_ptr<Attachment> attachment_;
+};
+
+}  // namespace
+
+void ServeWorker(Connection& connection, JobTable& jobs, const std::string& mount) {
+  Session session(jobs, mount);
+  while (true) {
+    pb::Request request;
+    // An attached worker may train for any time between two calls.
+    const absl::Time limit =
+        session.attached() ? absl::InfiniteFuture() : absl::Now() + kGreetingTime;
+    if (!connection.Receive(request, limit).ok()) return;
+    const double seconds = std::isnan(request.timeout_seconds()) ? 0 : request.timeout_seconds();
+    const Patience patience{absl::Now() + absl::Seconds(seconds),
+                            [&] { return connection.Closed(); }};
+    pb::Reply reply;
+    std::vector<UniqueFd> loans;
+    session.Answer(request, patience, reply, loans);
+    if (!connection.Send(reply, loans, absl::Now() + kSendTime).ok()) return;
+  }
+}
+
+}  // namespace ptc

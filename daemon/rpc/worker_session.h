@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+
+#include "daemon/job/job_table.h"
+#include "proto/connection.h"
+
+namespace ptc {
+
+// Answers one worker's calls until its connection closes.
+void ServeWorker(Connection& connection, JobTable& jobs, const std::string& mount);
+
+}  // namespace ptc

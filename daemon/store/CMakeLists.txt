@@ -1,0 +1,9 @@
+add_library(ptc_store STATIC
+  arena.cc
+  block.cc
+  checksum.cc
+  contents.cc
+  files.cc
+  store.cc
+)
+target_link_libraries(ptc_store PUBLIC ptc_core ptc_daemon_proto PRIVATE PkgConfig::XXHASH)

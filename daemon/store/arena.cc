@@ -1,0 +1,235 @@
+#include "daemon/store/arena.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "absl/strings/str_format.h"
+#include "daemon/store/files.h"
+#include "ptc/status.h"
+
+namespace ptc {
+namespace {
+
+constexpr int64_t kPageBytes = 4096;
+
+int64_t WholePages(int64_t bytes) {
+  return std::max<int64_t>(1, bytes / kPageBytes + (bytes % kPageBytes != 0 ? 1 : 0)) * kPageBytes;
+}
+
+}  // namespace
+
+Arena::Arena(std::filesystem::path dir, UniqueFd lock, int64_t capacity_bytes)
+    : dir_(std::move(dir)), lock_(std::move(lock)), capacity_bytes_(capacity_bytes) {}
+
+absl::StatusOr<std::unique_ptr<Arena>> Arena::Open(const std::filesystem::path& dir,
+                                                   int64_t capacity_bytes) {
+  PTC_ASSIGN_OR_RETURN(UniqueFd lock, ClaimFolder(dir));
+  std::unique_ptr<Arena> arena(new Arena(dir, std::move(lock), capacity_bytes));
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator(dir, ignored)) {
+    if (entry.path().extension() == ".draft") std::filesystem::remove(entry, ignored);
+    if (entry.path().extension() != ".block") continue;
+    PTC_ASSIGN_OR_RETURN(std::unique_ptr<Block> block, Block::Open(entry));
+    arena->used_bytes_ += block->size_bytes();
+    arena->adopted_.push_back(arena->Share(std::move(block), -1));
+  }
+  arena->maintainer_ = std::thread(&Arena::Maintain, arena.get());
+  return arena;
+}
+
+Arena::~Arena() {
+  {
+    absl::MutexLock lock(&mutex_);
+    closing_ = true;
+  }
+  if (maintainer_.joinable()) maintainer_.join();
+  adopted_.clear();
+  Trim(/*all=*/true);
+  rmdir(dir_.c_str());  // Only if it is empty.
+}
+
+std::vector<std::shared_ptr<Block>> Arena::TakeAdopted() { return std::exchange(adopted_, {}); }
+
+std::shared_ptr<Block> Arena::Share(std::unique_ptr<Block> block, int user) {
+  return {block.release(), [this, user](Block* released) {
+            std::unique_ptr<Block> owned(released);
+            // Still labelled, it holds state for the next daemon.
+            if (owned->HasLabel()) return;
+            absl::MutexLock lock(&mutex_);
+            spares_.push_back({std::move(owned), user});
+          }};
+}
+
+std::list<Arena::Spare>::iterator Arena::BestSpare(const std::string& job_uid, int64_t size_bytes,
+                                                   int user) {
+  const auto cost = [&](const Spare& spare) {
+    return std::tuple(std::abs(spare.block->size_bytes() - size_bytes), spare.user != user);
+  };
+  auto best = spares_.end();
+  for (auto it = spares_.begin(); it != spares_.end(); ++it) {
+    const int64_t has_bytes = it->block->size_bytes();
+    // A spare of a quite different size is probably waiting for someone else.
+    if (it->block->job_uid() != job_uid || has_bytes > 2 * size_bytes ||
+        size_bytes > 2 * has_bytes) {
+      continue;
+    }
+    if ((best == spares_.end() || cost(*it) <= cost(*best)) && !it->block->OnLoan()) best = it;
+  }
+  return best;
+}
+
+absl::StatusOr<std::shared_ptr<Block>> Arena::Take(const std::string& job_uid, int64_t size_bytes,
+                                                   int user) {
+  const auto full = [&](int64_t free_bytes) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "the arena is full: %s are needed, and %s of %s (--memory) are free",
+        FormatBytes(size_bytes), FormatBytes(free_bytes), FormatBytes(capacity_bytes_)));
+  };
+  if (size_bytes > capacity_bytes_) return full(capacity_bytes_ - used_bytes());
+  size_bytes = WholePages(size_bytes);
+
+  std::unique_ptr<Block> block;
+  std::list<Spare> evicted;
+  {
+    absl::MutexLock lock(&mutex_);
+    auto best = BestSpare(job_uid, size_bytes, user);
+    // A block that is being touched is ready sooner than a new one, and has claimed its room.
+    while (best == spares_.end() && !warmups_.empty() &&
+           (IsWarming(job_uid) || used_bytes_ + size_bytes > capacity_bytes_)) {
+      const size_t spares = spares_.size();
+      const auto progressed = [&] { return warmups_.empty() || spares_.size() != spares; };
+      mutex_.Await(absl::Condition(&progressed));
+      best = BestSpare(job_uid, size_bytes, user);
+    }
+    const int64_t growth_bytes =
+        size_bytes - (best == spares_.end() ? 0 : best->block->size_bytes());
+    int64_t free_bytes = capacity_bytes_ - used_bytes_;
+    std::vector<std::list<Spare>::iterator> victims;
+    for (auto it = spares_.begin(); it != spares_.end() && free_bytes < growth_bytes; ++it) {
+      if (it == best || it->block->OnLoan()) continue;
+      free_bytes += it->block->size_bytes();
+      victims.push_back(it);
+    }
+    if (growth_bytes > 0 && free_bytes < growth_bytes) {
+      return full(free_bytes + size_bytes - growth_bytes);
+    }
+    for (const auto& victim : victims) evicted.splice(evicted.end(), spares_, victim);
+    used_bytes_ = capacity_bytes_ - free_bytes + growth_bytes;
+    if (best != spares_.end()) {
+      block = std::move(best->block);
+      spares_.erase(best);
+    }
+  }
+  for (Spare& spare : evicted) spare.block->Remove();
+
+  absl::StatusOr<std::unique_ptr<Block>> fitted = Fit(std::move(block), job_uid, size_bytes);
+  if (absl::IsResourceExhausted(fitted.status())) {
+    // The filesystem ran out before the cap did.
+    Trim(/*all=*/true);
+    {
+      absl::MutexLock lock(&mutex_);
+      if (used_bytes_ + size_bytes > capacity_bytes_) return full(capacity_bytes_ - used_bytes_);
+      used_bytes_ += size_bytes;
+    }
+    fitted = Fit(nullptr, job_uid, size_bytes);
+  }
+  if (!fitted.ok()) {
+    return WithContext(fitted.status(), "no room in --shm-dir for " + FormatBytes(size_bytes));
+  }
+  return Share(*std::move(fitted), user);
+}
+
+absl::StatusOr<std::unique_ptr<Block>> Arena::Fit(std::unique_ptr<Block> block,
+                                                  const std::string& job_uid, int64_t size_bytes) {
+  absl::StatusOr<std::unique_ptr<Block>> result =
+      block != nullptr ? std::move(block) : Block::Create(dir_, job_uid);
+  const absl::Status status = result.ok() ? (*result)->Resize(size_bytes) : result.status();
+  if (status.ok()) return result;
+  if (result.ok()) (*result)->Remove();
+  absl::MutexLock lock(&mutex_);
+  used_bytes_ -= size_bytes;
+  return status;
+}
+
+void Arena::Warm(const std::string& job_uid, int64_t size_bytes) {
+  if (size_bytes > capacity_bytes_) return;
+  size_bytes = WholePages(size_bytes);
+  absl::MutexLock lock(&mutex_);
+  if (used_bytes_ + size_bytes > capacity_bytes_) return;
+  used_bytes_ += size_bytes;
+  warmups_.push_back({job_uid, size_bytes});
+}
+
+bool Arena::IsWarming(const std::string& job_uid) const {
+  return std::ranges::any_of(warmups_, [&](const Warmup& w) { return w.job_uid == job_uid; });
+}
+
+bool Arena::Warming(const std::string& job_uid) const {
+  absl::MutexLock lock(&mutex_);
+  return IsWarming(job_uid);
+}
+
+void Arena::KeepSpares(const std::string& job_uid, int count) {
+  absl::MutexLock lock(&mutex_);
+  if (count == 0) {
+    spare_limits_.erase(job_uid);
+  } else {
+    spare_limits_[job_uid] = count;
+  }
+}
+
+int64_t Arena::used_bytes() const {
+  absl::MutexLock lock(&mutex_);
+  return used_bytes_;
+}
+
+void Arena::Trim(bool all) {
+  std::list<Spare> removed;
+  {
+    absl::MutexLock lock(&mutex_);
+    absl::flat_hash_map<std::string, int> allowed;
+    if (!all) allowed = spare_limits_;
+    for (auto next = spares_.end(); next != spares_.begin();) {
+      const auto it = std::prev(next);
+      if (allowed[it->block->job_uid()]-- > 0 || it->block->OnLoan()) {
+        next = it;
+        continue;
+      }
+      used_bytes_ -= it->block->size_bytes();
+      removed.splice(removed.end(), spares_, it);
+    }
+  }
+  for (Spare& spare : removed) spare.block->Remove();
+}
+
+void Arena::Maintain() {
+  while (true) {
+    std::optional<Warmup> warmup;
+    {
+      absl::MutexLock lock(&mutex_);
+      const auto woken = [this] { return closing_ || !warmups_.empty(); };
+      mutex_.AwaitWithTimeout(absl::Condition(&woken), absl::Milliseconds(200));
+      if (closing_) return;
+      if (!warmups_.empty()) warmup = warmups_.front();
+    }
+    if (!warmup) {
+      Trim(/*all=*/false);
+      continue;
+    }
+    // After a failure, Take tries again and reports it.
+    auto block = Fit(nullptr, warmup->job_uid, warmup->size_bytes);
+    absl::MutexLock lock(&mutex_);
+    if (block.ok()) spares_.push_back({*std::move(block)});
+    warmups_.pop_front();
+  }
+}
+
+std::string FormatBytes(int64_t bytes) {
+  if (bytes < 1024) return absl::StrFormat("%d bytes", std::max<int64_t>(bytes, 0));
+  auto value = static_cast<double>(bytes) / 1024;
+  const char* unit = "KMGTPE";
+  for (; value >= 1024; ++unit) value /= 1024;
+  return absl::StrFormat("%.1f %ciB", value, *unit);
+}
+
+}  // namespace ptc

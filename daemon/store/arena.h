@@ -1,0 +1,93 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <filesystem>
+#include <list>
+#include <memory>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "daemon/store/block.h"
+
+namespace ptc {
+
+// A node's shared memory: blocks under one cap. Thread-safe.
+//
+// First touching a page costs many times more than copying into it, so a block whose last
+// reference goes becomes a spare of its job, and never of another. Spares give way when memory is
+// short. A spare that is still on loan is neither reused nor removed.
+class Arena {
+ public:
+  // Adopts the blocks that are in `dir`, a folder on tmpfs that no one else uses.
+  static absl::StatusOr<std::unique_ptr<Arena>> Open(const std::filesystem::path& dir,
+                                                     int64_t capacity_bytes);
+  // All references to blocks are gone. Labelled blocks stay in the folder.
+  ~Arena();
+
+  // The blocks that Open found, once.
+  std::vector<std::shared_ptr<Block>> TakeAdopted();
+
+  // A touched block of at least this size, with unspecified content. Prefers the one that `user`
+  // had last, whose mapping is warm. Fails with ResourceExhausted if there is no room now.
+  absl::StatusOr<std::shared_ptr<Block>> Take(const std::string& job_uid, int64_t size_bytes,
+                                              int user = -1);
+
+  // Makes a spare of this size in the background, if there is room.
+  void Warm(const std::string& job_uid, int64_t size_bytes);
+  bool Warming(const std::string& job_uid) const;
+
+  // The job's oldest spares beyond `count` are removed in the background. The default is 0.
+  void KeepSpares(const std::string& job_uid, int count);
+
+  int64_t capacity_bytes() const { return capacity_bytes_; }
+  // Spares included.
+  int64_t used_bytes() const;
+
+ private:
+  struct Spare {
+    std::unique_ptr<Block> block;
+    int user = -1;
+  };
+  struct Warmup {
+    std::string job_uid;
+    int64_t size_bytes = 0;
+  };
+
+  Arena(std::filesystem::path dir, UniqueFd lock, int64_t capacity_bytes);
+
+  std::shared_ptr<Block> Share(std::unique_ptr<Block> block, int user);
+  std::list<Spare>::iterator BestSpare(const std::string& job_uid, int64_t size_bytes, int user)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool IsWarming(const std::string& job_uid) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  // Makes `block`, or a new one, this size. `used_bytes_` counts it at that size already.
+  absl::StatusOr<std::unique_ptr<Block>> Fit(std::unique_ptr<Block> block,
+                                             const std::string& job_uid, int64_t size_bytes);
+  // Removes spares beyond their job's limit, or with `all` every one.
+  void Trim(bool all);
+  void Maintain();
+
+  const std::filesystem::path dir_;
+  const UniqueFd lock_;
+  const int64_t capacity_bytes_;
+
+  mutable absl::Mutex mutex_;
+  int64_t used_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  // Oldest first.
+  std::list<Spare> spares_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<std::string, int> spare_limits_ ABSL_GUARDED_BY(mutex_);
+  // The first stays until it is done.
+  std::deque<Warmup> warmups_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::shared_ptr<Block>> adopted_;
+  bool closing_ ABSL_GUARDED_BY(mutex_) = false;
+  std::thread maintainer_;
+};
+
+// "1.5 GiB".
+std::string FormatBytes(int64_t bytes);
+
+}  // namespace ptc

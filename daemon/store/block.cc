@@ -1,0 +1,114 @@
+#include "daemon/store/block.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <vector>
+
+#include "absl/random/random.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+#include "daemon/store/files.h"
+#include "ptc/status.h"
+
+namespace ptc {
+
+Block::Block(std::filesystem::path path, UniqueFd fd, std::string job_uid, uint64_t id)
+    : path_(std::move(path)), fd_(std::move(fd)), job_uid_(std::move(job_uid)), id_(id) {}
+
+Block::~Block() { Map(0).IgnoreError(); }
+
+absl::StatusOr<std::unique_ptr<Block>> Block::Create(const std::filesystem::path& dir,
+                                                     const std::string& job_uid) {
+  // Workers cache mappings by id, also across daemon restarts.
+  const auto id = absl::Uniform<uint64_t>(absl::BitGen());
+  const std::filesystem::path path = dir / absl::StrFormat("%s-%d.block", job_uid, id);
+  UniqueFd fd(open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
+  if (!fd.valid()) return FileError("create", path);
+  return std::unique_ptr<Block>(new Block(path, std::move(fd), job_uid, id));
+}
+
+absl::StatusOr<std::unique_ptr<Block>> Block::Open(const std::filesystem::path& path) {
+  const std::pair<std::string, std::string> name = absl::StrSplit(path.stem().string(), '-');
+  uint64_t id = 0;
+  if (!absl::SimpleAtoi(name.second, &id)) {
+    return absl::DataLossError(absl::StrFormat("%s is not named as a block is", path.string()));
+  }
+  UniqueFd fd(open(path.c_str(), O_RDWR | O_CLOEXEC));
+  if (!fd.valid()) return FileError("open", path);
+  const int64_t size_bytes = lseek(fd.get(), 0, SEEK_END);
+  std::unique_ptr<Block> block(new Block(path, std::move(fd), name.first, id));
+  PTC_RETURN_IF_ERROR(block->Map(size_bytes));
+  return block;
+}
+
+absl::Status Block::Resize(int64_t size_bytes) {
+  if (size_bytes == size_bytes_) return absl::OkStatus();
+  if (size_bytes < size_bytes_ && ftruncate(fd_.get(), size_bytes) != 0) {
+    return FileError("shrink", path_);
+  }
+  // Several times faster than touching a mapping, and pages from fallocate stay slow until written.
+  static const std::vector<char> zeros(1 << 20);
+  for (int64_t offset = size_bytes_; offset < size_bytes;) {
+    const int64_t count = std::min<int64_t>(zeros.size(), size_bytes - offset);
+    const ssize_t written = pwrite(fd_.get(), zeros.data(), count, offset);
+    if (written < 0 && errno != EINTR) return FileError("grow", path_);
+    offset += std::max<ssize_t>(written, 0);
+  }
+  return Map(size_bytes);
+}
+
+absl::Status Block::Map(int64_t size_bytes) {
+  if (data_ != nullptr) munmap(data_, size_bytes_);
+  data_ = nullptr;
+  size_bytes_ = 0;
+  if (size_bytes == 0) return absl::OkStatus();
+  void* data =
+      mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, fd_.get(), 0);
+  if (data == MAP_FAILED) return FileError("map", path_);
+  data_ = static_cast<std::byte*>(data);
+  size_bytes_ = size_bytes;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<UniqueFd> Block::Lend(bool writable) const {
+  // A lock belongs to one opening of the file, so a duplicate of ours would not do.
+  UniqueFd fd(open(path_.c_str(), (writable ? O_RDWR : O_RDONLY) | O_CLOEXEC));
+  if (!fd.valid() || flock(fd.get(), LOCK_SH | LOCK_NB) != 0) return FileError("lend", path_);
+  return fd;
+}
+
+bool Block::OnLoan() const {
+  if (flock(fd_.get(), LOCK_EX | LOCK_NB) != 0) return true;
+  flock(fd_.get(), LOCK_UN);
+  return false;
+}
+
+std::filesystem::path Block::LabelPath() const {
+  return std::filesystem::path(path_).replace_extension("label");
+}
+
+absl::Status Block::WriteLabel(const std::string& label) const {
+  return ReplaceFile(LabelPath(), label);
+}
+
+std::optional<std::string> Block::ReadLabel() const { return ReadFile(LabelPath()); }
+
+bool Block::HasLabel() const { return access(LabelPath().c_str(), F_OK) == 0; }
+
+void Block::RemoveLabel() const { unlink(LabelPath().c_str()); }
+
+void Block::Remove() {
+  RemoveLabel();
+  unlink(path_.c_str());
+  Map(0).IgnoreError();
+  // If this fails, the memory comes back when the last mapping goes.
+  [[maybe_unused]] const int result = ftruncate(fd_.get(), 0);
+}
+
+}  // namespace ptc

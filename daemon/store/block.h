@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "proto/unique_fd.h"
+
+namespace ptc {
+
+// One mapped file of shared memory, `JOB_UID-ID.block`. A label beside it says what it holds.
+// The files outlive the object unless Remove is called. Const methods are thread-safe.
+class Block {
+ public:
+  // An empty block.
+  static absl::StatusOr<std::unique_ptr<Block>> Create(const std::filesystem::path& dir,
+                                                       const std::string& job_uid);
+  // A block that an earlier daemon left.
+  static absl::StatusOr<std::unique_ptr<Block>> Open(const std::filesystem::path& path);
+
+  Block(const Block&) = delete;
+  Block& operator=(const Block&) = delete;
+  ~Block();
+
+  uint64_t id() const { return id_; }
+  const std::string& job_uid() const { return job_uid_; }
+  int64_t size_bytes() const { return size_bytes_; }
+  std::byte* data() const { return data_; }
+
+  // Writes every new page, so that no later access is slow or raises SIGBUS. Fails with
+  // ResourceExhausted if the filesystem is full; the block is then fit only for Remove.
+  absl::Status Resize(int64_t size_bytes);
+
+  // A descriptor for a worker. The loan is a lock that the kernel keeps, so it outlives this
+  // daemon, and lasts until the worker unlocks it or exits.
+  absl::StatusOr<UniqueFd> Lend(bool writable) const;
+  bool OnLoan() const;
+
+  absl::Status WriteLabel(const std::string& label) const;
+  std::optional<std::string> ReadLabel() const;
+  bool HasLabel() const;
+  void RemoveLabel() const;
+
+  // Deletes the files and gives back the memory, even where workers still have it mapped.
+  // The block is not on loan.
+  void Remove();
+
+ private:
+  Block(std::filesystem::path path, UniqueFd fd, std::string job_uid, uint64_t id);
+  absl::Status Map(int64_t size_bytes);
+  std::filesystem::path LabelPath() const;
+
+  const std::filesystem::path path_;
+  const UniqueFd fd_;
+  const std::string job_uid_;
+  const uint64_t id_;
+  std::byte* data_ = nullptr;
+  int64_t size_bytes_ = 0;
+};
+
+}  // namespace ptc

@@ -1,0 +1,21 @@
+// XXH3, with the vector instructions that this processor has.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "absl/strings/string_view.h"
+#include "ptc/strided_copy.h"
+
+namespace ptc {
+
+uint64_t Checksum(const void* data, size_t size_bytes);
+
+// The checksum of a view's elements packed row-major, however they lie in `buffer`.
+uint64_t Checksum(const std::byte* buffer, const View& view, int element_bytes);
+
+// 128 bits in hexadecimal, to name content by.
+std::string ContentHash(absl::string_view content);
+
+}  // namespace ptc

@@ -1,0 +1,81 @@
+#include "daemon/store/contents.h"
+
+#include "ptc/status.h"
+
+namespace ptc {
+
+void ToProto(const Box& box, google::protobuf::RepeatedField<int64_t>& bounds) {
+  for (const Range& range : box) {
+    bounds.Add(range.begin);
+    bounds.Add(range.end);
+  }
+}
+
+void ToProto(const TensorBox& box, v1::KeyedBox& out) {
+  out.set_key(box.key);
+  out.set_element_bytes(box.element_bytes);
+  ToProto(box.box, *out.mutable_bounds());
+}
+
+absl::StatusOr<Box> FromProto(const google::protobuf::RepeatedField<int64_t>& bounds) {
+  Box box;
+  int64_t size_bytes = 8;  // Of the widest element.
+  for (int i = 0; i < bounds.size(); i += 2) {
+    if (i + 1 == bounds.size() || bounds[i] < 0 || bounds[i + 1] <= bounds[i] ||
+        __builtin_mul_overflow(size_bytes, bounds[i + 1] - bounds[i], &size_bytes)) {
+      return absl::InvalidArgumentError("a box is malformed");
+    }
+    box.push_back({bounds[i], bounds[i + 1]});
+  }
+  return box;
+}
+
+absl::StatusOr<TensorBox> FromProto(const v1::KeyedBox& box) {
+  if (box.element_bytes() < 1 || box.element_bytes() > 8) {
+    return absl::InvalidArgumentError("a box has a malformed element size");
+  }
+  PTC_ASSIGN_OR_RETURN(Box ranges, FromProto(box.bounds()));
+  return TensorBox{box.key(), std::move(ranges), box.element_bytes()};
+}
+
+Contents::Contents(std::vector<Piece> pieces) : pieces_(std::move(pieces)) {
+  v1::BlockLabel label;
+  for (int i = 0; i < pieces_.size(); ++i) {
+    const Piece& piece = pieces_[i];
+    by_key_[piece.key].push_back(i);
+    v1::BlockLabel::Piece& out = *label.add_pieces();
+    ToProto({piece.key, piece.view.box, piece.element_bytes}, *out.mutable_box());
+    out.set_offset_bytes(piece.view.offset_bytes);
+    for (const int64_t stride : piece.view.strides_bytes) out.add_strides_bytes(stride);
+  }
+  label_ = label.SerializeAsString();
+}
+
+absl::StatusOr<Contents> Contents::FromLabel(const v1::BlockLabel& label, int64_t block_bytes) {
+  std::vector<Piece> pieces;
+  for (const v1::BlockLabel::Piece& piece : label.pieces()) {
+    PTC_ASSIGN_OR_RETURN(TensorBox box, FromProto(piece.box()));
+    const Dims strides(piece.strides_bytes().begin(), piece.strides_bytes().end());
+    bool fits = strides.size() == box.box.size() && piece.offset_bytes() >= 0;
+    int64_t room_bytes = fits ? block_bytes - box.element_bytes - piece.offset_bytes() : 0;
+    for (size_t d = 0; fits && d < strides.size(); ++d) {
+      int64_t reach_bytes = 0;
+      fits = strides[d] >= 0 &&
+             !__builtin_mul_overflow(strides[d], box.box[d].size() - 1, &reach_bytes) &&
+             reach_bytes <= room_bytes;
+      if (fits) room_bytes -= reach_bytes;
+    }
+    if (!fits || room_bytes < 0) return absl::DataLossError("a piece lies outside its block");
+    pieces.push_back({std::move(box.key),
+                      {std::move(box.box), piece.offset_bytes(), strides},
+                      box.element_bytes});
+  }
+  return Contents(std::move(pieces));
+}
+
+absl::Span<const int> Contents::Find(const std::string& key) const {
+  const auto it = by_key_.find(key);
+  return it == by_key_.end() ? absl::Span<const int>() : absl::MakeConstSpan(it->second);
+}
+
+}  // namespace ptc

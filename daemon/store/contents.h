@@ -1,0 +1,63 @@
+// What is where in a block.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "ptc/box.h"
+#include "ptc/strided_copy.h"
+#include "ptc/v1/records.pb.h"
+
+namespace ptc {
+
+// A box of a tensor, named so that it means the same on every node without a manifest.
+struct TensorBox {
+  // Tensor::Key().
+  std::string key;
+  Box box;
+  int element_bytes = 1;
+
+  int64_t SizeBytes() const { return Volume(box) * element_bytes; }
+  friend bool operator==(const TensorBox&, const TensorBox&) = default;
+  template <typename H>
+  friend H AbslHashValue(H hash, const TensorBox& value) {
+    return H::combine(std::move(hash), value.key, value.box);
+  }
+};
+
+void ToProto(const Box& box, google::protobuf::RepeatedField<int64_t>& bounds);
+void ToProto(const TensorBox& box, v1::KeyedBox& out);
+// Both refuse a box that is empty, or whose size overflows.
+absl::StatusOr<Box> FromProto(const google::protobuf::RepeatedField<int64_t>& bounds);
+absl::StatusOr<TensorBox> FromProto(const v1::KeyedBox& box);
+
+// The pieces of a block. Immutable, and shared by the blocks that a rank saves step after step.
+class Contents {
+ public:
+  struct Piece {
+    std::string key;
+    View view;
+    int element_bytes = 1;
+  };
+
+  explicit Contents(std::vector<Piece> pieces);
+  // Fails if a piece lies outside a block of this size.
+  static absl::StatusOr<Contents> FromLabel(const v1::BlockLabel& label, int64_t block_bytes);
+
+  const std::vector<Piece>& pieces() const { return pieces_; }
+  // The indices of the pieces of one tensor.
+  absl::Span<const int> Find(const std::string& key) const;
+  // A serialised BlockLabel with only the pieces.
+  const std::string& label() const { return label_; }
+
+ private:
+  std::vector<Piece> pieces_;
+  absl::flat_hash_map<std::string, absl::InlinedVector<int, 2>> by_key_;
+  std::string label_;
+};
+
+}  // namespace ptc

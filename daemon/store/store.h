@@ -1,0 +1,86 @@
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
+#include "daemon/store/block.h"
+#include "daemon/store/contents.h"
+
+namespace ptc {
+
+// Within one job.
+struct SnapshotId {
+  int64_t generation = 0;
+  int64_t step = 0;
+
+  friend auto operator<=>(const SnapshotId&, const SnapshotId&) = default;
+};
+
+// Bytes of a snapshot on this node, which never change. A copy of this keeps them from being
+// reused.
+struct StoredPart {
+  SnapshotId snapshot;
+  // The rank that saved it; null if it was fetched.
+  std::optional<int> rank;
+  std::shared_ptr<Block> block;
+  std::shared_ptr<const Contents> contents;
+
+  // What an earlier daemon left in `block`. Null if it has no label; FailedPrecondition if a newer
+  // release wrote it, and DataLoss if the label is damaged.
+  static absl::StatusOr<std::optional<StoredPart>> Adopt(std::shared_ptr<Block> block);
+};
+
+// Takes the elements of `offered` out of `gaps`, and returns those that were there.
+std::vector<Box> Cover(std::vector<Box>& gaps, const Box& offered);
+
+// How to fill a view of a tensor from some parts.
+struct Located {
+  struct Source {
+    // An index into the parts.
+    int part = 0;
+    Copy copy;
+  };
+  // No element is written twice. Earlier parts are preferred.
+  std::vector<Source> copies;
+  std::vector<Box> missing;
+};
+Located Locate(absl::Span<const StoredPart> parts, const std::string& key, const View& target,
+               int element_bytes);
+
+// The parts that a node holds of one job's snapshots. Thread-safe.
+class Store {
+ public:
+  // Labels the block, so that a restarted daemon finds it.
+  absl::Status Add(StoredPart part);
+
+  // Empty if the node has nothing of that snapshot.
+  std::vector<StoredPart> Parts(SnapshotId snapshot) const;
+  // The same, and notes that another node is reading it.
+  std::vector<StoredPart> PartsForPeer(SnapshotId snapshot);
+
+  // Drops the snapshots that are not needed, but for the oldest one that another node is still
+  // reading: otherwise a reader that is slower than the saves would never finish.
+  void Retain(absl::FunctionRef<bool(SnapshotId)> needed, absl::Time now);
+
+  // The size of the blocks of the snapshots that are `counted`.
+  int64_t SizeBytes(absl::FunctionRef<bool(SnapshotId)> counted) const;
+
+ private:
+  struct Held {
+    std::vector<StoredPart> parts;
+    absl::Time last_read = absl::InfinitePast();
+  };
+
+  mutable absl::Mutex mutex_;
+  std::map<SnapshotId, Held> snapshots_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace ptc

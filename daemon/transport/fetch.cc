@@ -1,0 +1,171 @@
+#include "daemon/transport/fetch.h"
+
+#include <algorithm>
+#include <deque>
+#include <map>
+#include <thread>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "ptc/status.h"
+
+namespace ptc {
+namespace {
+
+constexpr size_t kStreams = 6;
+constexpr size_t kMaxSlicesPerChunk = 4096;
+constexpr int kAttempts = 3;
+constexpr absl::Duration kStallLimit = absl::Seconds(60);
+
+struct Chunk {
+  std::string source;
+  bool relayed = false;
+  std::vector<TensorBox> slices;
+  // Where they go in the block, one after another.
+  int64_t offset_bytes = 0;
+  int64_t size_bytes = 0;
+  // How far through its source's bytes it starts, from 0 to 1.
+  double position = 0;
+  int failures = 0;
+};
+
+struct Schedule {
+  std::vector<Contents::Piece> pieces;
+  std::deque<Chunk> chunks;
+  int64_t size_bytes = 0;
+};
+
+// Lays the items out in a block, and orders their chunks so that all sources are busy to the end.
+Schedule MakeSchedule(const std::vector<Fetch::Item>& items) {
+  std::map<std::pair<std::string, bool>, std::vector<const TensorBox*>> by_source;
+  for (const Fetch::Item& item : items) by_source[{item.source, item.relayed}].push_back(&item.box);
+
+  Schedule schedule;
+  auto& [pieces, chunks, offset_bytes] = schedule;
+  for (const auto& [source, boxes] : by_source) {
+    const size_t first_chunk = chunks.size();
+    const int64_t first_byte = offset_bytes;
+    for (const TensorBox* box : boxes) {
+      const int element_bytes = box->element_bytes;
+      pieces.push_back(
+          {box->key, PackedView(box->box, element_bytes, offset_bytes), element_bytes});
+      for (Box& range : Slice(box->box, kSliceBytes / element_bytes)) {
+        TensorBox slice{box->key, std::move(range), element_bytes};
+        const int64_t slice_bytes = slice.SizeBytes();
+        if (chunks.size() == first_chunk || chunks.back().size_bytes + slice_bytes > kChunkBytes ||
+            chunks.back().slices.size() == kMaxSlicesPerChunk) {
+          chunks.push_back(
+              {.source = source.first, .relayed = source.second, .offset_bytes = offset_bytes});
+        }
+        chunks.back().slices.push_back(std::move(slice));
+        chunks.back().size_bytes += slice_bytes;
+        offset_bytes += slice_bytes;
+      }
+    }
+    for (size_t i = first_chunk; i < chunks.size(); ++i) {
+      chunks[i].position = static_cast<double>(chunks[i].offset_bytes - first_byte) /
+                           static_cast<double>(offset_bytes - first_byte);
+    }
+  }
+  std::ranges::stable_sort(chunks, {}, &Chunk::position);
+  return schedule;
+}
+
+// Works off the chunks of one fetch. Each stream is a thread in Run.
+class Puller {
+ public:
+  Puller(const Fetch& fetch, Transport& transport, std::deque<Chunk> chunks, std::byte* block)
+      : fetch_(fetch), transport_(transport), block_(block), chunks_(std::move(chunks)) {}
+
+  void Run() {
+    while (std::optional<Chunk> chunk = Next()) {
+      absl::Status status = fetch_.proceed();
+      if (status.ok()) status = Pull(*chunk);
+      absl::MutexLock lock(&mutex_);
+      status_.Update(status);
+      // What a relay did not have yet goes last, so that it cannot hold up what it waits for.
+      if (!chunk->slices.empty()) chunks_.push_back(*std::move(chunk));
+    }
+  }
+
+  absl::Status status() const {
+    absl::MutexLock lock(&mutex_);
+    return status_;
+  }
+
+ private:
+  std::optional<Chunk> Next() {
+    absl::MutexLock lock(&mutex_);
+    if (!status_.ok() || chunks_.empty()) return std::nullopt;
+    Chunk chunk = std::move(chunks_.front());
+    chunks_.pop_front();
+    return chunk;
+  }
+
+  // Pulls for as long as slices come, and leaves the rest in `chunk`.
+  absl::Status Pull(Chunk& chunk) {
+    while (!chunk.slices.empty()) {
+      const absl::StatusOr<int> count = transport_.Pull(chunk.source, fetch_.snapshot, chunk.slices,
+                                                        chunk.relayed, block_ + chunk.offset_bytes);
+      if (!count.ok()) {
+        const bool passing =
+            absl::IsUnavailable(count.status()) || absl::IsDataLoss(count.status());
+        if (!passing || ++chunk.failures == kAttempts) return count.status();
+        absl::SleepFor(absl::Milliseconds(100));
+        return absl::OkStatus();
+      }
+      if (*count == 0) {
+        absl::MutexLock lock(&mutex_);
+        if (absl::Now() - last_arrival_ < kStallLimit) return absl::OkStatus();
+        return absl::UnavailableError(absl::StrFormat("node '%s' has relayed nothing for %s",
+                                                      chunk.source,
+                                                      absl::FormatDuration(kStallLimit)));
+      }
+      const auto arrived = absl::MakeConstSpan(chunk.slices).first(*count);
+      if (fetch_.inbox != nullptr) fetch_.inbox->Arrived(arrived, chunk.offset_bytes);
+      for (const TensorBox& slice : arrived) {
+        chunk.offset_bytes += slice.SizeBytes();
+        if (fetch_.moved_bytes != nullptr) *fetch_.moved_bytes += slice.SizeBytes();
+      }
+      chunk.slices.erase(chunk.slices.begin(), chunk.slices.begin() + *count);
+      absl::MutexLock lock(&mutex_);
+      last_arrival_ = absl::Now();
+    }
+    return absl::OkStatus();
+  }
+
+  const Fetch& fetch_;
+  Transport& transport_;
+  std::byte* const block_;
+  mutable absl::Mutex mutex_;
+  std::deque<Chunk> chunks_ ABSL_GUARDED_BY(mutex_);
+  absl::Status status_ ABSL_GUARDED_BY(mutex_);
+  absl::Time last_arrival_ ABSL_GUARDED_BY(mutex_) = absl::Now();
+};
+
+}  // namespace
+
+absl::StatusOr<StoredPart> RunFetch(const Fetch& fetch, Transport& transport, Arena& arena,
+                                    Store& store) {
+  Schedule schedule = MakeSchedule(fetch.items);
+  StoredPart part{.snapshot = {fetch.snapshot.generation(), fetch.snapshot.step()}};
+  PTC_ASSIGN_OR_RETURN(part.block, arena.Take(fetch.snapshot.job().uid(), schedule.size_bytes));
+  part.contents = std::make_shared<Contents>(std::move(schedule.pieces));
+
+  if (fetch.inbox != nullptr) fetch.inbox->Reset(part.snapshot, part.block);
+  const absl::Cleanup close_inbox = [&] {
+    if (fetch.inbox != nullptr) fetch.inbox->Reset(part.snapshot, nullptr);
+  };
+  const size_t stream_count = std::min(kStreams, schedule.chunks.size());
+  Puller puller(fetch, transport, std::move(schedule.chunks), part.block->data());
+  {
+    std::vector<std::jthread> streams;
+    while (streams.size() < stream_count) streams.emplace_back([&] { puller.Run(); });
+  }
+  PTC_RETURN_IF_ERROR(puller.status());
+  PTC_RETURN_IF_ERROR(store.Add(part));
+  return part;
+}
+
+}  // namespace ptc

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "daemon/store/arena.h"
+#include "daemon/store/store.h"
+#include "daemon/transport/inbox.h"
+#include "daemon/transport/transport.h"
+
+namespace ptc {
+
+struct Fetch {
+  struct Item {
+    std::string source;
+    TensorBox box;
+    // The source is receiving exactly this box itself.
+    bool relayed = false;
+  };
+
+  v1::SnapshotRef snapshot;
+  std::vector<Item> items;
+  // Asked between chunks, from several threads. An error ends the fetch.
+  std::function<absl::Status()> proceed;
+  // If set, other nodes can read the slices from here as they arrive.
+  Inbox* inbox = nullptr;
+  // If set, counts the bytes as they arrive.
+  std::atomic<int64_t>* moved_bytes = nullptr;
+};
+
+// Pulls the items into one new block, a bounded number of chunks at a time, and adds it to the
+// store. All or nothing. A chunk that is damaged, or whose source does not answer, is tried again.
+absl::StatusOr<StoredPart> RunFetch(const Fetch& fetch, Transport& transport, Arena& arena,
+                                    Store& store);
+
+}  // namespace ptc

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "ptc/v1/peer.pb.h"
+
+namespace ptc {
+
+// The metadata of a call: "Bearer TOKEN", and the node that the caller means to reach.
+inline constexpr char kTokenHeader[] = "authorization";
+inline constexpr char kNodeHeader[] = "ptc-node";
+inline constexpr int kMaxMessageBytes = 256 << 20;
+
+// Calls the Peer service of nodes, this one included. Every call has a deadline of some seconds;
+// one that may succeed if repeated fails with Unavailable. Errors name the node. Thread-safe.
+class PeerClient {
+ public:
+  using Resolver = std::function<absl::StatusOr<std::string>(const std::string& node)>;
+
+  PeerClient(Resolver address_of, std::string token);
+  ~PeerClient();
+
+  // Fails the calls in progress and all later ones, with Cancelled.
+  void Shutdown();
+
+  absl::StatusOr<v1::ReportReply> Call(const std::string& node, const v1::ReportRequest& request);
+  absl::StatusOr<v1::InventoryReply> Call(const std::string& node,
+                                          const v1::InventoryRequest& request);
+  absl::StatusOr<v1::ReadReply> Call(const std::string& node, const v1::ReadRequest& request);
+  absl::StatusOr<v1::PrepareReply> Call(const std::string& node, const v1::PrepareRequest& request);
+  absl::StatusOr<v1::WorkersReply> Call(const std::string& node, const v1::WorkersRequest& request);
+  absl::StatusOr<v1::PrefetchReply> Call(const std::string& node,
+                                         const v1::PrefetchRequest& request);
+
+ private:
+  class Channels;
+  std::unique_ptr<Channels> channels_;
+};
+
+}  // namespace ptc

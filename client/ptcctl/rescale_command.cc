@@ -67,12 +67,14 @@ class Rescale final : public Command {
         .OneOf({"best", "fixed"});
     flags.Add("--step N", step_, "Roll back to this snapshot");
     flags.Add("--deadline TIME", deadline_, "For the workers to stop and save; 300s by default");
+    flags.Add("--accept-unequal-replicas", accept_unequal_replicas_, "Go on if replicas differ");
     flags.Add("--dry-run", dry_run_, "Only show the plan");
   }
 
   absl::StatusOr<Output> Run(const DaemonAddress& daemon) override {
     request_.set_request_id(NewRequestId());
     request_.set_dry_run(dry_run_);
+    request_.set_accept_unequal_replicas(accept_unequal_replicas_);
     if (placement_ == "fixed") request_.set_placement(v1::RescaleRequest::FIXED);
     if (step_) request_.set_step(*step_);
     if (deadline_) {
@@ -91,6 +93,7 @@ class Rescale final : public Command {
   std::string placement_ = "best";
   std::optional<int64_t> step_;
   std::optional<absl::Duration> deadline_;
+  bool accept_unequal_replicas_ = false;
   bool dry_run_ = false;
 };
 

@@ -30,6 +30,8 @@ def check_traffic(rescale: Record) -> None:
 
 def check_state(left: list[Record], loaded: list[Record], step: int) -> int:
     """Checks that the new ranks loaded what the old ones had. Returns how many entries that is."""
+    if not left or not loaded:
+        raise DemoError(f"{len(left)} old and {len(loaded)} new ranks reported their state")
     if (steps := {record["step"] for record in left + loaded}) != {step}:
         raise DemoError(f"the rescale was at step {step}, but the ranks report {sorted(steps)}")
     before, after = _join_digests(left), _join_digests(loaded)

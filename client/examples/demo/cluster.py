@@ -15,6 +15,7 @@ from processes import DemoError, Processes
 
 _BUILD = Path(os.environ.get("PTC_BUILD_DIR", Path(__file__).resolve().parents[3] / "build"))
 _BIN = _BUILD.resolve() / "bin"
+_FUSE_DEVICE = Path("/dev/fuse")
 _FUSE_HELP = (
     "The demo reads its text through FUSE mounts. On a host, run `modprobe fuse` and install "
     "fuse3. Start a container with `--device /dev/fuse --cap-add SYS_ADMIN`, and where AppArmor "
@@ -94,9 +95,9 @@ def _check_machine() -> None:
         if not (_BIN / program).is_file():
             raise DemoError(f"{_BIN / program} does not exist; run scripts/setup.sh")
     try:
-        os.close(os.open("/dev/fuse", os.O_RDWR))
+        os.close(os.open(_FUSE_DEVICE, os.O_RDWR))
     except OSError as error:
-        raise DemoError(f"cannot open /dev/fuse: {error.strerror}. {_FUSE_HELP}") from None
+        raise DemoError(f"cannot open {_FUSE_DEVICE}: {error.strerror}. {_FUSE_HELP}") from None
 
 
 def _unmount(mount: Path) -> None:

@@ -1,6 +1,7 @@
 """The values of a state, and how they are described to the daemon."""
 
 import dataclasses
+import io
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -63,8 +64,10 @@ class Shard:
     dtype: str | None = None
 
 
+# Before it reads, `dcp.load` sets to None every value whose type it does not know, and a new rank
+# would lose its own. BytesIO is a type that it leaves alone; the stream itself is not used.
 @dataclasses.dataclass(eq=False)
-class PerRank(Generic[T]):
+class PerRank(io.BytesIO, Generic[T]):
     """A value that differs by rank, such as a random generator's state.
 
     Each rank loads what the rank of its number saved. If there was none, it keeps what it has.

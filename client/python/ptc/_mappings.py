@@ -1,6 +1,7 @@
 """Maps the blocks that the daemon lends, and keeps the mappings for their next loan."""
 
 import ctypes
+import itertools
 import mmap
 import os
 import weakref
@@ -24,31 +25,39 @@ _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_MAP_FLAGS = mmap.MAP_SHARED | mmap.MAP_POPULATE
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 
-def _unmap(process: int, address: int, size_bytes: int) -> None:
+def _unmap(process: int, addresses: list[int], size_bytes: int) -> None:
     # A child never had the mapping, and may have something else at its address.
-    if os.getpid() == process:
-        _libc.munmap(address, size_bytes)
+    if addresses and addresses[0] != _MAP_FAILED and os.getpid() == process:
+        _libc.munmap(addresses[0], size_bytes)
 
 
-def _map(descriptor: int, size_bytes: int, writable: bool) -> Memory:
-    """Maps a file until the result and all views of it are gone."""
-    protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-    flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-    address = _libc.mmap(None, size_bytes, protection, flags, descriptor, 0)
-    if address == _MAP_FAILED:
-        reason = os.strerror(ctypes.get_errno())
-        raise Error(f"cannot map {size_bytes} bytes of the daemon's shared memory: {reason}")
-    _libc.madvise(address, size_bytes, mmap.MADV_DONTFORK)
-    buffer = (ctypes.c_ubyte * size_bytes).from_address(address)
-    # Not at exit, when another thread may still be copying.
-    finalizer = weakref.finalize(buffer, _unmap, os.getpid(), address, size_bytes)
-    finalizer.atexit = False  # type: ignore[misc]
-    memory = np.frombuffer(memoryview(buffer), np.uint8)
-    memory.flags.writeable = writable
-    return memory
+class _MappedFile:
+    """A mapping that lasts as long as any numpy view of it."""
+
+    def __init__(self, descriptor: int, size_bytes: int, writable: bool) -> None:
+        # The finalizer comes first, and the address reaches it within one bytecode, so that an
+        # interrupt during the long call does not leak the mapping.
+        addresses: list[int] = []
+        finalizer = weakref.finalize(self, _unmap, os.getpid(), addresses, size_bytes)
+        # At exit another thread may still be copying.
+        finalizer.atexit = False  # type: ignore[misc]
+        protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+        arguments = (None, size_bytes, protection, _MAP_FLAGS, descriptor, 0)
+        addresses.extend(itertools.starmap(_libc.mmap, [arguments]))
+        if addresses[0] == _MAP_FAILED:
+            reason = os.strerror(ctypes.get_errno())
+            raise Error(f"cannot map {size_bytes} bytes of the daemon's shared memory: {reason}")
+        _libc.madvise(addresses[0], size_bytes, mmap.MADV_DONTFORK)
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (size_bytes,),
+            "data": (addresses[0], not writable),
+        }
 
 
 class Mappings:
@@ -65,7 +74,7 @@ class Mappings:
             or memory.size < block.size_bytes
             or (writable and not memory.flags.writeable)
         ):
-            memory = _map(descriptor, block.size_bytes, writable)
+            memory = np.asarray(_MappedFile(descriptor, block.size_bytes, writable))
         self._by_block[block.id] = memory
         while len(self._by_block) > _CAPACITY:
             self._by_block.popitem(last=False)

@@ -14,6 +14,7 @@ from torch.distributed.checkpoint.metadata import (
     BytesStorageMetadata,
     ChunkStorageMetadata,
     Metadata,
+    MetadataIndex,
     TensorProperties,
     TensorStorageMetadata,
 )
@@ -25,7 +26,7 @@ from ptc._arrays import Opaque, PerRank
 from ptc._errors import Error
 from ptc._job import DEFAULT_TIMEOUT_SECONDS, Job
 from ptc._proto import worker_pb2 as pb
-from ptc.torch import _tensors, _values
+from ptc.torch import _strided, _tensors, _values
 
 
 class Reader(StorageReader):
@@ -98,7 +99,7 @@ class Reader(StorageReader):
         if plan.storage_data != self.step:
             self._describe(plan.storage_data)
         with torch.no_grad():
-            self._read(plan.items, planner)
+            self._read(self._with_true_boxes(plan.items, planner), planner)
         done: Future[None] = Future()
         done.set_result(None)
         return done
@@ -113,6 +114,19 @@ class Reader(StorageReader):
         described = self._job._describe(step, self._timeout)
         self.step = described.step if described.HasField("step") else None
         self._tensors = {tensor.name: tensor for tensor in described.tensors}
+
+    def _with_true_boxes(self, items: list[ReadItem], planner: LoadPlanner) -> list[ReadItem]:
+        boxes = _strided.true_boxes(planner)
+        sources = {item.dest_index.fqn: item.storage_index for item in items}
+        items = [item for item in items if item.dest_index.fqn not in boxes]
+        for name, box in boxes.items():
+            target, origin = MetadataIndex(name), torch.Size([0] * len(box.sizes))
+            source = sources.get(name, target)
+            if source.fqn in self._tensors:  # Otherwise the planner allows a partial load.
+                items.append(
+                    ReadItem(LoadItemType.TENSOR, target, origin, source, box.offsets, box.sizes)
+                )
+        return items
 
     def _read(self, items: list[ReadItem], planner: LoadPlanner) -> None:
         into: dict[str, object] = {}

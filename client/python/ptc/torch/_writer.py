@@ -19,7 +19,7 @@ from torch.futures import Future
 from ptc._arrays import Opaque, PerRank
 from ptc._errors import Error
 from ptc._job import DEFAULT_TIMEOUT_SECONDS, Job
-from ptc.torch import _tensors, _values
+from ptc.torch import _strided, _tensors, _values
 
 _MARKER = Opaque(np.zeros(1, np.uint8))
 
@@ -78,6 +78,7 @@ class Writer(StorageWriter):
 
 def _resolve(items: list[WriteItem], planner: SavePlanner) -> dict[str, object]:
     state: dict[str, object] = {}
+    boxes = _strided.true_boxes(planner)
     for item in items:
         name = item.index.fqn
         if name in state:
@@ -85,7 +86,8 @@ def _resolve(items: list[WriteItem], planner: SavePlanner) -> dict[str, object]:
         if (layout := item.tensor_data) is not None:
             tensor = planner.resolve_data(item)
             assert isinstance(tensor, torch.Tensor)
-            state[name] = _tensors.as_shard(name, tensor, layout.size, layout.chunk.offsets)
+            offsets = boxes.get(name, layout.chunk).offsets
+            state[name] = _tensors.as_shard(name, tensor, layout.size, offsets)
         elif isinstance(value := _resolve_value(item, planner), PerRank):
             state[name] = PerRank(_values.encode(name, value.value))
             state[name + _values.PER_RANK_SUFFIX] = _MARKER

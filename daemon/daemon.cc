@@ -1,6 +1,7 @@
 #include "daemon/daemon.h"
 
 #include "daemon/cluster/membership.h"
+#include "daemon/dataset/grpc_peers.h"
 #include "daemon/job/mounted_jobs.h"
 #include "daemon/job/rescaler.h"
 #include "daemon/rpc/grpc_server.h"
@@ -58,6 +59,7 @@ Daemon::Daemon() : parts_(std::make_unique<Parts>()) {}
 Daemon::~Daemon() {
   // No thread should be waiting for another node while it is joined.
   if (parts_->peers) parts_->peers->Shutdown();
+  if (parts_->datasets) parts_->datasets->Shutdown();
 }
 
 absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options) {
@@ -88,6 +90,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options) {
   Datasets::Options dataset_options{.index_dir = options.dir / "indexes",
                                     .data_roots = options.data_roots,
                                     .mount = options.mount};
+  dataset_options.peers = MakeGrpcDatasetPeers(*parts.membership, options.node);
   auto datasets = Datasets::Start(dataset_options, *parts.mounted_jobs);
   if (!datasets.ok() && options.mount_optional) {
     spdlog::warn("going on without a mount: {}", std::string(datasets.status().message()));

@@ -26,7 +26,8 @@ endfunction()
 
 ptc_add_proto(ptc_worker_proto FILES ptc/v1/worker.proto)
 ptc_add_proto(ptc_dataset_proto FILES ptc/v1/dataset.proto)
-ptc_add_proto(ptc_sources_proto FILES ptc/v1/sources.proto)
+ptc_add_proto(ptc_sources_proto FILES ptc/v1/sources.proto ptc/v1/dataset_peer.proto)
+ptc_add_proto(ptc_dataset_grpc GRPC FILES ptc/v1/dataset_peer.proto LINKS ptc_sources_proto)
 ptc_add_proto(ptc_scheduler_proto FILES ptc/v1/scheduler.proto LINKS ptc_dataset_proto)
 ptc_add_proto(ptc_scheduler_grpc GRPC FILES ptc/v1/scheduler.proto LINKS ptc_scheduler_proto)
 ptc_add_proto(ptc_daemon_proto FILES ptc/v1/records.proto ptc/v1/peer.proto

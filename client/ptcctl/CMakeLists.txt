@@ -3,6 +3,7 @@ add_executable(ptcctl
   dataset_command.cc
   dataset_output.cc
   follow_operation.cc
+  indexing_bar.cc
   job_command.cc
   main.cc
   node_command.cc

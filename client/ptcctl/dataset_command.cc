@@ -4,6 +4,7 @@
 #include "absl/strings/str_split.h"
 #include "client/ptcctl/commands.h"
 #include "client/ptcctl/dataset_output.h"
+#include "client/ptcctl/indexing_bar.h"
 #include "client/ptcctl/scheduler_client.h"
 #include "ptc/status.h"
 
@@ -72,6 +73,7 @@ class AddDataset final : public Command {
     if (epochs_) options.set_epochs(*epochs_);
     if (first_step_) options.set_first_step(*first_step_);
     PTC_ASSIGN_OR_RETURN(const auto client, SchedulerClient::Connect(daemon));
+    const IndexingBar bar(*client, request_);
     PTC_ASSIGN_OR_RETURN(const v1::Dataset dataset, client->AddDataset(request_));
     return DescribeDataset(dataset);
   }

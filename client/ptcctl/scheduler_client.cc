@@ -183,6 +183,11 @@ absl::StatusOr<v1::Dataset> SchedulerClient::AddDataset(const v1::AddDatasetRequ
   return channel_->Call(&Stub::AddDataset, request, kIndexTimeout);
 }
 
+absl::StatusOr<v1::IndexingProgress> SchedulerClient::GetIndexingProgress(
+    const v1::AddDatasetRequest& request) {
+  return channel_->Call(&Stub::GetIndexingProgress, request, kConnectTimeout);
+}
+
 absl::StatusOr<v1::Operation> SchedulerClient::Rescale(const v1::RescaleRequest& request) {
   return channel_->Call(&Stub::Rescale, request);
 }

@@ -23,6 +23,8 @@ class SchedulerClient {
   absl::StatusOr<v1::ListJobsReply> ListJobs();
   absl::Status DeleteJob(const std::string& job);
   absl::StatusOr<v1::Dataset> AddDataset(const v1::AddDatasetRequest& request);
+  // May be called while AddDataset is in progress.
+  absl::StatusOr<v1::IndexingProgress> GetIndexingProgress(const v1::AddDatasetRequest& request);
   absl::StatusOr<v1::Operation> Rescale(const v1::RescaleRequest& request);
   absl::StatusOr<v1::Operation> CancelOperation(const std::string& id);
 

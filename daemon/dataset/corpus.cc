@@ -3,12 +3,20 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
-#include "daemon/dataset/indexer.h"
 #include "daemon/dataset/survey.h"
 #include "ptc/status.h"
 
 namespace ptc::dataset {
 namespace {
+
+// A small index is ready by then. A large one is built while a peer answers in its place.
+constexpr absl::Duration kFirstPatience = absl::Milliseconds(20);
+constexpr absl::Duration kLaterPatience = absl::Seconds(1);
+
+absl::Status Nowhere(const absl::Status& here, const absl::Status& elsewhere) {
+  return {here.code(),
+          absl::StrFormat("%s (and from other nodes: %s)", here.message(), elsewhere.message())};
+}
 
 class CorpusInput : public Input {
  public:
@@ -29,6 +37,7 @@ class CorpusInput : public Input {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Corpus>> Corpus::Create(const std::string& sources,
+                                                       v1::DatasetReadRequest name,
                                                        const Storage& storage) {
   v1::Sources parsed;
   if (!parsed.ParseFromString(sources)) return absl::DataLossError("the source list is damaged");
@@ -37,11 +46,16 @@ absl::StatusOr<std::shared_ptr<Corpus>> Corpus::Create(const std::string& source
         "the source list has version %d, which needs a newer ptcd", parsed.version()));
   }
   PTC_ASSIGN_OR_RETURN(const Format* format, FindFormat(parsed.format()));
-  return std::shared_ptr<Corpus>(new Corpus(std::move(parsed), *format, storage));
+  return std::shared_ptr<Corpus>(new Corpus(std::move(parsed), *format, std::move(name), storage));
 }
 
-Corpus::Corpus(v1::Sources sources, const Format& format, const Storage& storage)
-    : sources_(std::move(sources)), format_(format), storage_(storage) {
+Corpus::Corpus(v1::Sources sources, const Format& format, v1::DatasetReadRequest name,
+               const Storage& storage)
+    : sources_(std::move(sources)),
+      format_(format),
+      storage_(storage),
+      index_(sources_, storage.files, storage.index_dir),
+      peers_(storage.peers, std::move(name), storage.stopping) {
   for (const v1::Source& source : sources_.files()) {
     first_sample_.push_back(first_sample_.back() + source.samples());
     first_entry_.push_back(first_entry_.back() + (source.has_scanned() ? source.samples() : 0));
@@ -49,12 +63,28 @@ Corpus::Corpus(v1::Sources sources, const Format& format, const Storage& storage
 }
 
 absl::StatusOr<std::vector<Sample>> Corpus::Locate(absl::Span<const int64_t> numbers) {
+  for (absl::Duration patience = kFirstPatience; !storage_.stopping; patience = kLaterPatience) {
+    auto here = LocateHere(numbers, patience);
+    if (here.ok() && *here) return **std::move(here);
+    auto elsewhere = peers_.Locate(numbers);
+    if (elsewhere.ok() && *elsewhere) return **std::move(elsewhere);
+    if (!here.ok() && !elsewhere.ok()) return Nowhere(here.status(), elsewhere.status());
+  }
+  return absl::CancelledError("the daemon is stopping");
+}
+
+absl::StatusOr<std::optional<std::vector<Sample>>> Corpus::LocateHere(
+    absl::Span<const int64_t> numbers, absl::Duration patience) {
   if (first_entry_.back() == 0) return LocateIn(nullptr, numbers);
-  PTC_ASSIGN_OR_RETURN(std::shared_ptr<const IndexFile> index, Index(nullptr));
-  absl::StatusOr<std::vector<Sample>> samples = LocateIn(index.get(), numbers);
-  if (!absl::IsDataLoss(samples.status())) return samples;
-  PTC_ASSIGN_OR_RETURN(index, Index(index.get()));
-  return LocateIn(index.get(), numbers);
+  absl::StatusOr<std::vector<Sample>> samples;
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    PTC_ASSIGN_OR_RETURN(const std::shared_ptr<const IndexFile> index, index_.Get(patience));
+    if (index == nullptr) return std::nullopt;
+    samples = LocateIn(index.get(), numbers);
+    if (!absl::IsDataLoss(samples.status())) break;
+    index_.Discard(*index);
+  }
+  return samples;
 }
 
 absl::StatusOr<std::vector<Sample>> Corpus::LocateIn(const IndexFile* index,
@@ -80,32 +110,30 @@ absl::StatusOr<std::vector<Sample>> Corpus::LocateIn(const IndexFile* index,
   return samples;
 }
 
-absl::StatusOr<std::shared_ptr<const IndexFile>> Corpus::Index(const IndexFile* damaged) {
-  const absl::MutexLock lock(&mutex_);
-  if (index_ != nullptr && index_.get() != damaged) return index_;
-  const std::filesystem::path path = storage_.index_dir / sources_.index_name();
-  auto index = IndexFile::Open(path);
-  if (!index.ok() || damaged != nullptr) {
-    const Indexer indexer = {storage_.index_dir,
-                             [&](const v1::Source& source) { return storage_.files.Open(source); },
-                             [&](int64_t, int64_t) { return !storage_.stopping; }};
-    PTC_RETURN_IF_ERROR(indexer.Rebuild(sources_));
-    index = IndexFile::Open(path);
-  }
-  PTC_ASSIGN_OR_RETURN(index_, index);
-  return index_;
+absl::Status Corpus::Read(std::vector<SourceRead> reads) {
+  const absl::Status here = ReadWhatIsHere(reads);
+  if (here.ok()) return here;
+  const absl::Status elsewhere = peers_.Read(std::move(reads));
+  return elsewhere.ok() ? elsewhere : Nowhere(here, elsewhere);
 }
 
-absl::Status Corpus::Read(std::vector<SourceRead> reads) {
+absl::Status Corpus::ReadHere(std::vector<SourceRead> reads) { return ReadWhatIsHere(reads); }
+
+absl::Status Corpus::ReadWhatIsHere(std::vector<SourceRead>& reads) {
   std::ranges::sort(reads, {},
                     [](const SourceRead& read) { return std::pair(read.file, read.offset); });
+  absl::Status failure;
+  std::vector<SourceRead> failed;
   for (auto begin = reads.begin(); begin != reads.end();) {
     const auto end = std::ranges::upper_bound(reads, begin->file, {}, &SourceRead::file);
-    PTC_RETURN_IF_ERROR(storage_.files.Read(sources_.files(begin->file),
-                                            absl::MakeConstSpan(&*begin, end - begin)));
+    const absl::Status status =
+        storage_.files.Read(sources_.files(begin->file), absl::MakeConstSpan(&*begin, end - begin));
+    if (!status.ok()) failed.insert(failed.end(), begin, end);
+    failure.Update(status);
     begin = end;
   }
-  return absl::OkStatus();
+  reads = std::move(failed);
+  return failure;
 }
 
 InputPtr Corpus::Open(int file) { return std::make_shared<CorpusInput>(*this, file); }

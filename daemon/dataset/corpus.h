@@ -4,13 +4,15 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
 #include "daemon/dataset/format.h"
-#include "daemon/dataset/index_file.h"
+#include "daemon/dataset/index_keeper.h"
+#include "daemon/dataset/peer_reader.h"
 #include "daemon/dataset/source_files.h"
 
 namespace ptc::dataset {
@@ -19,30 +21,41 @@ namespace ptc::dataset {
 struct Storage {
   std::filesystem::path index_dir;
   SourceFiles& files;
+  // May be null.
+  DatasetPeers* peers;
   const std::atomic<bool>& stopping;
 };
 
-// The samples of one source list, by number. Thread-safe.
+// The samples of one dataset by number, from this node's files or else from other nodes.
+// Thread-safe.
 class Corpus {
  public:
-  // Takes a serialised source list, and reads no file yet.
+  // Takes a serialised source list, and reads no file yet. `name` names the dataset to peers.
   static absl::StatusOr<std::shared_ptr<Corpus>> Create(const std::string& sources,
+                                                        v1::DatasetReadRequest name,
                                                         const Storage& storage);
 
   const v1::Sources& sources() const { return sources_; }
   const Format& format() const { return format_; }
 
-  // Builds the index first, if this node has none or a damaged one.
+  // Waits if no node has the index, for as long as one is building it.
   absl::StatusOr<std::vector<Sample>> Locate(absl::Span<const int64_t> numbers);
   absl::Status Read(std::vector<SourceRead> reads);
   // Reads through this corpus, which outlives the result.
   InputPtr Open(int file);
 
+  // The same without other nodes. Empty if the index is still being built after `patience`.
+  absl::StatusOr<std::optional<std::vector<Sample>>> LocateHere(absl::Span<const int64_t> numbers,
+                                                                absl::Duration patience);
+  absl::Status ReadHere(std::vector<SourceRead> reads);
+
  private:
-  Corpus(v1::Sources sources, const Format& format, const Storage& storage);
+  Corpus(v1::Sources sources, const Format& format, v1::DatasetReadRequest name,
+         const Storage& storage);
   absl::StatusOr<std::vector<Sample>> LocateIn(const IndexFile* index,
                                                absl::Span<const int64_t> numbers) const;
-  absl::StatusOr<std::shared_ptr<const IndexFile>> Index(const IndexFile* damaged);
+  // Leaves in `reads` those of the files that fail, and returns one's reason.
+  absl::Status ReadWhatIsHere(std::vector<SourceRead>& reads);
 
   const v1::Sources sources_;
   const Format& format_;
@@ -50,9 +63,8 @@ class Corpus {
   // For each file and one more: the samples, and the index entries, of the files before it.
   std::vector<int64_t> first_sample_ = {0};
   std::vector<int64_t> first_entry_ = {0};
-
-  absl::Mutex mutex_;
-  std::shared_ptr<const IndexFile> index_ ABSL_GUARDED_BY(mutex_);
+  IndexKeeper index_;
+  PeerReader peers_;
 };
 
 }  // namespace ptc::dataset

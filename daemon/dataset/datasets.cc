@@ -1,9 +1,12 @@
 #include "daemon/dataset/datasets.h"
 
+#include <algorithm>
 #include <atomic>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "daemon/dataset/corpus.h"
 #include "daemon/dataset/data_roots.h"
 #include "daemon/dataset/generation_tree.h"
@@ -51,36 +54,53 @@ absl::Status CheckHasBatch(const v1::Dataset& dataset) {
       dataset.samples(), dataset.options().epochs(), order.GlobalBatch(order.first_step())));
 }
 
+v1::DatasetReadRequest NameOf(const MountedJob& job, const v1::Dataset& dataset) {
+  v1::DatasetReadRequest name;
+  name.set_job(job.name);
+  name.set_job_uid(job.uid);
+  name.set_dataset(dataset.name());
+  return name;
+}
+
+std::string ProgressKey(const std::string& name, const v1::DatasetOptions& options) {
+  return absl::StrCat(name, ":", absl::StrJoin(options.paths(), ":"));
+}
+
 }  // namespace
 
 struct Datasets::State {
   State(const Options& options, JobDirectory& jobs)
       : jobs(jobs),
+        peers(options.peers),
         roots(options.data_roots, options.mount),
         files(roots, stopping),
-        storage{options.index_dir, files, stopping} {}
+        storage{options.index_dir, files, peers.get(), stopping} {}
 
-  absl::StatusOr<std::shared_ptr<Corpus>> CorpusOf(const MountedJob& job,
-                                                   const v1::Dataset& dataset) {
-    return corpora.Get(absl::StrCat(job.uid, "/", dataset.name()),
-                       [&]() -> absl::StatusOr<std::shared_ptr<Corpus>> {
-                         PTC_ASSIGN_OR_RETURN(const auto sources, jobs.ReadSources(job, dataset));
-                         return Corpus::Create(sources, storage);
-                       });
+  absl::StatusOr<std::shared_ptr<Corpus>> CorpusOf(const v1::DatasetReadRequest& name) {
+    const auto load = [&]() -> absl::StatusOr<std::shared_ptr<Corpus>> {
+      const MountedJob job = jobs.FindJob(name.job()).value_or(MountedJob());
+      const auto dataset = std::ranges::find(job.datasets, name.dataset(), &v1::Dataset::name);
+      if (job.uid != name.job_uid() || dataset == job.datasets.end()) {
+        return absl::NotFoundError(absl::StrFormat("job '%s' is deleted, or has no dataset '%s'",
+                                                   name.job(), name.dataset()));
+      }
+      PTC_ASSIGN_OR_RETURN(const std::string sources, jobs.ReadSources(job, *dataset));
+      return Corpus::Create(sources, NameOf(job, *dataset), storage);
+    };
+    return corpora.Get(absl::StrCat(name.job_uid(), "/", name.dataset()), load);
   }
 
   fuse::DirectoryPtr DataFolder(const MountedJob& job) {
     const auto make =
         [this](const MountedJob& now, const v1::Dataset& dataset,
                const MountedJob::Generation& generation) -> absl::StatusOr<fuse::DirectoryPtr> {
-      PTC_ASSIGN_OR_RETURN(std::shared_ptr<Corpus> corpus, CorpusOf(now, dataset));
+      PTC_ASSIGN_OR_RETURN(std::shared_ptr<Corpus> corpus, CorpusOf(NameOf(now, dataset)));
       return dataset::GenerationTree(dataset, generation, std::move(corpus), parts);
     };
     return dataset::DataTree(jobs, job, make);
   }
 
-  absl::StatusOr<v1::Sources> Index(const v1::DatasetOptions& options,
-                                    const dataset::Progress& progress) const {
+  absl::StatusOr<v1::Sources> Index(const std::string& name, const v1::DatasetOptions& options) {
     std::vector<std::string> paths;
     for (const std::string& path : options.paths()) {
       PTC_ASSIGN_OR_RETURN(const std::vector<std::string> found, roots.Expand(path));
@@ -98,26 +118,42 @@ struct Datasets::State {
       }
       return file;
     };
+    const std::string key = ProgressKey(name, options);
+    const absl::Cleanup forget = [&] {
+      const absl::MutexLock lock(&mutex);
+      progress.erase(key);
+    };
     const auto report = [&](int64_t done_bytes, int64_t total_bytes) {
-      return !stopping && (!progress || progress(done_bytes, total_bytes));
+      const absl::MutexLock lock(&mutex);
+      progress[key].set_done_bytes(done_bytes);
+      progress[key].set_total_bytes(total_bytes);
+      return !stopping;
     };
     return dataset::Indexer{storage.index_dir, reopen, report}.Index(std::move(surveyed));
   }
 
   JobDirectory& jobs;
+  std::shared_ptr<DatasetPeers> peers;
   std::atomic<bool> stopping = false;
   dataset::DataRoots roots;
   dataset::SourceFiles files;
   dataset::Storage storage;
   dataset::LruCache<Corpus> corpora{kCachedCorpora};
   dataset::PartCache parts;
+  absl::Mutex mutex;
+  std::map<std::string, v1::IndexingProgress> progress ABSL_GUARDED_BY(mutex);
   // Last, so that its threads end before what they use.
   std::unique_ptr<fuse::Mount> mount;
 };
 
 Datasets::Datasets(std::unique_ptr<State> state) : state_(std::move(state)) {}
 
-Datasets::~Datasets() { state_->stopping = true; }
+Datasets::~Datasets() { Shutdown(); }
+
+void Datasets::Shutdown() {
+  state_->stopping = true;
+  if (state_->peers) state_->peers->Shutdown();
+}
 
 absl::StatusOr<std::unique_ptr<Datasets>> Datasets::Start(Options options, JobDirectory& jobs) {
   std::error_code error;
@@ -138,8 +174,7 @@ absl::StatusOr<std::unique_ptr<Datasets>> Datasets::Start(Options options, JobDi
 }
 
 absl::StatusOr<Datasets::Registration> Datasets::Register(const std::string& name,
-                                                          const v1::DatasetOptions& options,
-                                                          const dataset::Progress& progress) {
+                                                          const v1::DatasetOptions& options) {
   v1::Dataset dataset;
   dataset.set_name(name);
   dataset.set_order_version(kSampleOrderVersion);
@@ -147,7 +182,7 @@ absl::StatusOr<Datasets::Registration> Datasets::Register(const std::string& nam
   if (!options.has_epochs()) dataset.mutable_options()->set_epochs(1);
   PTC_RETURN_IF_ERROR(CheckRequest(dataset));
 
-  PTC_ASSIGN_OR_RETURN(const v1::Sources sources, state_->Index(options, progress));
+  PTC_ASSIGN_OR_RETURN(const v1::Sources sources, state_->Index(name, options));
   dataset.mutable_options()->set_format(sources.format());
   for (const v1::Source& source : sources.files()) {
     int64_t samples = 0;
@@ -158,6 +193,18 @@ absl::StatusOr<Datasets::Registration> Datasets::Register(const std::string& nam
   }
   PTC_RETURN_IF_ERROR(CheckHasBatch(dataset));
   return Registration{std::move(dataset), sources.SerializeAsString()};
+}
+
+v1::IndexingProgress Datasets::Progress(const std::string& name,
+                                        const v1::DatasetOptions& options) const {
+  const absl::MutexLock lock(&state_->mutex);
+  const auto found = state_->progress.find(ProgressKey(name, options));
+  return found == state_->progress.end() ? v1::IndexingProgress() : found->second;
+}
+
+absl::StatusOr<v1::DatasetReadReply> Datasets::Answer(const v1::DatasetReadRequest& request) {
+  PTC_ASSIGN_OR_RETURN(const std::shared_ptr<Corpus> corpus, state_->CorpusOf(request));
+  return dataset::AnswerPeer(*corpus, request);
 }
 
 absl::Status CheckBatchesFit(const v1::Dataset& dataset, int data_size, int64_t step) {

@@ -12,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "fuse/tree.h"
 #include "ptc/v1/dataset.pb.h"
+#include "ptc/v1/dataset_peer.pb.h"
 
 namespace ptc {
 
@@ -44,6 +45,19 @@ class JobDirectory {
                                                   const v1::Dataset& dataset) = 0;
 };
 
+// The other nodes, from which a node reads the files that it lacks. Thread-safe.
+class DatasetPeers {
+ public:
+  virtual ~DatasetPeers() = default;
+  // Those that are alive.
+  virtual absl::StatusOr<std::vector<std::string>> OtherNodes() = 0;
+  // Calls Datasets::Answer there. Fails with Unavailable if the node does not answer in time.
+  virtual absl::StatusOr<v1::DatasetReadReply> Ask(const std::string& node,
+                                                   const v1::DatasetReadRequest& request) = 0;
+  // Fails the calls in progress, and all later ones.
+  virtual void Shutdown() = 0;
+};
+
 // What each job's folder in the mount holds, by name. A function is called at every lookup of a
 // job, so it must be cheap; the folder that it returns stays in use for that job's uid.
 using JobFolders = std::map<std::string, std::function<fuse::DirectoryPtr(const MountedJob&)>>;
@@ -60,6 +74,8 @@ class Datasets {
     std::filesystem::path mount;
     // Shown beside JOB/data.
     JobFolders job_folders;
+    // Null if there are none.
+    std::shared_ptr<DatasetPeers> peers;
   };
   struct Registration {
     // Complete but for `sources_hash`.
@@ -71,12 +87,16 @@ class Datasets {
   // Mounts, clearing a dead mount first. `jobs` outlives the result, whose destructor unmounts.
   static absl::StatusOr<std::unique_ptr<Datasets>> Start(Options options, JobDirectory& jobs);
   ~Datasets();
+  // Makes long calls fail soon: indexing, and waits for other nodes.
+  void Shutdown();
 
   // Checks the options and indexes the files. `options.first_step` is set.
-  // `progress` is told how much is read, and cancels by returning false.
-  absl::StatusOr<Registration> Register(
-      const std::string& name, const v1::DatasetOptions& options,
-      const std::function<bool(int64_t done_bytes, int64_t total_bytes)>& progress = nullptr);
+  absl::StatusOr<Registration> Register(const std::string& name, const v1::DatasetOptions& options);
+  // Of a Register in progress with this name and these paths; zeros if there is none.
+  v1::IndexingProgress Progress(const std::string& name, const v1::DatasetOptions& options) const;
+
+  // Serves another node from this node's files and indexes.
+  absl::StatusOr<v1::DatasetReadReply> Answer(const v1::DatasetReadRequest& request);
 
  private:
   struct State;

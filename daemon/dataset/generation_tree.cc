@@ -68,16 +68,22 @@ struct PartFile {
 
 class PartReader : public fuse::Reader {
  public:
-  PartReader(std::shared_ptr<Corpus> corpus, std::shared_ptr<const Content> content)
-      : corpus_(std::move(corpus)), content_(std::move(content)) {}
+  PartReader(OpenPart part, ReadAhead& read_ahead)
+      : part_(std::move(part)), read_ahead_(read_ahead) {}
 
   absl::Status Read(int64_t offset, absl::Span<char> out) override {
-    return corpus_->Read(content_->Resolve(offset, out));
+    // For this node's own files the kernel's read-ahead is enough, and saves a copy.
+    if (all_here_ && part_.corpus->ReadHere(part_.content->Resolve(offset, out)).ok()) {
+      return absl::OkStatus();
+    }
+    all_here_ = false;
+    return read_ahead_.Read(part_, offset, out);
   }
 
  private:
-  std::shared_ptr<Corpus> corpus_;
-  std::shared_ptr<const Content> content_;
+  const OpenPart part_;
+  ReadAhead& read_ahead_;
+  std::atomic<bool> all_here_ = true;
 };
 
 class RankDirectory : public fuse::Directory {
@@ -95,7 +101,9 @@ class RankDirectory : public fuse::Directory {
     PTC_ASSIGN_OR_RETURN(const std::shared_ptr<const Content> content, file.Load());
     const auto open = [file]() -> absl::StatusOr<std::unique_ptr<fuse::Reader>> {
       PTC_ASSIGN_OR_RETURN(std::shared_ptr<const Content> loaded, file.Load());
-      return std::make_unique<PartReader>(file.generation->corpus, std::move(loaded));
+      return std::make_unique<PartReader>(
+          OpenPart{file.Key(), file.generation->corpus, std::move(loaded)},
+          file.generation->cache.read_ahead);
     };
     return fuse::Node{fuse::File{content->size(), open}};
   }

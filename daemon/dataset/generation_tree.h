@@ -9,6 +9,7 @@
 #include "daemon/dataset/corpus.h"
 #include "daemon/dataset/datasets.h"
 #include "daemon/dataset/lru_cache.h"
+#include "daemon/dataset/read_ahead.h"
 #include "fuse/tree.h"
 
 namespace ptc::dataset {
@@ -17,6 +18,7 @@ namespace ptc::dataset {
 struct PartCache {
   // The recipes of recently used files, not their data.
   LruCache<const Content> contents{32 << 20, &Content::memory_bytes};
+  ReadAhead read_ahead;
 };
 
 absl::StatusOr<fuse::DirectoryPtr> GenerationTree(const v1::Dataset& dataset,

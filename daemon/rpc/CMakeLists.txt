@@ -1,4 +1,5 @@
 add_library(ptc_rpc STATIC
+  dataset_peer_service.cc
   gatekeeper.cc
   grpc_server.cc
   local_socket.cc
@@ -6,5 +7,5 @@ add_library(ptc_rpc STATIC
   scheduler_service.cc
   worker_session.cc
 )
-target_link_libraries(ptc_rpc PUBLIC ptc_job ptc_wire
-  PRIVATE ptc_peer_grpc ptc_scheduler_grpc ptc_worker_proto spdlog::spdlog)
+target_link_libraries(ptc_rpc PUBLIC ptc_dataset_peers ptc_job ptc_wire
+  PRIVATE ptc_dataset_grpc ptc_peer_grpc ptc_scheduler_grpc ptc_worker_proto spdlog::spdlog)

@@ -30,6 +30,7 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const std::string&
   auto state = std::make_unique<State>(Gatekeeper(jobs.node().name, token));
   state->services.push_back(MakeSchedulerService(state->gate, jobs, datasets));
   state->services.push_back(MakePeerService(state->gate, jobs));
+  state->services.push_back(MakeDatasetPeerService(state->gate, datasets));
 
   grpc::EnableDefaultHealthCheckService(true);
   grpc::ServerBuilder builder;

@@ -76,6 +76,13 @@ class SchedulerService : public v1::Scheduler::Service {
                         [&] { return ptc::AddDataset(jobs_, datasets_, *request); });
   }
 
+  grpc::Status GetIndexingProgress(grpc::ServerContext* context,
+                                   const v1::AddDatasetRequest* request,
+                                   v1::IndexingProgress* reply) override {
+    return gate_.Answer(*context, *reply,
+                        [&] { return datasets_.Progress(request->name(), request->options()); });
+  }
+
   grpc::Status ListNodes(grpc::ServerContext* context, const v1::ListNodesRequest* /*request*/,
                          v1::ListNodesReply* reply) override {
     return gate_.Run(*context, [&]() -> absl::Status {

@@ -13,5 +13,6 @@ namespace ptc {
 std::unique_ptr<grpc::Service> MakeSchedulerService(const Gatekeeper& gate, JobTable& jobs,
                                                     Datasets& datasets);
 std::unique_ptr<grpc::Service> MakePeerService(const Gatekeeper& gate, JobTable& jobs);
+std::unique_ptr<grpc::Service> MakeDatasetPeerService(const Gatekeeper& gate, Datasets& datasets);
 
 }  // namespace ptc

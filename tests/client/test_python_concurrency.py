@@ -15,6 +15,7 @@ from numpy.testing import assert_array_equal
 import ptc
 from ptc import _copies
 from tests.cluster.harness import wait_until
+from tests.cluster.openmp import remove_openmp_files
 
 
 def state_at(step):
@@ -168,7 +169,9 @@ def test_a_child_forked_during_a_save_leaves_the_parent_alone(jobs, lone_rank, m
                 traceback.print_exc()
             finally:
                 os._exit(status)
-        assert os.waitpid(child, 0)[1] == 0
+        _, status = os.waitpid(child, 0)
+        remove_openmp_files(child)
+        assert status == 0
         assert jobs.loans()
         write(*arguments)
 

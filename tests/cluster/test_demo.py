@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.harness import ROOT, Etcd, wait_until
+from tests.cluster.openmp import openmp_files
 
 DRIVER = [sys.executable, ROOT / "client/examples/demo/main.py"]
 
@@ -96,12 +97,14 @@ def test_the_demo_passes_on_etcd_with_the_users_text(tmp_path):
 
 
 def test_ctrl_c_during_a_rescale_leaves_nothing():
-    with running(DRIVER) as (demo, _):
+    with running(DRIVER) as (demo, folder):
         read_until(demo, "ptcctl rescale")
+        children = processes_of(folder)
         for _ in range(3):  # As a terminal sends it, and an impatient user.
             os.killpg(demo.pid, signal.SIGINT)
         status, output = finish(demo)
     assert (status, output) == (130, "demo: stopped by SIGINT\n")
+    assert [file for child in children for file in openmp_files(child)] == []
 
 
 def test_a_crashed_daemon_fails_the_demo_and_leaves_nothing():

@@ -6,6 +6,7 @@ from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 import ptc
 from tests.cluster import torch_rank
 from tests.cluster.harness import Cluster
+from tests.cluster.openmp import remove_openmp_files
 
 # Importing PyTorch takes far longer than a rank's work, so ranks are forks of one process.
 FORKS = multiprocessing.get_context("forkserver")
@@ -42,11 +43,12 @@ def run_generation(cluster, data_parallel):
             for place in shown["ranks"]
         ]
         done, stuck = wait(ranks, timeout=180, return_when=FIRST_EXCEPTION)
-        if stuck:  # They are waiting for a rank that failed.
-            for process in list(pool._processes.values()):
+        for process in list(pool._processes.values()):
+            remove_openmp_files(process.pid)
+            if stuck:  # They are waiting for a rank that failed.
                 process.kill()
-            for rank in done:
-                rank.result()
+        for rank in done:
+            rank.result()
         return [rank.result() for rank in ranks]
 
 

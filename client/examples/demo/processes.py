@@ -98,11 +98,15 @@ class Processes:
         """The newest first, so that workers let go of a mount before its daemon removes it."""
         while self._running:
             popen = self._running.pop().popen
+            if popen.returncode == 0:
+                continue
             popen.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 popen.wait(timeout=15)
             popen.kill()
             popen.wait()
+            # The OpenMP runtime of some PyTorch builds removes this only at a normal exit.
+            Path(f"/dev/shm/__KMP_REGISTERED_LIB_{popen.pid}_{os.getuid()}").unlink(missing_ok=True)
 
     def _note_signal(self, number: int, _: object) -> None:
         self._signal = number

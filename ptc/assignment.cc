@@ -52,7 +52,17 @@ class Network {
   }
 
   std::vector<int> Solve() {
-    for (int row = 0; row < size_; ++row) Augment(row);
+    // Any order gives an optimum, but in this one no row is in the way of one that stays put.
+    std::vector<int> others;
+    for (int row = 0; row < size_; ++row) {
+      if (PrefersDiagonal(row)) {
+        Augment(row);
+      } else {
+        others.push_back(row);
+      }
+    }
+    for (const int row : others) Augment(row);
+
     std::vector<int> columns(size_);
     std::vector<size_t> cursors(vertices_.size());
     for (int row = 0; row < size_; ++row) {
@@ -81,6 +91,7 @@ class Network {
     Cost potential = 0;
     Cost distance = kUnreached;
     int via = -1;
+    size_t first_free = 0;
     std::vector<int> edges;
   };
 
@@ -88,6 +99,7 @@ class Network {
   int RowHub(int kind) const { return 2 * size_ + kind; }
   int ColumnHub(int kind) const { return 3 * size_ + kind; }
   bool IsColumn(int vertex) const { return vertex >= size_ && vertex < 2 * size_; }
+  bool IsColumnHub(int vertex) const { return vertex >= 3 * size_ && vertex < sink_; }
 
   void AddEdge(int from, int to, Cost cost, int capacity = 1) {
     vertices_[from].edges.push_back(edges_.size());
@@ -110,6 +122,17 @@ class Network {
     std::push_heap(heap_.begin(), heap_.end(), std::greater<>());
     // Seeing a free column at once ends the search before it spreads over all its equals.
     if (IsColumn(edge.to)) Relax(to, to.edges[0]);
+    if (!IsColumnHub(edge.to)) return;
+    // A hub's first edges lead to its columns, and a column that is taken stays so.
+    for (; to.first_free < to.edges.size() && to.edges[to.first_free] % 2 == 0; ++to.first_free) {
+      const int next = to.edges[to.first_free];
+      if (edges_[vertices_[edges_[next].to].edges[0]].capacity > 0) return Relax(to, next);
+    }
+  }
+
+  // Whether no column is better for the row than the one on the diagonal.
+  bool PrefersDiagonal(int row) const {
+    return edges_[vertices_[row].edges[0]].cost == vertices_[row].potential;
   }
 
   void Augment(int row) {

@@ -307,7 +307,7 @@ std::string ToJson(const Model& model, const Options& options) {
 }  // namespace
 
 absl::StatusOr<std::string> BuiltinSpec(absl::string_view name_and_options) {
-  const std::vector<absl::string_view> words = absl::StrSplit(name_and_options, ',');
+  const std::vector<std::string> words = absl::StrSplit(std::string(name_and_options), ',');
   const auto* const preset =
       std::find_if(kPresets.begin(), kPresets.end(),
                    [&](const Preset& known) { return words[0] == known.name; });

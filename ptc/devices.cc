@@ -25,6 +25,7 @@ bool ReadIndex(absl::string_view text, int& index) {
 absl::StatusOr<std::vector<Device>> ParseDevices(absl::string_view text) {
   std::vector<Device> devices;
   if (absl::StripAsciiWhitespace(text) == "none") return devices;
+  if (text.empty()) return absl::InvalidArgumentError("no devices; write them as in n0:0-3,n1:0");
   absl::flat_hash_set<std::pair<absl::string_view, int>> seen;
   for (absl::string_view item : absl::StrSplit(text, ',')) {
     item = absl::StripAsciiWhitespace(item);
@@ -33,8 +34,8 @@ absl::StatusOr<std::vector<Device>> ParseDevices(absl::string_view text) {
     const std::vector<absl::string_view> ends = absl::StrSplit(sides.second, '-');
     int first = 0;
     int last = 0;
-    if (ends.size() > 2 || !ReadIndex(ends.front(), first) || !ReadIndex(ends.back(), last) ||
-        last < first) {
+    if (ends.empty() || ends.size() > 2 || !ReadIndex(ends.front(), first) ||
+        !ReadIndex(ends.back(), last) || last < first) {
       return absl::InvalidArgumentError(absl::StrFormat(
           "cannot read the devices '%s'; write NODE:INDEX or NODE:FIRST-LAST, as in n0:0-3,n1:0",
           absl::CHexEscape(item)));

@@ -1,6 +1,7 @@
 #include "ptc/learning.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 #include <set>
 #include <utility>
@@ -51,6 +52,9 @@ class Learner {
   }
 
  private:
+  // By dim, the axes that cut it, in order.
+  using Effect = std::vector<std::vector<std::string>>;
+
   bool IsActive(const std::string& axis) const { return mesh_.AxisSize(axis) > 1; }
 
   void LearnStages(const Layout* by_spec, Lesson& lesson) const {
@@ -104,43 +108,55 @@ class Learner {
     return true;
   }
 
-  // Tries every way for `axes` to cut the tensor, and adds the first that explains the shards.
-  bool Guess(Lesson& lesson, std::vector<std::string> axes) {
-    // A dimension of size 1 is whole on every rank that has anything, cut or not.
+  // Tries every way for `axes` to cut the tensor, and adds the one that explains the shards. Adds
+  // none if two do that could differ on another mesh.
+  bool Guess(Lesson& lesson, const std::vector<std::string>& axes) {
     dims_ = {Lesson::Cut::kReplicated};
+    // Only a cut that had a single row to share out leaves no sign of its dim and its turn.
+    wanted_explanations_ = 1;
     for (int dim = 0; dim < tensor_.shape.size(); ++dim) {
-      const int64_t size = tensor_.shape[dim];
-      if (size == 1 || std::any_of(held_.begin(), held_.end(), [&](const HeldBox& held) {
-            return (*held.box)[dim].size() < size;
-          })) {
-        dims_.push_back(dim);
-      }
+      int64_t least = INT64_MAX;
+      for (const HeldBox& held : held_) least = std::min(least, (*held.box)[dim].size());
+      if (least == 1 || least < tensor_.shape[dim]) dims_.push_back(dim);
+      if (least == 1) wanted_explanations_ = 2;
     }
-    // Where the order makes no difference yet, assume FSDP2's: the fastest axis cuts first.
-    std::reverse(axes.begin(), axes.end());
     std::vector<int> order(axes.size());
     std::iota(order.begin(), order.end(), 0);
-    const size_t first = lesson.cuts.size();
     guesses_ = 0;
+    explanations_.clear();
     do {
-      for (const int index : order) lesson.cuts.push_back({axes[index]});
-      if (GuessDims(lesson, first)) return true;
-      lesson.cuts.resize(first);
-    } while (guesses_ < kMaxGuesses && std::next_permutation(order.begin(), order.end()));
-    return false;
+      Lesson guess = lesson;
+      for (const int index : order) guess.cuts.push_back({axes[index]});
+      GuessDims(guess, lesson.cuts.size());
+    } while (!DoneGuessing() && std::next_permutation(order.begin(), order.end()));
+    if (explanations_.size() != 1) return false;
+    lesson = std::move(explanations_.begin()->second);
+    return true;
   }
 
-  bool GuessDims(Lesson& lesson, size_t index) {
-    if (guesses_ >= kMaxGuesses) return false;
-    if (index == lesson.cuts.size()) {
+  bool DoneGuessing() const {
+    return guesses_ >= kMaxGuesses || explanations_.size() >= wanted_explanations_;
+  }
+
+  void GuessDims(Lesson& guess, size_t index) {
+    if (index == guess.cuts.size()) {
       ++guesses_;
-      return Explains(lesson);
+      if (Explains(guess)) explanations_.try_emplace(EffectOf(guess), guess);
+      return;
     }
-    for (const int dim : dims_) {
-      lesson.cuts[index].dim = dim;
-      if (GuessDims(lesson, index + 1)) return true;
+    for (size_t next = 0; next < dims_.size() && !DoneGuessing(); ++next) {
+      guess.cuts[index].dim = dims_[next];
+      GuessDims(guess, index + 1);
     }
-    return false;
+  }
+
+  // Cuts of a dim of size 1 are all alike: they leave everything to coordinate 0.
+  Effect EffectOf(const Lesson& lesson) const {
+    Effect effect(tensor_.shape.size());
+    for (const Lesson::Cut& cut : lesson.cuts) {
+      if (cut.dim >= 0 && tensor_.shape[cut.dim] > 1) effect[cut.dim].push_back(cut.axis);
+    }
+    return effect;
   }
 
   Layouts& layouts_;
@@ -151,6 +167,8 @@ class Learner {
   std::vector<std::string> axes_;
   std::vector<int> dims_;
   int guesses_ = 0;
+  size_t wanted_explanations_ = 1;
+  std::map<Effect, Lesson> explanations_;
 };
 
 }  // namespace

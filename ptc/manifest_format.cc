@@ -92,7 +92,7 @@ std::string Manifest::Serialize() const {
 
 absl::StatusOr<Manifest> Manifest::Parse(absl::string_view text) {
   const Fields lines = absl::StrSplit(text, '\n');
-  if (lines.front() != kHeader) {
+  if (lines.empty() || lines.front() != kHeader) {
     return absl::DataLossError("the manifest is damaged, or a later release wrote it");
   }
   if (lines.back() != "end") return absl::DataLossError("the manifest is cut short");

@@ -86,12 +86,14 @@ absl::StatusOr<Mesh> ParseMesh(const Spec& spec, absl::string_view text) {
     return absl::InvalidArgumentError(
         absl::StrCat("mesh '", absl::CHexEscape(text), "': ", reason...));
   };
+  constexpr const char* kSyntax = "write AXIS=SIZE with commas between, as in tp=4,pp=2";
+  if (text.empty()) return error(kSyntax);
   std::vector<Mesh::Axis> axes = spec.data().axes;
   absl::flat_hash_set<absl::string_view> seen;
   int64_t ranks = 1;
   for (const absl::string_view item : absl::StrSplit(text, ',')) {
     const std::vector<absl::string_view> sides = absl::StrSplit(item, '=');
-    if (sides.size() != 2) return error("write AXIS=SIZE with commas between, as in tp=4,pp=2");
+    if (sides.size() != 2) return error(kSyntax);
     const absl::string_view name = absl::StripAsciiWhitespace(sides[0]);
     const auto axis = std::find_if(axes.begin(), axes.end(),
                                    [&](const Mesh::Axis& known) { return known.name == name; });

@@ -13,6 +13,7 @@ add_subdirectory(proto)
 add_subdirectory(fuse)
 add_subdirectory(daemon)
 add_subdirectory(client)
+include(cmake/python_stubs.cmake)
 
 if(PTC_BUILD_TESTS)
   enable_testing()

@@ -10,6 +10,7 @@
 #include "daemon/store/arena.h"
 #include "daemon/store/files.h"
 #include "daemon/transport/grpc_transport.h"
+#include "ptc/byte_size.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
 
@@ -63,6 +64,8 @@ Daemon::~Daemon() {
 }
 
 absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options) {
+  const std::filesystem::path socket = options.dir / "ptcd.sock";
+  PTC_RETURN_IF_ERROR(LocalSocket::CheckPath(socket));
   std::unique_ptr<Daemon> daemon(new Daemon());
   Parts& parts = *daemon->parts_;
   PTC_ASSIGN_OR_RETURN(parts.dir_lock, ClaimFolder(options.dir));
@@ -114,7 +117,6 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options) {
   parts.rescaler.emplace(*parts.jobs);
 
   // Last, so that whoever can connect finds the node ready.
-  const std::filesystem::path socket = options.dir / "ptcd.sock";
   LocalSocket::Handlers handlers{
       .worker = [&parts, mount = dataset_options.mount.string()](
                     Connection& connection) { ServeWorker(connection, *parts.jobs, mount); },

@@ -39,10 +39,5 @@ ptc_add_proto(ptc_etcd_grpc GRPC FILES etcd/etcd.proto LINKS ptc_etcd_proto)
 add_library(ptc_wire STATIC connection.cc)
 target_link_libraries(ptc_wire PUBLIC ptc_absl protobuf::libprotobuf)
 
-# The Python package imports the worker messages from its own folder.
-set(python_out ${PROJECT_SOURCE_DIR}/client/python/ptc/_proto)
-add_custom_command(OUTPUT ${python_out}/worker_pb2.py DEPENDS ptc/v1/worker.proto
-  COMMAND ${CMAKE_COMMAND} -E make_directory ${python_out}
-  COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR}/ptc/v1 --python_out=${python_out}
-          --pyi_out=${python_out} worker.proto)
-add_custom_target(ptc_python_proto ALL DEPENDS ${python_out}/worker_pb2.py)
+add_library(ptc_plan_message STATIC plan_message.cc)
+target_link_libraries(ptc_plan_message PUBLIC ptc_core ptc_scheduler_proto)

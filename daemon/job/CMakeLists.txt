@@ -20,4 +20,4 @@ add_library(ptc_job STATIC
   stop_verdict.cc
   transitions.cc
 )
-target_link_libraries(ptc_job PUBLIC ptc_cluster ptc_dataset ptc_transport PRIVATE spdlog::spdlog)
+target_link_libraries(ptc_job PUBLIC ptc_cluster ptc_dataset ptc_plan_message ptc_transport PRIVATE spdlog::spdlog)

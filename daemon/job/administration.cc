@@ -2,8 +2,8 @@
 
 #include "absl/strings/str_format.h"
 #include "daemon/cluster/membership.h"
-#include "daemon/job/planning.h"
 #include "daemon/job/transitions.h"
+#include "proto/plan_message.h"
 #include "ptc/status.h"
 
 namespace ptc {
@@ -48,8 +48,9 @@ absl::Status CheckNewDataset(const v1::JobRecord& job, const std::string& name) 
 
 absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, const v1::CreateJobRequest& request) {
   PTC_RETURN_IF_ERROR(CheckName("job", request.job()));
-  PTC_ASSIGN_OR_RETURN(const Spec spec, ParseSpec(request.spec()));
-  PTC_ASSIGN_OR_RETURN(const Mesh mesh, ParseMesh(spec, request.mesh()));
+  const absl::StatusOr<Spec> spec = ParseSpec(request.spec());
+  PTC_RETURN_IF_ERROR(WithContext(spec.status(), "the spec"));
+  PTC_ASSIGN_OR_RETURN(const Mesh mesh, ParseMesh(*spec, request.mesh()));
   PTC_ASSIGN_OR_RETURN(const std::vector<Device> devices, ParseDevices(request.devices()));
   PTC_RETURN_IF_ERROR(CheckDevicesFit(mesh, devices));
   PTC_RETURN_IF_ERROR(jobs.node().membership.CheckAlive(NodesOf(devices)));

@@ -6,6 +6,7 @@
 #include "absl/time/clock.h"
 #include "daemon/job/transitions.h"
 #include "daemon/store/arena.h"
+#include "ptc/byte_size.h"
 
 namespace ptc {
 

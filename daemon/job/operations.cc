@@ -94,7 +94,7 @@ absl::StatusOr<v1::Operation> DryRun(const Node& node, const JobView& view, cons
   operation.set_done(true);
   operation.set_mesh(request.mesh());
   operation.set_devices(request.devices());
-  *operation.mutable_plan() = planned.ToProto();
+  *operation.mutable_plan() = ToProto(planned.plan);
   if (const auto* start = StartSnapshot(*job, request)) operation.set_step(start->step());
   return operation;
 }

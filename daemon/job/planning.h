@@ -6,6 +6,7 @@
 #include "absl/status/statusor.h"
 #include "daemon/job/job_view.h"
 #include "daemon/job/node.h"
+#include "proto/plan_message.h"
 #include "ptc/planner.h"
 #include "ptc/v1/peer.pb.h"
 
@@ -19,15 +20,11 @@ struct RescalePlan {
   // Both unset if the job has no snapshot or is being suspended: then nothing moves.
   v1::SnapshotRef snapshot;
   std::shared_ptr<const Manifest> manifest;
-
-  v1::Plan ToProto() const;
 };
 
 // Plans from the snapshot that `request` names, or the latest in `job`. Fails with DataLoss if the
 // live holders do not cover it, and with FailedPrecondition if its replicas differ.
 absl::StatusOr<RescalePlan> MakePlan(const Node& node, const JobView& view,
                                      const v1::JobRecord& job, const v1::RescaleRequest& request);
-
-void ToProto(absl::Span<const Device> ranks, google::protobuf::RepeatedPtrField<v1::Rank>& out);
 
 }  // namespace ptc

@@ -136,7 +136,7 @@ absl::Status Rescale::Drive() {
   PTC_ASSIGN_OR_RETURN(const Mesh mesh, ParseMesh(spec, request_.mesh()));
   PTC_RETURN_IF_ERROR(Update([&](JobCatalog::Edit& edit) {
     v1::Operation& operation = OperationOf(edit);
-    *operation.mutable_plan() = planned.ToProto();
+    *operation.mutable_plan() = ToProto(planned.plan);
     operation.set_moved_bytes(moved_bytes);
     operation.set_transfer_seconds(absl::ToDoubleSeconds(transfer_time));
     operation.set_switch_seconds(absl::ToDoubleSeconds(absl::Now() - stopped_.value_or(frozen)));
@@ -222,8 +222,7 @@ absl::StatusOr<std::string> Rescale::StopWorkers() {
         if (absl::Now() > *held + StopGate::kHoldLimit / 2) {
           return absl::UnavailableError("the ranks could not agree on a step in time; try again");
         }
-        const v1::WorkersReply& workers = workforce.total;
-        PublishStop(edit.record, workers.has_passed_step() ? workers.passed_step() + 1 : 0);
+        PublishStop(edit.record, workforce.NextStep());
         return absl::OkStatus();
       }));
       phase = Phase::kAgreed;
@@ -263,7 +262,7 @@ absl::StatusOr<int64_t> Rescale::Move(const RescalePlan& planned) {
     if (absl::Now() < reported + absl::Milliseconds(500)) continue;
     reported = absl::Now();
     PTC_RETURN_IF_ERROR(Update([&](JobCatalog::Edit& edit) {
-      *OperationOf(edit).mutable_plan() = planned.ToProto();
+      *OperationOf(edit).mutable_plan() = ToProto(planned.plan);
       OperationOf(edit).set_moved_bytes(moved_bytes);
       return absl::OkStatus();
     }));

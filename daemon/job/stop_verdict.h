@@ -19,6 +19,8 @@ struct Workforce {
   std::string silence;
 
   void Add(const v1::WorkersReply& reply);
+  // The first step that no rank has passed to should_stop.
+  int64_t NextStep() const { return total.has_passed_step() ? total.passed_step() + 1 : 0; }
 };
 
 struct StopVerdict {

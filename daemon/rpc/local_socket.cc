@@ -11,6 +11,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "daemon/store/files.h"
+#include "ptc/status.h"
 #include "spdlog/spdlog.h"
 
 namespace ptc {
@@ -26,14 +27,18 @@ LocalSocket::LocalSocket(std::filesystem::path path, UniqueFd listener, Handlers
       handlers_(std::move(handlers)),
       acceptor_(&LocalSocket::Accept, this) {}
 
+absl::Status LocalSocket::CheckPath(const std::filesystem::path& path) {
+  constexpr size_t kMaxBytes = sizeof(sockaddr_un::sun_path) - 1;
+  if (path.string().size() <= kMaxBytes) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrFormat("the socket's path, %s, is over %d bytes long; choose a shorter --dir",
+                      path.string(), kMaxBytes));
+}
+
 absl::StatusOr<std::unique_ptr<LocalSocket>> LocalSocket::Listen(const std::filesystem::path& path,
                                                                  Handlers handlers) {
+  PTC_RETURN_IF_ERROR(CheckPath(path));
   sockaddr_un address{.sun_family = AF_UNIX};
-  if (path.string().size() >= sizeof(address.sun_path)) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("the socket's path, %s, is over %d bytes long; choose a shorter --dir",
-                        path.string(), sizeof(address.sun_path) - 1));
-  }
   path.string().copy(address.sun_path, sizeof(address.sun_path) - 1);
   unlink(path.c_str());
   UniqueFd listener(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));

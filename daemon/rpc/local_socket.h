@@ -22,6 +22,8 @@ class LocalSocket {
     std::function<void(UniqueFd)> grpc;
   };
 
+  // Fails if the path is too long for a socket.
+  static absl::Status CheckPath(const std::filesystem::path& path);
   // Replaces a socket that a dead daemon left.
   static absl::StatusOr<std::unique_ptr<LocalSocket>> Listen(const std::filesystem::path& path,
                                                              Handlers handlers);

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_format.h"
 #include "daemon/store/files.h"
+#include "ptc/byte_size.h"
 #include "ptc/status.h"
 
 namespace ptc {
@@ -222,14 +223,6 @@ void Arena::Maintain() {
     if (block.ok()) spares_.push_back({*std::move(block)});
     warmups_.pop_front();
   }
-}
-
-std::string FormatBytes(int64_t bytes) {
-  if (bytes < 1024) return absl::StrFormat("%d bytes", std::max<int64_t>(bytes, 0));
-  auto value = static_cast<double>(bytes) / 1024;
-  const char* unit = "KMGTPE";
-  for (; value >= 1024; ++unit) value /= 1024;
-  return absl::StrFormat("%.1f %ciB", value, *unit);
 }
 
 }  // namespace ptc

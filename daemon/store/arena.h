@@ -87,7 +87,4 @@ class Arena {
   std::thread maintainer_;
 };
 
-// "1.5 GiB".
-std::string FormatBytes(int64_t bytes);
-
 }  // namespace ptc

@@ -26,19 +26,30 @@ bool Pack(absl::Span<const StoredPart> parts, const TensorBox& slice, std::byte*
 absl::StatusOr<int> GrpcTransport::Pull(const std::string& source, const v1::SnapshotRef& snapshot,
                                         absl::Span<const TensorBox> slices, bool relayed,
                                         std::byte* target) {
+  PTC_ASSIGN_OR_RETURN(const v1::ReadReply reply,
+                       peers_.Call(source, AskForChunk(snapshot, slices, relayed)));
+  absl::StatusOr<int> count = UnpackChunk(reply, slices, target);
+  PTC_RETURN_IF_ERROR(WithContext(count.status(), "node '" + source + "'"));
+  return count;
+}
+
+v1::ReadRequest AskForChunk(const v1::SnapshotRef& snapshot, absl::Span<const TensorBox> slices,
+                            bool relayed) {
   v1::ReadRequest request;
   *request.mutable_snapshot() = snapshot;
   request.set_relayed(relayed);
   for (const TensorBox& slice : slices) ToProto(slice, *request.add_slices());
-  PTC_ASSIGN_OR_RETURN(const v1::ReadReply reply, peers_.Call(source, request));
+  return request;
+}
 
+absl::StatusOr<int> UnpackChunk(const v1::ReadReply& reply, absl::Span<const TensorBox> slices,
+                                std::byte* target) {
   const std::string& data = reply.data();
   int64_t size_bytes = 0;
   for (const TensorBox& slice : slices.subspan(0, reply.count())) size_bytes += slice.SizeBytes();
   if (reply.count() < 0 || reply.count() > slices.size() || data.size() != size_bytes ||
       Checksum(data.data(), data.size()) != reply.checksum()) {
-    return absl::DataLossError(
-        absl::StrFormat("a chunk from node '%s' was damaged on its way", source));
+    return absl::DataLossError("a chunk was damaged on its way");
   }
   std::memcpy(target, data.data(), data.size());
   return reply.count();

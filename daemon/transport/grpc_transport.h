@@ -20,8 +20,14 @@ class GrpcTransport : public Transport {
   PeerClient& peers_;
 };
 
+// The steps of a Pull, in order.
+v1::ReadRequest AskForChunk(const v1::SnapshotRef& snapshot, absl::Span<const TensorBox> slices,
+                            bool relayed);
 // Packs the chunk that `request` asks for. Fails with NotFound if the node lacks some of it.
 absl::StatusOr<v1::ReadReply> ServeChunk(Store& store, const Inbox& inbox,
                                          const v1::ReadRequest& request);
+// Writes nothing unless the chunk is sound.
+absl::StatusOr<int> UnpackChunk(const v1::ReadReply& reply, absl::Span<const TensorBox> slices,
+                                std::byte* target);
 
 }  // namespace ptc

@@ -1,0 +1,101 @@
+#include "daemon/transport/fetch.h"
+
+#include <cstring>
+#include <future>
+#include <map>
+#include <numeric>
+
+#include "daemon/transport/grpc_transport.h"
+#include "tests/status_matchers.h"
+#include "tests/temp_dir.h"
+
+namespace ptc {
+namespace {
+
+constexpr int64_t kElements = 3'000'001;
+
+// Nodes in one process, which pass each other the real chunks.
+class FetchTest : public testing::Test, public Transport {
+ protected:
+  struct Site {
+    Store store;
+    Inbox inbox;
+  };
+
+  void SetUp() override {
+    ASSERT_OK_AND_ASSIGN(arena, Arena::Open(dir.path() / "arena", 256 << 20));
+    for (const char* name : {"a", "b", "c"}) sites[name];
+    const Contents contents({{"x", PackedView({{0, kElements}}, 4), 4}});
+    ASSERT_OK_AND_ASSIGN(const auto block, arena->Take("job", 4 * kElements));
+    auto* values = reinterpret_cast<int32_t*>(block->data());
+    std::iota(values, values + kElements, 0);
+    ASSERT_OK(sites["a"].store.Add({{}, 0, block, std::make_shared<Contents>(contents)}));
+  }
+
+  absl::StatusOr<int> Pull(const std::string& source, const v1::SnapshotRef& snapshot,
+                           absl::Span<const TensorBox> slices, bool relayed,
+                           std::byte* target) override {
+    Site& site = sites.at(source);
+    PTC_ASSIGN_OR_RETURN(v1::ReadReply reply, ServeChunk(site.store, site.inbox,
+                                                         AskForChunk(snapshot, slices, relayed)));
+    if (!reply.data().empty() && damage-- > 0) reply.mutable_data()->back() ^= 1;
+    return UnpackChunk(reply, slices, target);
+  }
+
+  absl::StatusOr<StoredPart> Get(const std::string& node, std::vector<Fetch::Item> items) {
+    Fetch fetch{.items = std::move(items),
+                .proceed = absl::OkStatus,
+                .inbox = &sites.at(node).inbox,
+                .moved_bytes = &moved_bytes};
+    fetch.snapshot.mutable_job()->set_uid("job");
+    return RunFetch(fetch, *this, *arena, sites.at(node).store);
+  }
+
+  void ExpectWhole(const std::string& node) {
+    const std::vector<StoredPart> parts = sites.at(node).store.Parts({});
+    std::vector<int32_t> values(kElements, -1);
+    for (const auto& [part, copy] : Locate(parts, "x", PackedView({{0, kElements}}, 4), 4).copies) {
+      RunCopy(copy, parts[part].block->data(), reinterpret_cast<std::byte*>(values.data()));
+    }
+    EXPECT_EQ(
+        std::memcmp(values.data(), sites["a"].store.Parts({})[0].block->data(), 4 * kElements), 0);
+  }
+
+  const TensorBox low{"x", {{0, 2'000'000}}, 4};
+  const TensorBox high{"x", {{2'000'000, kElements}}, 4};
+  TempDir dir;
+  std::unique_ptr<Arena> arena;
+  std::map<std::string, Site> sites;
+  // How many chunks get a bit flipped.
+  std::atomic<int> damage = 0;
+  std::atomic<int64_t> moved_bytes = 0;
+};
+
+TEST_F(FetchTest, ADamagedChunkIsPulledAgainAndCountedOnce) {
+  damage = 2;
+  ASSERT_OK(Get("b", {{"a", low}, {"a", high}}));
+  ExpectWhole("b");
+  EXPECT_EQ(moved_bytes, 4 * kElements);
+}
+
+TEST_F(FetchTest, ALinkThatAlwaysDamagesStoresNothing) {
+  damage = 1000;
+  EXPECT_THAT(Get("b", {{"a", low}}), FailsWith(absl::StatusCode::kDataLoss, "damaged"));
+  EXPECT_TRUE(sites["b"].store.Parts({}).empty());
+}
+
+TEST_F(FetchTest, WhatTheSourceLacksIsNamed) {
+  EXPECT_THAT(Get("c", {{"b", high}}), FailsWith(absl::StatusCode::kNotFound, "of 'x'"));
+}
+
+TEST_F(FetchTest, TwoNodesRelayToEachOther) {
+  auto other = std::async([&] { return Get("b", {{"a", low}, {"c", high, /*relayed=*/true}}); });
+  EXPECT_OK(Get("c", {{"b", low, /*relayed=*/true}, {"a", high}}));
+  EXPECT_OK(other.get());
+  ExpectWhole("b");
+  ExpectWhole("c");
+  EXPECT_EQ(moved_bytes, 8 * kElements);
+}
+
+}  // namespace
+}  // namespace ptc

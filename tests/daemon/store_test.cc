@@ -1,0 +1,134 @@
+#include "daemon/store/store.h"
+
+#include <sys/file.h>
+
+#include <cstring>
+#include <numeric>
+
+#include "absl/time/clock.h"
+#include "daemon/store/arena.h"
+#include "daemon/store/checksum.h"
+#include "tests/status_matchers.h"
+#include "tests/temp_dir.h"
+
+namespace ptc {
+namespace {
+
+using absl::StatusCode;
+using testing::ElementsAre;
+
+constexpr int64_t kMiB = 1 << 20;
+
+class StoreTest : public testing::Test {
+ protected:
+  void SetUp() override { Reopen(); }
+
+  void Reopen() {
+    arena.reset();
+    ASSERT_OK_AND_ASSIGN(arena, Arena::Open(dir.path() / "arena", 4 * kMiB));
+    arena->KeepSpares("job", 8);
+  }
+
+  // Bytes 0 to 15 as a [4, 4] tensor.
+  StoredPart Square(SnapshotId snapshot) {
+    const Contents contents({{"x", PackedView({{0, 4}, {0, 4}}, 1), 1}});
+    StoredPart part{snapshot, 0, *arena->Take("job", 16), std::make_shared<Contents>(contents)};
+    auto* bytes = reinterpret_cast<uint8_t*>(part.block->data());
+    std::iota(bytes, bytes + 16, 0);
+    return part;
+  }
+
+  TempDir dir;
+  std::unique_ptr<Arena> arena;
+};
+
+TEST_F(StoreTest, ASpareIsReusedByItsJobAndNeverShownToAnother) {
+  ASSERT_OK_AND_ASSIGN(auto block, arena->Take("job", 3 * kMiB));
+  const uint64_t id = block->id();
+  block->data()[0] = std::byte{7};
+  block.reset();
+  ASSERT_OK_AND_ASSIGN(block, arena->Take("job", 2 * kMiB));
+  EXPECT_EQ(block->id(), id);
+  EXPECT_EQ(arena->used_bytes(), 2 * kMiB);
+  block.reset();
+
+  ASSERT_OK_AND_ASSIGN(block, arena->Take("other", 3 * kMiB));
+  EXPECT_EQ(block->data()[0], std::byte{0});
+  EXPECT_EQ(arena->used_bytes(), 3 * kMiB);
+}
+
+TEST_F(StoreTest, ABlockOnLoanIsNeitherReusedNorEvicted) {
+  ASSERT_OK_AND_ASSIGN(auto block, arena->Take("job", 3 * kMiB));
+  ASSERT_OK_AND_ASSIGN(const UniqueFd loan, block->Lend(/*writable=*/true));
+  block.reset();
+  EXPECT_THAT(arena->Take("job", 3 * kMiB), FailsWith(StatusCode::kResourceExhausted, "1.0 MiB"));
+  ASSERT_EQ(flock(loan.get(), LOCK_UN), 0);
+  EXPECT_OK(arena->Take("job", 3 * kMiB));
+}
+
+TEST_F(StoreTest, AWarmedBlockIsTheNextOneTaken) {
+  arena->Warm("job", 3 * kMiB);
+  EXPECT_OK(arena->Take("job", 3 * kMiB));
+  EXPECT_EQ(arena->used_bytes(), 3 * kMiB);
+}
+
+TEST_F(StoreTest, LocateCopiesWhatIsThereAndNamesTheRest) {
+  const std::vector<StoredPart> parts = {Square({1, 1}), Square({1, 1})};
+  const Located located = Locate(parts, "x", PackedView({{2, 5}, {1, 3}}, 1), 1);
+  std::array<uint8_t, 6> target{};
+  ASSERT_EQ(located.copies.size(), 1);
+  RunCopy(located.copies[0].copy, parts[0].block->data(),
+          reinterpret_cast<std::byte*>(target.data()));
+  EXPECT_THAT(target, ElementsAre(9, 10, 13, 14, 0, 0));
+  EXPECT_THAT(located.missing, ElementsAre(Box{{4, 5}, {1, 3}}));
+}
+
+TEST_F(StoreTest, OfTheSnapshotsThatPeersAreReadingOnlyTheOldestIsSpared) {
+  Store store;
+  for (const int64_t step : {1, 2, 3}) ASSERT_OK(store.Add(Square({1, step})));
+  const absl::Time now = absl::Now();
+  store.PartsForPeer({1, 2});
+  store.PartsForPeer({1, 3});
+  store.Retain([](SnapshotId) { return false; }, now);
+  EXPECT_EQ(store.Parts({1, 1}).size() + store.Parts({1, 3}).size(), 0);
+  EXPECT_EQ(store.Parts({1, 2}).size(), 1);
+  store.Retain([](SnapshotId) { return false; }, now + absl::Minutes(5));
+  EXPECT_EQ(store.Parts({1, 2}).size(), 0);
+}
+
+TEST_F(StoreTest, OnlyStoredPartsOutliveTheArenaAndABadLabelIsRefused) {
+  ASSERT_OK(Store().Add(Square({3, 7})));
+  ASSERT_OK(arena->Take("job", kMiB));
+  Reopen();
+  const std::vector<std::shared_ptr<Block>> blocks = arena->TakeAdopted();
+  ASSERT_EQ(blocks.size(), 1);
+  ASSERT_OK_AND_ASSIGN(const std::optional<StoredPart> part, StoredPart::Adopt(blocks[0]));
+  EXPECT_EQ(part->snapshot, (SnapshotId{3, 7}));
+  EXPECT_EQ(part->block->data()[15], std::byte{15});
+
+  v1::BlockLabel label;
+  ASSERT_TRUE(label.ParseFromString(*blocks[0]->ReadLabel()));
+  label.mutable_pieces(0)->set_offset_bytes(blocks[0]->size_bytes() - 15);
+  ASSERT_OK(blocks[0]->WriteLabel(label.SerializeAsString()));
+  EXPECT_THAT(StoredPart::Adopt(blocks[0]), FailsWith(StatusCode::kDataLoss, "outside"));
+  label.set_version(2);
+  ASSERT_OK(blocks[0]->WriteLabel(label.SerializeAsString()));
+  EXPECT_THAT(StoredPart::Adopt(blocks[0]),
+              FailsWith(StatusCode::kFailedPrecondition, "version 2"));
+}
+
+TEST(ChecksumTest, DependsOnTheElementsAndNotOnHowTheyLie) {
+  constexpr int kRows = 1000;
+  std::vector<int32_t> wide(kRows * 300);
+  std::iota(wide.begin(), wide.end(), 0);
+  std::vector<int32_t> packed;
+  for (int i = 0; i < wide.size(); ++i) {
+    if (i % 300 >= 100) packed.push_back(wide[i]);
+  }
+  const View view{{{0, kRows}, {0, 200}}, 400, {1200, 4}};
+  EXPECT_EQ(Checksum(reinterpret_cast<std::byte*>(wide.data()), view, 4),
+            Checksum(packed.data(), 4 * packed.size()));
+}
+
+}  // namespace
+}  // namespace ptc

@@ -54,6 +54,23 @@ fuse_lowlevel_ops Operations::Table() {
   return table;
 }
 
+fuse_custom_io Operations::DeviceIo() {
+  fuse_custom_io io = {};
+  io.read = [](int device, void* buffer, size_t size, void* self) {
+    const ssize_t count = read(device, buffer, size);
+    if (count > 0) {
+      static_cast<Operations*>(self)->direct_io_.NoteRequest(
+          absl::MakeSpan(static_cast<char*>(buffer), count));
+    }
+    return count;
+  };
+  io.writev = [](int device, iovec* pieces, int count, void* self) {
+    static_cast<Operations*>(self)->direct_io_.AmendReply(absl::MakeSpan(pieces, count));
+    return writev(device, pieces, count);
+  };
+  return io;
+}
+
 struct stat Operations::AttributesOf(const Node& node) const {
   struct stat attributes = {};
   attributes.st_mode = ModeOf(KindOf(node));
@@ -112,6 +129,7 @@ void Operations::Open(fuse_req_t request, fuse_ino_t inode, fuse_file_info* info
     return;
   }
   info->keep_cache = 1;
+  info->direct_io = direct_io_.enabled();
   ReplyOpen(request, *std::move(reader), info);
 }
 

@@ -10,6 +10,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/synchronization/mutex.h"
+#include "fuse/direct_io.h"
 #include "fuse/inode_table.h"
 #include "fuse/tree.h"
 
@@ -22,6 +23,7 @@ class Operations {
 
   // For a session whose user data is an Operations.
   static fuse_lowlevel_ops Table();
+  static fuse_custom_io DeviceIo();
 
  private:
   using Handle = std::variant<std::unique_ptr<Reader>, Listing>;
@@ -45,6 +47,7 @@ class Operations {
 
   const std::time_t started_ = std::time(nullptr);
   InodeTable inodes_;
+  DirectIo direct_io_;
 
   absl::Mutex mutex_;
   // Owned here, since files that are open at an unmount are never released.

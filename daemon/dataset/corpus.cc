@@ -111,7 +111,7 @@ absl::StatusOr<std::vector<Sample>> Corpus::LocateIn(const IndexFile* index,
 }
 
 absl::Status Corpus::Read(std::vector<SourceRead> reads) {
-  const absl::Status here = ReadWhatIsHere(reads);
+  absl::Status here = ReadWhatIsHere(reads);
   if (here.ok()) return here;
   const absl::Status elsewhere = peers_.Read(std::move(reads));
   return elsewhere.ok() ? elsewhere : Nowhere(here, elsewhere);

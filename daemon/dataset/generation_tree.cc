@@ -43,6 +43,13 @@ struct PartFile {
     });
   }
 
+  // So that a reader does not wait for the index between two parts.
+  void PrepareNext() const {
+    if (part + 1 == generation->partition.parts()) return;
+    const PartFile next = {generation, rank, part + 1, extension};
+    generation->cache.read_ahead.Suggest(next.Key(), [next] { next.Load().IgnoreError(); });
+  }
+
   absl::StatusOr<Content> Build() const {
     Corpus& corpus = *generation->corpus;
     const std::vector<int64_t> numbers = generation->partition.Samples(part, rank);
@@ -72,7 +79,7 @@ class PartReader : public fuse::Reader {
       : part_(std::move(part)), read_ahead_(read_ahead) {}
 
   absl::Status Read(int64_t offset, absl::Span<char> out) override {
-    // For this node's own files the kernel's read-ahead is enough, and saves a copy.
+    // This node's own files are in its page cache, and chunks would only add a copy.
     if (all_here_ && part_.corpus->ReadHere(part_.content->Resolve(offset, out)).ok()) {
       return absl::OkStatus();
     }
@@ -101,6 +108,7 @@ class RankDirectory : public fuse::Directory {
     PTC_ASSIGN_OR_RETURN(const std::shared_ptr<const Content> content, file.Load());
     const auto open = [file]() -> absl::StatusOr<std::unique_ptr<fuse::Reader>> {
       PTC_ASSIGN_OR_RETURN(std::shared_ptr<const Content> loaded, file.Load());
+      file.PrepareNext();
       return std::make_unique<PartReader>(
           OpenPart{file.Key(), file.generation->corpus, std::move(loaded)},
           file.generation->cache.read_ahead);

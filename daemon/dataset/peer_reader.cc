@@ -75,7 +75,7 @@ absl::StatusOr<std::optional<std::vector<Sample>>> PeerReader::Locate(
   request.mutable_samples()->Add(numbers.begin(), numbers.end());
   std::vector<Sample> samples;
   bool indexing = false;
-  const absl::Status status = AskInTurn([&](const std::string& node) {
+  absl::Status status = AskInTurn([&](const std::string& node) {
     PTC_ASSIGN_OR_RETURN(const v1::DatasetReadReply reply, peers_->Ask(node, request));
     indexing |= reply.indexing();
     if (reply.locations_size() != numbers.size()) return BadReply(node);

@@ -33,7 +33,12 @@ absl::Status ReadAhead::Read(const OpenPart& part, int64_t offset, absl::Span<ch
     const int64_t number = offset / kChunkBytes;
     for (int64_t next = number + 1;
          next <= number + kChunksAhead && next * kChunkBytes < part.content->size(); ++next) {
-      Suggest({part, next});
+      const Chunk chunk = {part, next};
+      if (chunks_.Contains(chunk.Key())) continue;
+      Suggest(chunk.Key(), [this, chunk] {
+        // A reader that needs the chunk tries again, and reports the failure.
+        if (!chunks_.Contains(chunk.Key())) Fetch(chunk).IgnoreError();
+      });
     }
     PTC_ASSIGN_OR_RETURN(const auto bytes, Fetch({part, number}));
     const size_t copied = bytes->copy(out.data(), out.size(), offset % kChunkBytes);
@@ -53,13 +58,12 @@ absl::StatusOr<std::shared_ptr<const std::string>> ReadAhead::Fetch(const Chunk&
   });
 }
 
-void ReadAhead::Suggest(Chunk chunk) {
-  if (chunks_.Contains(chunk.Key())) return;
+void ReadAhead::Suggest(std::string key, std::function<void()> work) {
   const absl::MutexLock lock(&mutex_);
-  const bool known = std::ranges::any_of(wanted_, [&](const Chunk& other) {
-    return other.number == chunk.number && other.part.key == chunk.part.key;
-  });
-  if (!known && wanted_.size() < kMaxWanted) wanted_.push_back(std::move(chunk));
+  if (wanted_.size() < kMaxWanted &&
+      std::ranges::none_of(wanted_, [&](const auto& other) { return other.first == key; })) {
+    wanted_.emplace_back(std::move(key), std::move(work));
+  }
 }
 
 void ReadAhead::Work() {
@@ -70,11 +74,10 @@ void ReadAhead::Work() {
     absl::ReleasableMutexLock lock(&mutex_);
     mutex_.Await(absl::Condition(&has_work));
     if (stopping_) return;
-    const Chunk chunk = std::move(wanted_.front());
+    const std::function<void()> work = std::move(wanted_.front().second);
     wanted_.pop_front();
     lock.Release();
-    // A reader that needs the chunk tries again, and reports the failure.
-    if (!chunks_.Contains(chunk.Key())) Fetch(chunk).status().IgnoreError();
+    work();
   }
 }
 

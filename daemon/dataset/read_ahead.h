@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <string>
 #include <thread>
@@ -35,6 +36,9 @@ class ReadAhead {
 
   absl::Status Read(const OpenPart& part, int64_t offset, absl::Span<char> out);
 
+  // Runs `work` in the background, unless work with this key, or too much, is waiting already.
+  void Suggest(std::string key, std::function<void()> work);
+
  private:
   struct Chunk {
     OpenPart part;
@@ -44,12 +48,11 @@ class ReadAhead {
   };
 
   absl::StatusOr<std::shared_ptr<const std::string>> Fetch(const Chunk& chunk);
-  void Suggest(Chunk chunk);
   void Work();
 
   LruCache<const std::string> chunks_;
   absl::Mutex mutex_;
-  std::deque<Chunk> wanted_ ABSL_GUARDED_BY(mutex_);
+  std::deque<std::pair<std::string, std::function<void()>>> wanted_ ABSL_GUARDED_BY(mutex_);
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<std::jthread> threads_;
 };

@@ -1,0 +1,134 @@
+"""Datasets across real daemons: rescales, crashes, and nodes that lack the files."""
+
+import contextlib
+import errno
+import json
+import os
+import pty
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.cluster.harness import PTCCTL, Cluster, CtlError, wait_until
+
+pytestmark = pytest.mark.skipif(
+    not os.access("/dev/fuse", os.R_OK | os.W_OK) and "CI" not in os.environ,
+    reason="cannot open /dev/fuse",
+)
+
+
+def write_lines(path, count, width=20):
+    lines = [f"{path.name} {number} ".ljust(width, "x") + "\n" for number in range(count)]
+    path.write_text("".join(lines))
+    return lines
+
+
+def current(cluster, node):
+    return cluster.mount(node) / "job" / "data" / "d" / "current"
+
+
+def ids_of(folder):
+    return [int(n) for part in sorted(folder.glob("*.ids")) for n in part.read_text().split()]
+
+
+def check_rank(folder, lines):
+    text = "".join(part.read_text() for part in sorted(folder.glob("*.txt")))
+    assert text
+    assert text.splitlines(keepends=True) == [lines[number] for number in ids_of(folder)]
+
+
+def test_every_node_shows_a_rescale_at_once_and_the_order_stays():
+    with Cluster(nodes=2, mount=True) as cluster:
+        lines = write_lines(cluster.data / "a.txt", 105)
+        cluster.create_job("job", "dp=2", "n0:0-1")
+        cluster.ctl("dataset", "add", "job", "d", cluster.data, "--global-batch", 10)
+        before = [ids_of(current(cluster, "n1") / f"dp-{rank}") for rank in range(2)]
+        with open(current(cluster, "n1") / "dp-0" / "step-00000000.txt") as old:
+            cluster.ctl("rescale", "job", "--devices", "n0:0-4,n1:0-4")
+            assert json.loads((current(cluster, "n1") / "meta.json").read_text())["dp_size"] == 10
+            assert list(old) == [lines[number] for number in before[0]]
+        for rank in range(10):
+            folder = current(cluster, f"n{rank // 5}") / f"dp-{rank}"
+            check_rank(folder, lines)
+            assert ids_of(folder) == before[rank // 5][rank % 5 :: 5]
+        with pytest.raises(CtlError, match="too small for 11 data ranks"):
+            cluster.ctl("rescale", "job", "--devices", "n0:0-10")
+
+
+def test_a_killed_daemon_clears_its_mount_and_serves_the_same_bytes():
+    with Cluster(mount=True) as cluster:
+        write_lines(cluster.data / "a.txt", 100)
+        cluster.create_job("job", "dp=1", "n0:0")
+        cluster.ctl("dataset", "add", "job", "d", cluster.data, "--global-batch", 4)
+        part = (current(cluster, "n0") / "dp-0" / "step-00000000.txt").resolve()
+        held = os.open(part, os.O_RDONLY)
+        before = os.read(held, 1 << 20)
+        cluster.stop("n0", signal.SIGKILL)
+        cluster.start("n0")
+        assert part.read_bytes() == before
+        with contextlib.suppress(OSError):  # Its mount is dead.
+            os.close(held)
+
+
+def test_a_node_reads_what_it_lacks_from_the_nodes_that_have_it(tmp_path):
+    with Cluster(nodes=0, mount=True) as cluster:
+        # A folder that is not among a node's data roots is as good as absent there.
+        folders = [tmp_path / "a", tmp_path / "b"]
+        lines = write_lines(cluster.data / "everywhere.txt", 50)
+        for folder in folders:
+            folder.mkdir()
+            lines += write_lines(folder / f"{folder.name}.txt", 1000, width=4000)
+        cluster.start("n0", f"--data-root={tmp_path}")
+        cluster.start("n1")
+        cluster.create_job("job", "dp=4", "n1:0-3")
+        cluster.ctl("dataset", "add", "job", "d", cluster.data, *folders, "--global-batch", 4)
+        ranks = [current(cluster, "n1") / f"dp-{rank}" for rank in range(4)]
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda folder: check_rank(folder, lines), ranks[:2]))
+
+        # Now no node has both folders, and one has the index.
+        cluster.stop("n0")
+        cluster.start("n0", f"--data-root={folders[0]}")
+        cluster.start("n2", f"--data-root={folders[1]}")
+        check_rank(ranks[2], lines)
+
+        cluster.stop("n2")
+        with pytest.raises(OSError) as error:
+            check_rank(ranks[3], lines)
+        assert error.value.errno == errno.EIO
+        assert "b.txt" in cluster.log("n1")
+
+
+def test_a_billion_records_are_served_without_an_index():
+    with Cluster(mount=True) as cluster:
+        with open(cluster.data / "sparse.bin", "wb") as file:
+            file.truncate(64 * 10**9)
+        cluster.create_job("job", "dp=8", "n0:0-7")
+        flags = ["--record-bytes", 64, "--global-batch", 1000]
+        assert cluster.ctl("dataset", "add", "job", "d", cluster.data, *flags)["samples"] == 10**9
+        last = max((current(cluster, "n0") / "dp-7").glob("*.ids"))
+        ids = {int(number) for number in last.read_text().split()}
+        assert max(ids) > 0.99 * 10**9
+        assert last.with_suffix(".bin").read_bytes() == bytes(64 * len(ids))
+        assert sum(f.stat().st_size for f in (cluster.dir / "n0" / "indexes").iterdir()) < 4096
+
+
+def test_a_terminal_shows_indexing_and_a_stopping_daemon_does_not_finish_it():
+    with Cluster() as cluster:
+        write_lines(cluster.data / "a.txt", 20_000, width=400)
+        cluster.create_job("job", "dp=1", "n0:0")
+        # Named again and again, the file makes 80 GB to read.
+        (cluster.data / "all").mkdir()
+        for number in range(250):
+            (cluster.data / "all" / f"{number}.txt").symlink_to(cluster.data / "a.txt")
+        command = [PTCCTL, "--endpoint", cluster.endpoint(), "dataset", "add", "job", "d"]
+        command += [*[cluster.data / "all"] * 40, "--global-batch", "1"]
+        screen, terminal = pty.openpty()
+        with subprocess.Popen(command, stderr=terminal) as ptcctl, open(screen, "rb", 0) as output:
+            os.close(terminal)
+            wait_until(lambda: b"Indexing [" in output.read(4096), "the progress bar")
+            assert cluster.stop("n0") == 0
+            assert ptcctl.wait(timeout=30) != 0
+        assert not list((cluster.dir / "n0" / "indexes").iterdir())

@@ -24,6 +24,16 @@ mode_t ModeOf(Kind kind) {
   return kind == Kind::kLink ? S_IFLNK | 0777 : S_IFDIR | 0555;
 }
 
+// Aligned, since the kernel copies a reply page by page.
+absl::Span<char> ThreadBuffer(size_t size) {
+  constexpr size_t kPageBytes = 4096;
+  thread_local std::vector<char> storage;
+  if (storage.size() < size + kPageBytes) storage.resize(size + kPageBytes);
+  void* begin = storage.data();
+  size_t space = storage.size();
+  return {static_cast<char*>(std::align(kPageBytes, size, begin, space)), size};
+}
+
 template <auto kMethod, typename... Arguments>
 void Call(fuse_req_t request, Arguments... arguments) {
   (static_cast<Operations*>(fuse_req_userdata(request))->*kMethod)(request, arguments...);
@@ -141,10 +151,9 @@ void Operations::Read(fuse_req_t request, fuse_ino_t inode, size_t size, off_t o
     return;
   }
   size = std::min<size_t>(size, left);
-  thread_local std::vector<char> buffer;
-  if (buffer.size() < size) buffer.resize(size);
-  const absl::Status status = std::get<std::unique_ptr<Reader>>(*FindHandle(info->fh))
-                                  ->Read(offset, absl::MakeSpan(buffer.data(), size));
+  const absl::Span<char> buffer = ThreadBuffer(size);
+  const absl::Status status =
+      std::get<std::unique_ptr<Reader>>(*FindHandle(info->fh))->Read(offset, buffer);
   if (status.ok()) {
     fuse_reply_buf(request, buffer.data(), size);
   } else {

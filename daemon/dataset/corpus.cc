@@ -90,7 +90,8 @@ absl::StatusOr<std::optional<std::vector<Sample>>> Corpus::LocateHere(
 absl::StatusOr<std::vector<Sample>> Corpus::LocateIn(const IndexFile* index,
                                                      absl::Span<const int64_t> numbers) const {
   std::vector<Sample> samples;
-  samples.reserve(numbers.size());
+  samples.reserve(numbers.size());  // The queries point into it.
+  std::vector<IndexFile::Query> queries;
   for (const int64_t number : numbers) {
     if (number < 0 || number >= first_sample_.back()) {
       return absl::OutOfRangeError(absl::StrFormat("there is no sample %d", number));
@@ -104,9 +105,10 @@ absl::StatusOr<std::vector<Sample>> Corpus::LocateIn(const IndexFile* index,
       sample.range.begin = layout.offset_bytes() + within * layout.stride_bytes();
       sample.range.end = sample.range.begin + layout.sample_bytes();
     } else {
-      PTC_RETURN_IF_ERROR(index->Find(first_entry_[sample.file] + within, sample));
+      queries.push_back({first_entry_[sample.file] + within, &sample});
     }
   }
+  if (index != nullptr) PTC_RETURN_IF_ERROR(index->Find(std::move(queries)));
   return samples;
 }
 

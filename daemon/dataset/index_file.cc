@@ -153,16 +153,32 @@ void IndexFile::RemoveStale(const fs::path& folder) {
   }
 }
 
-absl::Status IndexFile::Find(int64_t entry, Sample& sample) const {
-  Entry words = {};
-  const absl::Span<char> bytes(reinterpret_cast<char*>(words.data()), kEntryBytes);
-  if (entry >= entries_ || !file_->ReadAt(kHeaderBytes + entry * kEntryBytes, bytes).ok() ||
-      words != WithCheck(words, entry)) {
-    return Damaged(file_->path());
+absl::Status IndexFile::Find(std::vector<Query> queries) const {
+  // Reading across a gap of this many entries costs less than another call.
+  constexpr int64_t kMaxGap = 256;
+  std::ranges::sort(queries, {}, &Query::entry);
+  std::vector<Entry> entries;
+  for (auto query = queries.begin(); query != queries.end();) {
+    const int64_t first = query->entry;
+    auto last = query;
+    while (last + 1 != queries.end() && last[1].entry - last->entry <= kMaxGap &&
+           last[1].entry - first < kBufferEntries) {
+      ++last;
+    }
+    entries.resize(last->entry + 1 - first);
+    const absl::Span<char> bytes(reinterpret_cast<char*>(entries.data()),
+                                 entries.size() * kEntryBytes);
+    if (last->entry >= entries_ || !file_->ReadAt(kHeaderBytes + first * kEntryBytes, bytes).ok()) {
+      return Damaged(file_->path());
+    }
+    for (; query <= last; ++query) {
+      const Entry& words = entries[query->entry - first];
+      if (words != WithCheck(words, query->entry)) return Damaged(file_->path());
+      const auto begin = static_cast<int64_t>(LowBits(words[0], kBeginBits));
+      query->sample->range = {begin, begin + static_cast<int64_t>(LowBits(words[1], kSizeBits))};
+      query->sample->tag = words[0] >> kBeginBits;
+    }
   }
-  sample.range.begin = static_cast<int64_t>(LowBits(words[0], kBeginBits));
-  sample.range.end = sample.range.begin + static_cast<int64_t>(LowBits(words[1], kSizeBits));
-  sample.tag = words[0] >> kBeginBits;
   return absl::OkStatus();
 }
 

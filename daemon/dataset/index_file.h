@@ -1,4 +1,4 @@
-// The file in which a node keeps where a dataset's samples are. It is read entry by entry, and
+// The file in which a node keeps where a dataset's samples are. It is read as needed, and
 // never held in memory. All integers are little-endian.
 //
 //   header   "PTCINDEX", u64 version, u64 number of entries, u64 XXH3 of the source list
@@ -49,6 +49,11 @@ class IndexFile {
     int64_t count = 0;
   };
 
+  struct Query {
+    int64_t entry = 0;
+    Sample* sample = nullptr;
+  };
+
   // The file appears whole or not at all.
   static absl::Status Write(const std::filesystem::path& path, absl::Span<const Run> runs,
                             const std::string& sources);
@@ -57,8 +62,8 @@ class IndexFile {
   // Deletes the indexes in `folder` that have not been opened for long, and unfinished ones.
   static void RemoveStale(const std::filesystem::path& folder);
 
-  // Sets the range and the tag. Fails with DataLoss if the entry is damaged.
-  absl::Status Find(int64_t entry, Sample& sample) const;
+  // Sets each sample's range and tag. Fails with DataLoss if an entry is damaged.
+  absl::Status Find(std::vector<Query> queries) const;
   absl::StatusOr<std::string> ReadSources() const;
 
  private:

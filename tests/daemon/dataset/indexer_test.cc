@@ -53,7 +53,7 @@ TEST_F(IndexerTest, PiecesOnSeveralThreadsGiveTheLinesInOrderAndTheIndexIsReused
   ASSERT_OK_AND_ASSIGN(const auto index, IndexFile::Open(dir.path() / sources.index_name()));
   for (size_t i = 0; i < lines.size(); ++i) {
     Sample sample;
-    ASSERT_OK(index->Find(i, sample));
+    ASSERT_OK(index->Find({{static_cast<int64_t>(i), &sample}}));
     ASSERT_EQ(sample.range, lines[i]) << i;
   }
   EXPECT_GT(reports.size(), 10);

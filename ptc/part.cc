@@ -172,9 +172,13 @@ class Saver {
 
   absl::StatusOr<Tensor> TensorOf(const Array& array) const {
     Tensor tensor{array.name, array.dtype, array.shape, std::nullopt, array.opaque};
-    if (array.kind == Array::Kind::kPerRank) tensor.owner_rank = rank_;
+    // A load returns a per-rank value as a bare array, which may be saved again as it is.
+    const bool was_per_rank = previous_ != nullptr && previous_->IsPerRank(array.name);
+    if (array.kind == Array::Kind::kPerRank || (array.kind == Array::Kind::kBare && was_per_rank)) {
+      tensor.owner_rank = rank_;
+    }
     if (array.opaque) return tensor;
-    const bool bare = array.kind == Array::Kind::kBare;
+    const bool bare = array.kind == Array::Kind::kBare && !tensor.owner_rank;
     if (bare) tensor.name = spec_.Untie(array.name);
     if (const Tensor* listed = spec_.FindTensor(tensor.name); listed && !tensor.owner_rank) {
       PTC_RETURN_IF_ERROR(CheckAgainst(array, *listed, "the spec"));

@@ -69,8 +69,11 @@ class Planner {
   absl::StatusOr<Plan> Finish(bool exact, bool list_transfers) && {
     plan_.exact = exact;
     PTC_RETURN_IF_ERROR(CheckNothingLost());
-    PTC_RETURN_IF_ERROR(CountBytes());
+    PTC_ASSIGN_OR_RETURN(const std::vector<int64_t> rank_bytes, CountBytes());
     Place();
+    for (size_t rank = 0; rank < plan_.ranks.size(); ++rank) {
+      plan_.nodes[Node(plan_.ranks[rank].node)].shard_bytes += rank_bytes[rank];
+    }
     Demand demand = FindDemand(tensors_, classes_, RanksByNode(plan_.ranks), exact);
     plan_.kept_bytes = demand.kept_bytes;
 
@@ -116,7 +119,9 @@ class Planner {
     return absl::DataLossError(absl::StrCat("no surviving copy of ", gaps.ToString()));
   }
 
-  absl::Status CountBytes() {
+  // Returns the bytes of each new rank.
+  absl::StatusOr<std::vector<int64_t>> CountBytes() {
+    std::vector<int64_t> rank_bytes(target_.mesh.size());
     std::vector<Box> boxes;
     for (const TensorClass& like : classes_) {
       const Layout& layout = like.wanted;
@@ -134,9 +139,10 @@ class Planner {
           for (const Box& box : boxes) entry->second += Volume(box);
         }
         PTC_RETURN_IF_ERROR(AddBytes(entry->second, like.element_bytes, plan_.full_reload_bytes));
+        rank_bytes[rank] += entry->second * like.element_bytes;
       }
     }
-    return absl::OkStatus();
+    return rank_bytes;
   }
 
   void Place() {

@@ -47,6 +47,8 @@ struct NodeTraffic {
   std::string name;
   int64_t send_bytes = 0;
   int64_t receive_bytes = 0;
+  // The sum of its new ranks' shards, if the plan is exact.
+  int64_t shard_bytes = 0;
 };
 
 struct Link {

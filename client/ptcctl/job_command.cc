@@ -5,7 +5,6 @@
 #include "client/ptcctl/plan_output.h"
 #include "client/ptcctl/scheduler_client.h"
 #include "client/ptcctl/spec_file.h"
-#include "ptc/spec.h"
 #include "ptc/status.h"
 
 namespace ptc::ctl {
@@ -69,8 +68,6 @@ class CreateJob final : public Command {
   absl::StatusOr<Output> Run(const DaemonAddress& daemon) override {
     if (!spec_file_.empty()) {
       PTC_ASSIGN_OR_RETURN(*request_.mutable_spec(), ReadSpecFile(spec_file_));
-      // The daemon checks it too, but cannot name the file.
-      PTC_RETURN_IF_ERROR(WithContext(ParseSpec(request_.spec()).status(), "spec " + spec_file_));
     }
     PTC_ASSIGN_OR_RETURN(const auto client, SchedulerClient::Connect(daemon));
     PTC_ASSIGN_OR_RETURN(const v1::Job job, client->CreateJob(request_));

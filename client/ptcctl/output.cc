@@ -1,7 +1,6 @@
 #include "client/ptcctl/output.h"
 
 #include <algorithm>
-#include <array>
 #include <iostream>
 
 #include "absl/strings/str_cat.h"
@@ -24,15 +23,6 @@ std::string Format(const Table& table) {
     text += '\n';
   }
   return text;
-}
-
-std::string FormatBytes(int64_t bytes) {
-  if (bytes < 1024) return absl::StrCat(bytes, " B");
-  constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
-  double amount = bytes / 1024.0;
-  size_t unit = 0;
-  for (; amount >= 1024; ++unit) amount /= 1024;
-  return absl::StrFormat("%.1f %s", amount, kUnits[unit]);
 }
 
 std::string Count(int64_t count, const std::string& noun) {

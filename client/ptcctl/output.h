@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "nlohmann/json.hpp"
+#include "ptc/byte_size.h"
 
 namespace ptc::ctl {
 
@@ -28,9 +29,6 @@ using Table = std::vector<std::vector<std::string>>;
 
 // Lines with aligned columns.
 std::string Format(const Table& table);
-
-// "512 B", "1.5 GiB".
-std::string FormatBytes(int64_t bytes);
 
 // "1 rank", "4 ranks".
 std::string Count(int64_t count, const std::string& noun);

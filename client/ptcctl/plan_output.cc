@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "proto/plan_message.h"
 #include "ptc/devices.h"
 
 namespace ptc::ctl {
@@ -12,30 +13,6 @@ namespace {
 
 // Of nodes and of links.
 constexpr size_t kShownRows = 10;
-
-v1::Plan ToProto(const Plan& plan) {
-  v1::Plan proto;
-  for (const Device& device : plan.ranks) {
-    v1::Rank& rank = *proto.add_ranks();
-    rank.set_rank(proto.ranks_size() - 1);
-    rank.set_node(device.node);
-    rank.set_device(device.index);
-  }
-  for (const NodeTraffic& node : plan.nodes) {
-    v1::NodeTraffic& traffic = *proto.add_nodes();
-    traffic.set_name(node.name);
-    traffic.set_send_bytes(node.send_bytes);
-    traffic.set_receive_bytes(node.receive_bytes);
-  }
-  proto.set_exact(plan.exact);
-  proto.set_optimal(plan.optimal);
-  proto.set_state_bytes(plan.state_bytes);
-  if (plan.exact) {
-    proto.set_network_bytes(plan.network_bytes);
-    proto.set_full_reload_bytes(plan.full_reload_bytes);
-  }
-  return proto;
-}
 
 std::string BusiestNodes(const v1::Plan& plan) {
   std::vector<std::pair<int64_t, int>> order;

@@ -5,6 +5,7 @@
 #include "client/ptcctl/follow_operation.h"
 #include "client/ptcctl/plan_output.h"
 #include "client/ptcctl/scheduler_client.h"
+#include "client/ptcctl/spec_file.h"
 #include "ptc/status.h"
 
 namespace ptc::ctl {
@@ -63,6 +64,7 @@ class Rescale final : public Command {
     flags.Add("--devices DEVICES", *request_.mutable_devices(), "Such as n0:0-3,n1:0-3, or none")
         .Required();
     flags.Add("--mesh MESH", *request_.mutable_mesh(), "By default the spec's, or only dp changes");
+    flags.Add("--spec FILE", spec_file_, "Other rules for the new generation and those after it");
     flags.Add("--placement best|fixed", placement_, "Whether nodes are reordered to move less")
         .OneOf({"best", "fixed"});
     flags.Add("--step N", step_, "Roll back to this snapshot");
@@ -76,6 +78,9 @@ class Rescale final : public Command {
     request_.set_dry_run(dry_run_);
     request_.set_accept_unequal_replicas(accept_unequal_replicas_);
     if (placement_ == "fixed") request_.set_placement(v1::RescaleRequest::FIXED);
+    if (!spec_file_.empty()) {
+      PTC_ASSIGN_OR_RETURN(*request_.mutable_spec(), ReadSpecFile(spec_file_));
+    }
     if (step_) request_.set_step(*step_);
     if (deadline_) {
       const timespec deadline = absl::ToTimespec(*deadline_);
@@ -90,6 +95,7 @@ class Rescale final : public Command {
 
  private:
   v1::RescaleRequest request_;
+  std::string spec_file_;
   std::string placement_ = "best";
   std::optional<int64_t> step_;
   std::optional<absl::Duration> deadline_;

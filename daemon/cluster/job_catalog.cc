@@ -21,6 +21,7 @@ constexpr int kHistoryLength = 256;
 
 std::string DataPrefix(const std::string& uid) { return "ptc/job-data/" + uid + "/"; }
 std::string CoordinatorKey(const std::string& uid) { return DataPrefix(uid) + "coordinator"; }
+std::string FalseStartKey(const std::string& uid) { return DataPrefix(uid) + "false-start"; }
 std::string HistoryKey(const std::string& uid, int64_t number) {
   return absl::StrFormat("%shistory/%012d", DataPrefix(uid), number);
 }
@@ -221,6 +222,24 @@ absl::StatusOr<bool> JobCatalog::MarkAttached(const v1::JobRecord& job, const st
                                           .puts = {{key, Encode(attached)}}}));
     return revision ? std::optional(true) : std::nullopt;
   });
+}
+
+absl::Status JobCatalog::MarkFalseStart(const v1::JobRecord& job) {
+  PTC_ASSIGN_OR_RETURN(const auto stored, Get(job.name()));
+  const int64_t generation = job.generation().number();
+  if (!stored || stored->record.uid() != job.uid() ||
+      stored->record.generation().number() != generation) {
+    return absl::OkStatus();
+  }
+  return catalog_
+      .Commit({.conditions = {{kJobsPrefix + job.name(), stored->revision}},
+               .puts = {{FalseStartKey(job.uid()), absl::StrCat(generation)}}})
+      .status();
+}
+
+absl::StatusOr<bool> JobCatalog::IsFalseStart(const v1::JobRecord& job) {
+  PTC_ASSIGN_OR_RETURN(const auto entry, catalog_.Get(FalseStartKey(job.uid())));
+  return entry && entry->value == absl::StrCat(job.generation().number());
 }
 
 absl::StatusOr<std::optional<v1::Operation>> JobCatalog::GetFinished(const std::string& uid,

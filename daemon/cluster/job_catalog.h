@@ -17,6 +17,7 @@ namespace ptc {
 //   ptc/claims                         rewritten with each claim of devices, to order them
 //   ptc/job-data/UID/coordinator       a node's name, under its lease; the revision is its term
 //   ptc/job-data/UID/attached/NODE     an AttachedRecord
+//   ptc/job-data/UID/false-start       the last generation that a rank left without saving
 //   ptc/job-data/UID/history/NUMBER    a HistoryRecord
 //   ptc/job-data/UID/blobs/HASH/INDEX  pieces of a spec, a manifest or a dataset's source list
 class JobCatalog {
@@ -70,6 +71,10 @@ class JobCatalog {
 
   // Notes that `rank` attaches in the record's generation. False if it has done so before.
   absl::StatusOr<bool> MarkAttached(const v1::JobRecord& job, const std::string& node, int rank);
+
+  // Whether a rank has left the record's generation without saving, so that it commits nothing.
+  absl::Status MarkFalseStart(const v1::JobRecord& job);
+  absl::StatusOr<bool> IsFalseStart(const v1::JobRecord& job);
 
   // Null if that rescale is unknown, under way or long past.
   absl::StatusOr<std::optional<v1::Operation>> GetFinished(const std::string& uid, int64_t number);

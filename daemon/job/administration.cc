@@ -18,6 +18,7 @@ absl::StatusOr<v1::Job> Show(const v1::JobRecord& record) {
   ToProto(ranks, *job.mutable_ranks());
   if (record.has_rescale()) {
     job.set_state(v1::Job::RESCALING);
+    job.set_next_generation(record.rescale().generation());
     job.set_operation(record.rescale().operation().id());
   } else if (ranks.empty()) {
     job.set_state(v1::Job::SUSPENDED);
@@ -99,7 +100,6 @@ absl::StatusOr<v1::Dataset> AddDataset(JobTable& jobs, Datasets& datasets,
                                        const v1::AddDatasetRequest& request) {
   PTC_RETURN_IF_ERROR(CheckName("dataset", request.name()));
   PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, jobs.Refresh(request.job()));
-  PTC_ASSIGN_OR_RETURN(const Spec spec, job->view().spec());
   const JobView::Record record = job->view().record();
   PTC_RETURN_IF_ERROR(CheckNewDataset(*record, request.name()));
   v1::DatasetOptions options = request.options();
@@ -115,11 +115,13 @@ absl::StatusOr<v1::Dataset> AddDataset(JobTable& jobs, Datasets& datasets,
   const auto add = [&](JobCatalog::Edit& edit) -> absl::Status {
     const v1::JobRecord& current = edit.record;
     PTC_RETURN_IF_ERROR(CheckNewDataset(current, request.name()));
-    for (const auto& text : {current.generation().mesh(), current.rescale().request().mesh()}) {
-      if (text.empty()) continue;
-      PTC_ASSIGN_OR_RETURN(const Mesh mesh, ParseMesh(spec, text));
-      PTC_RETURN_IF_ERROR(
-          CheckBatchesFit(dataset, mesh.DataSize(), current.generation().start_step()));
+    const int64_t step = current.generation().start_step();
+    PTC_RETURN_IF_ERROR(
+        CheckBatchesFit(dataset, std::max(1, current.generation().data_size()), step));
+    if (current.has_rescale()) {
+      PTC_ASSIGN_OR_RETURN(const Spec spec, job->view().spec(current.rescale().spec_hash()));
+      PTC_ASSIGN_OR_RETURN(const Mesh mesh, ParseMesh(spec, current.rescale().request().mesh()));
+      PTC_RETURN_IF_ERROR(CheckBatchesFit(dataset, mesh.DataSize(), step));
     }
     PTC_ASSIGN_OR_RETURN(*dataset.mutable_sources_hash(),
                          catalog.PutBlob(current.uid(), registered.sources));

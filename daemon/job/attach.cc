@@ -37,7 +37,11 @@ absl::StatusOr<bool> Enter(const Node& node, LocalJob& job, const v1::JobRecord&
                            bool may_restart) {
   const int64_t generation = record.generation().number();
   PTC_RETURN_IF_ERROR(CheckPlacement(record, node.name, rank));
-  PTC_ASSIGN_OR_RETURN(const bool first, node.catalog.MarkAttached(record, node.name, rank));
+  PTC_ASSIGN_OR_RETURN(bool first, node.catalog.MarkAttached(record, node.name, rank));
+  PTC_ASSIGN_OR_RETURN(const bool false_start, node.catalog.IsFalseStart(record));
+  // If a launch dies with only some ranks attached, the others join its generation next time, only
+  // to be fenced by the first. That could repeat for ever, so after two in a row all start anew.
+  if (may_restart && false_start && record.generation().after_false_start()) first = false;
   if (first && record.started()) return true;
   if (!first && !may_restart) {
     return absl::AbortedError(
@@ -51,6 +55,7 @@ absl::StatusOr<bool> Enter(const Node& node, LocalJob& job, const v1::JobRecord&
     edit.record.set_started(true);
     if (!first && edit.record.generation().number() == generation && !IsMoving(edit.record)) {
       Restart(edit);
+      edit.record.mutable_generation()->set_after_false_start(false_start);
     }
     return absl::OkStatus();
   };
@@ -68,10 +73,14 @@ absl::StatusOr<std::unique_ptr<Attachment>> Attach(JobTable& jobs, const std::st
                                                    const Patience& patience) {
   PTC_RETURN_IF_ERROR(CheckName("job", name));
   PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, jobs.Refresh(name));
-  PTC_ASSIGN_OR_RETURN(const Spec spec, job->view().spec());
   std::unique_ptr<Attachment> attachment;
   const auto attach = [&](const v1::JobRecord& record) -> absl::Status {
+    if (generation > record.generation().number()) {
+      return absl::AbortedError(absl::StrFormat(
+          "generation %d of job '%s' will not begin: its rescale failed", *generation, name));
+    }
     if (rank && generation) PTC_RETURN_IF_ERROR(CheckCurrent(record, *generation));
+    PTC_ASSIGN_OR_RETURN(const Spec spec, job->view().spec(record.spec_hash()));
     PTC_ASSIGN_OR_RETURN(Mesh mesh, ParseMesh(spec, record.generation().mesh()));
     if (rank) {
       PTC_ASSIGN_OR_RETURN(const bool entered,
@@ -85,7 +94,7 @@ absl::StatusOr<std::unique_ptr<Attachment>> Attach(JobTable& jobs, const std::st
                                       : "a rescale of the job to end";
   PTC_RETURN_IF_ERROR(job->view().Await(
       patience, what, [&](const v1::JobRecord& record) -> std::optional<absl::Status> {
-        if (record.generation().number() < generation.value_or(0)) return std::nullopt;
+        if (generation && MayBegin(record, *generation)) return std::nullopt;
         if (rank && IsMoving(record)) return std::nullopt;
         absl::Status status = attach(record);
         if (status.ok() && attachment == nullptr) return std::nullopt;

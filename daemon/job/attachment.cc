@@ -20,6 +20,13 @@ absl::Status CheckStep(int64_t step) {
   return absl::InvalidArgumentError(absl::StrFormat("step %d is not from 0 to 2^60", step));
 }
 
+std::vector<std::string> Names(const std::vector<Array>& arrays) {
+  std::vector<std::string> names(arrays.size());
+  std::ranges::transform(arrays, names.begin(), &Array::name);
+  std::ranges::sort(names);
+  return names;
+}
+
 }  // namespace
 
 Attachment::Attachment(JobTable& jobs, std::shared_ptr<LocalJob> job, const v1::JobRecord& record,
@@ -40,6 +47,10 @@ Attachment::Attachment(JobTable& jobs, std::shared_ptr<LocalJob> job, const v1::
 Attachment::~Attachment() {
   if (rank_) job_->gate().Detached(generation_, *rank_);
   job_->AddUsers(-1);
+  if (rank_ && !saved_step_) {
+    const absl::StatusOr<JobView::Record> record = Current();
+    if (record.ok()) jobs_.node().catalog.MarkFalseStart(**record).IgnoreError();
+  }
 }
 
 absl::Status Attachment::CheckWriter() const {
@@ -66,14 +77,16 @@ absl::Status Attachment::WithSnapshot(
   JobView::Record tried;
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
     PTC_ASSIGN_OR_RETURN(const JobView::Record record, Current());
-    // After Unavailable, a holder that has died meanwhile is passed over.
-    if (record == tried && !(absl::IsUnavailable(status) && attempt == 1)) break;
+    // A source may have died, or dropped an extra copy, since it said what it has.
+    const bool passing = absl::IsUnavailable(status) || absl::IsNotFound(status);
+    if (record == tried && !(passing && attempt == 1)) break;
     tried = record;
     // The start snapshot is the latest until every rank has saved.
     const v1::SnapshotRecord* snapshot = FindSnapshot(*record, step);
     if (snapshot == nullptr) return step ? NoSuchSnapshot(*record, *step) : absl::OkStatus();
     auto manifest = job_->view().manifest(*snapshot);
-    status = manifest.ok() ? use(*record, *snapshot, *std::move(manifest)) : manifest.status();
+    if (manifest.ok()) manifest_ = *manifest;
+    status = manifest.ok() ? use(*record, *snapshot, manifest_) : manifest.status();
     if (status.ok()) break;
   }
   return status;
@@ -81,16 +94,14 @@ absl::Status Attachment::WithSnapshot(
 
 absl::StatusOr<std::shared_ptr<const PartLayout>> Attachment::LayOut(
     const std::vector<Array>& arrays) {
-  absl::StatusOr<Part> part = LayOutSave(spec_, mesh_, *rank_, arrays, nullptr);
-  if (!part.ok()) {
-    // Only a split array that the spec does not list needs the last snapshot, for its shape.
-    PTC_RETURN_IF_ERROR(WithSnapshot(std::nullopt, [&](auto&, auto&, const auto& previous) {
-      part = LayOutSave(spec_, mesh_, *rank_, arrays, previous.get());
-      return absl::OkStatus();
-    }));
-  }
-  PTC_RETURN_IF_ERROR(part.status());
-  PTC_ASSIGN_OR_RETURN(PartLayout layout, PartLayout::Of(*part));
+  // The last manifest tells what a bare array cannot: its global shape, BF16 from U16, and that it
+  // is per-rank.
+  const absl::Status status =
+      WithSnapshot(std::nullopt, [](auto&, auto&, const auto&) { return absl::OkStatus(); });
+  // An older one will do, so that saves go on while the catalog is away.
+  if (manifest_ == nullptr && start_step_) PTC_RETURN_IF_ERROR(status);
+  PTC_ASSIGN_OR_RETURN(const Part part, LayOutSave(spec_, mesh_, *rank_, arrays, manifest_.get()));
+  PTC_ASSIGN_OR_RETURN(PartLayout layout, PartLayout::Of(part));
   return std::make_shared<const PartLayout>(std::move(layout));
 }
 
@@ -100,17 +111,30 @@ absl::StatusOr<std::shared_ptr<Block>> Attachment::TakeBlock(int64_t size_bytes,
   absl::StatusOr<std::shared_ptr<Block>> block;
   const auto take = [&](const v1::JobRecord& record) -> std::optional<absl::Status> {
     PTC_RETURN_IF_ERROR(CheckCurrent(record, generation_));
-    const int unsettled = job_->sealer().Unsettled(*rank_);
+    const auto [unsettled, owed_bytes] = job_->LeadOf(record, *rank_);
     if (unsettled >= kMaxUnsettled) {
       block = absl::ResourceExhaustedError(
           absl::StrFormat("%d saves of rank %d have not committed", unsettled, *rank_));
       return std::nullopt;
     }
+    const auto all = jobs_.All();
+    if (unsettled > 0) {
+      // Were a rank that is ahead to take the last memory, nothing could commit and free any.
+      int64_t taken_bytes = owed_bytes;
+      for (const auto& job : all) taken_bytes += job->store().SizeBytes([](auto) { return true; });
+      if (taken_bytes + size_bytes > arena.capacity_bytes()) {
+        block = absl::ResourceExhaustedError("the arena is full of saves that have not committed");
+        return std::nullopt;
+      }
+    }
     block = arena.Take(record.uid(), size_bytes, *rank_);
     if (!absl::IsResourceExhausted(block.status())) return block.status();
+    if (std::ranges::count_if(all, [](const auto& job) { return job->DropExtras(); }) > 0) {
+      return std::nullopt;
+    }
     if (unsettled > 0) return std::nullopt;
     int64_t committed_bytes = 0;
-    for (const auto& job : jobs_.All()) committed_bytes += job->CommittedBytes();
+    for (const auto& job : all) committed_bytes += job->CommittedBytes();
     const bool capped = arena.used_bytes() + size_bytes > arena.capacity_bytes();
     // Saves in progress and readers give their memory back; committed snapshots do not.
     if (capped && committed_bytes + size_bytes <= arena.capacity_bytes()) return std::nullopt;
@@ -131,7 +155,12 @@ absl::StatusOr<Attachment::Reservation> Attachment::Reserve(int64_t step,
   PTC_RETURN_IF_ERROR(CheckStep(step));
   reserved_.reset();
   // A loop that saves now and then, and also when told to stop, saves some steps twice.
-  if (step == saved_step_ && stop_ && stop_->step == step) return Reservation{};
+  if (step == saved_step_ && stop_ && stop_->step == step) {
+    if (arrays == nullptr || Names(*arrays) == saved_names_) return Reservation{};
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "rank %d has saved step %d already, with other arrays; a step is saved once", *rank_,
+        step));
+  }
   PTC_ASSIGN_OR_RETURN(const JobView::Record record, Current());
   if (saved_step_ && step <= *saved_step_) {
     return absl::InvalidArgumentError(
@@ -147,6 +176,7 @@ absl::StatusOr<Attachment::Reservation> Attachment::Reserve(int64_t step,
 
   PTC_ASSIGN_OR_RETURN(std::shared_ptr<Block> block, TakeBlock(layout->size_bytes, patience));
   layout_ = layout;
+  if (arrays != nullptr) saved_names_ = Names(*arrays);
   reserved_ = {{generation_, step}, rank_, block, layout->contents};
   return Reservation{std::move(block), std::move(layout)};
 }

@@ -96,7 +96,11 @@ class Attachment {
   const Mesh mesh_;
   const std::optional<int> rank_;
 
+  // Of the last snapshot that it looked at.
+  std::shared_ptr<const Manifest> manifest_;
   std::shared_ptr<const PartLayout> layout_;
+  // Of its arrays, sorted.
+  std::vector<std::string> saved_names_;
   std::optional<StoredPart> reserved_;
   std::optional<int64_t> saved_step_;
   bool resaved_start_ = false;

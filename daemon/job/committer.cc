@@ -13,6 +13,7 @@ namespace ptc {
 namespace {
 
 constexpr size_t kMaxUnequalNames = 256;
+constexpr size_t kMaxSpecWarnings = 8;
 
 size_t PieceCount(const Part& part) {
   size_t count = 0;
@@ -90,7 +91,7 @@ absl::Status Committer::Assemble(const Seals& seals) {
 
   const JobView::Record job = view_.record();
   PTC_RETURN_IF_ERROR(CheckCurrent(*job, state_.generation));
-  PTC_ASSIGN_OR_RETURN(const Spec spec, view_.spec());
+  PTC_ASSIGN_OR_RETURN(const Spec spec, view_.spec(job->spec_hash()));
   PTC_ASSIGN_OR_RETURN(const Mesh mesh, ParseMesh(spec, job->generation().mesh()));
   std::shared_ptr<const Manifest> previous = state_.assembly.built;
   if (const v1::SnapshotRecord* latest = FindSnapshot(*job); latest && previous == nullptr) {
@@ -98,6 +99,9 @@ absl::Status Committer::Assemble(const Seals& seals) {
   }
   absl::StatusOr<Manifest> manifest = Manifest::Build(spec, mesh, parts, previous.get());
   if (manifest.ok()) {
+    // Of a spec that lists tensors, ptcctl has warned already.
+    if (spec.tensors().empty()) assembly.spec_warnings = spec.Warnings(manifest->tensors());
+    assembly.spec_warnings.resize(std::min(assembly.spec_warnings.size(), kMaxSpecWarnings));
     assembly.manifest = manifest->Serialize();
     assembly.manifest_hash = ContentHash(*assembly.manifest);
     assembly.built = std::make_shared<Manifest>(*std::move(manifest));
@@ -128,6 +132,7 @@ absl::Status Committer::Commit(int64_t step, const Seals& seals) {
   snapshot.set_step(step);
   snapshot.set_manifest_hash(assembly.manifest_hash);
   snapshot.mutable_holders()->Assign(state_.nodes.begin(), state_.nodes.end());
+  for (const std::string& text : assembly.spec_warnings) snapshot.add_spec_warnings(text);
   std::vector<absl::Span<const uint64_t>> digests;
   for (const auto& [rank, seal] : seals) digests.emplace_back(seal.digests);
   std::vector<std::string> unequal = assembly.replicas->Unequal(digests);

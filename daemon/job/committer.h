@@ -43,6 +43,7 @@ class Committer {
     std::string manifest_hash;
     // The last manifest that could be built.
     std::shared_ptr<const Manifest> built;
+    std::vector<std::string> spec_warnings;
     std::optional<ReplicaCheck> replicas;
   };
   struct State {

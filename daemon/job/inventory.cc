@@ -9,11 +9,13 @@ namespace ptc {
 namespace {
 
 absl::StatusOr<Holdings> Ask(const Node& node, const std::string& holder,
-                             const v1::InventoryRequest& request, const Manifest& manifest) {
+                             const v1::InventoryRequest& request, const Manifest& manifest,
+                             int64_t& held_bytes) {
   absl::StatusOr<v1::InventoryReply> reply = node.peers.Call(holder, request);
   // The connection may have been to a daemon that has restarted since.
   if (absl::IsUnavailable(reply.status())) reply = node.peers.Call(holder, request);
   PTC_RETURN_IF_ERROR(reply.status());
+  held_bytes = reply->held_bytes();
   Holdings holdings{.node = holder};
   for (const v1::KeyedBox& keyed : reply->boxes()) {
     PTC_ASSIGN_OR_RETURN(Box box, FromProto(keyed.bounds()));
@@ -34,6 +36,7 @@ v1::InventoryReply ServeInventory(Store& store, const v1::InventoryRequest& requ
   v1::InventoryReply reply;
   for (const StoredPart& part :
        store.PartsForPeer({request.snapshot().generation(), request.snapshot().step()})) {
+    reply.set_held_bytes(reply.held_bytes() + part.block->size_bytes());
     for (const Contents::Piece& piece : part.contents->pieces()) {
       if (!keys.empty() && !keys.contains(piece.key)) continue;
       const TensorBox box{piece.key, piece.view.box, piece.element_bytes};
@@ -51,9 +54,13 @@ absl::Status Inventory::Explain(const absl::Status& error) const {
 Inventory TakeInventory(const Node& node, const std::vector<std::string>& holders,
                         const v1::InventoryRequest& request, const Manifest& manifest) {
   std::vector<absl::StatusOr<Holdings>> answers(holders.size());
-  FanOut(holders.size(), [&](size_t i) { answers[i] = Ask(node, holders[i], request, manifest); });
+  std::vector<int64_t> held_bytes(holders.size());
+  FanOut(holders.size(),
+         [&](size_t i) { answers[i] = Ask(node, holders[i], request, manifest, held_bytes[i]); });
   Inventory inventory;
-  for (absl::StatusOr<Holdings>& answer : answers) {
+  for (size_t i = 0; i < holders.size(); ++i) {
+    absl::StatusOr<Holdings>& answer = answers[i];
+    inventory.held_bytes[holders[i]] = held_bytes[i];
     if (answer.ok()) {
       inventory.holdings.push_back(*std::move(answer));
     } else {

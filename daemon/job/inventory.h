@@ -1,6 +1,7 @@
 // Who holds what of a snapshot. The catalog names only the nodes; each answers for its own memory.
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -18,6 +19,8 @@ v1::InventoryReply ServeInventory(Store& store, const v1::InventoryRequest& requ
 struct Inventory {
   // Of the holders that answered.
   std::vector<Holdings> holdings;
+  // The memory that the snapshot takes on each.
+  std::map<std::string, int64_t> held_bytes;
   // Why the others did not; empty if all did.
   std::string silent;
 

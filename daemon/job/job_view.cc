@@ -63,36 +63,34 @@ absl::Status JobView::Await(
   }
 }
 
-absl::StatusOr<Spec> JobView::spec() const {
+template <typename T, typename Parse>
+absl::StatusOr<T> JobView::Read(Cache<T>& cache, const std::string& hash, Parse parse) const {
+  constexpr size_t kCached = 3;
   {
     absl::MutexLock lock(&mutex_);
-    if (spec_) return *spec_;
+    for (const auto& [known, value] : cache) {
+      if (known == hash) return value;
+    }
   }
-  const Record job = record();
-  PTC_ASSIGN_OR_RETURN(const std::string text, catalog_.GetBlob(job->uid(), job->spec_hash()));
-  PTC_ASSIGN_OR_RETURN(Spec spec, ParseSpec(text));
+  PTC_ASSIGN_OR_RETURN(const std::string text, catalog_.GetBlob(record()->uid(), hash));
+  PTC_ASSIGN_OR_RETURN(T value, parse(text));
   absl::MutexLock lock(&mutex_);
-  spec_ = spec;
-  return spec;
+  cache.emplace_back(hash, value);
+  if (cache.size() > kCached) cache.pop_front();
+  return value;
+}
+
+absl::StatusOr<Spec> JobView::spec(const std::string& hash) const {
+  return Read(specs_, hash, ParseSpec);
 }
 
 absl::StatusOr<std::shared_ptr<const Manifest>> JobView::manifest(
     const v1::SnapshotRecord& snapshot) const {
-  constexpr size_t kCached = 3;
-  const std::string& hash = snapshot.manifest_hash();
-  {
-    absl::MutexLock lock(&mutex_);
-    for (const auto& [known, manifest] : manifests_) {
-      if (known == hash) return manifest;
-    }
-  }
-  PTC_ASSIGN_OR_RETURN(const std::string text, catalog_.GetBlob(record()->uid(), hash));
-  PTC_ASSIGN_OR_RETURN(Manifest parsed, Manifest::Parse(text));
-  auto manifest = std::make_shared<const Manifest>(std::move(parsed));
-  absl::MutexLock lock(&mutex_);
-  manifests_.emplace_back(hash, manifest);
-  if (manifests_.size() > kCached) manifests_.pop_front();
-  return manifest;
+  using Shared = std::shared_ptr<const Manifest>;
+  return Read(manifests_, snapshot.manifest_hash(), [](const auto& text) -> absl::StatusOr<Shared> {
+    PTC_ASSIGN_OR_RETURN(Manifest parsed, Manifest::Parse(text));
+    return std::make_shared<const Manifest>(std::move(parsed));
+  });
 }
 
 }  // namespace ptc

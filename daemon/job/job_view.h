@@ -53,20 +53,24 @@ class JobView {
       const Patience& patience, const std::string& what,
       absl::FunctionRef<std::optional<absl::Status>(const v1::JobRecord&)> check) const;
 
-  absl::StatusOr<Spec> spec() const;
+  absl::StatusOr<Spec> spec(const std::string& hash) const;
   absl::StatusOr<std::shared_ptr<const Manifest>> manifest(
       const v1::SnapshotRecord& snapshot) const;
 
  private:
+  // The last few blobs that were read, parsed, by hash.
+  template <typename T>
+  using Cache = std::deque<std::pair<std::string, T>>;
+  template <typename T, typename Parse>
+  absl::StatusOr<T> Read(Cache<T>& cache, const std::string& hash, Parse parse) const;
+
   JobCatalog& catalog_;
   mutable absl::Mutex mutex_;
   Record record_ ABSL_GUARDED_BY(mutex_);
   Catalog::Revision revision_ ABSL_GUARDED_BY(mutex_);
   bool deleted_ ABSL_GUARDED_BY(mutex_) = false;
-  mutable std::optional<Spec> spec_ ABSL_GUARDED_BY(mutex_);
-  // The last few, by hash.
-  mutable std::deque<std::pair<std::string, std::shared_ptr<const Manifest>>> manifests_
-      ABSL_GUARDED_BY(mutex_);
+  mutable Cache<Spec> specs_ ABSL_GUARDED_BY(mutex_);
+  mutable Cache<std::shared_ptr<const Manifest>> manifests_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ptc

@@ -124,9 +124,9 @@ absl::StatusOr<StoredPart> Loader::FetchMissing(const Request& request,
   for (const Region& region : missing) {
     question.add_keys(request.manifest.tensors()[region.tensor].Key());
   }
-  const auto& holders = request.snapshot.holders();
-  const Inventory inventory =
-      TakeInventory(node_, {holders.begin(), holders.end()}, question, request.manifest);
+  std::vector<std::string> holders;
+  std::ranges::remove_copy(request.snapshot.holders(), std::back_inserter(holders), node_.name);
+  const Inventory inventory = TakeInventory(node_, holders, question, request.manifest);
   auto items = ChooseSources(request, missing, inventory.holdings);
   if (!items.ok()) return inventory.Explain(items.status());
   for (const Fetch::Item& item : *items) fetched_bytes += item.box.SizeBytes();

@@ -35,6 +35,11 @@ void LocalJob::ApplyDeletion() {
   Tidy();
 }
 
+LocalJob::~LocalJob() {
+  receiver_.Stop();
+  if (view_.deleted()) Tidy();
+}
+
 void LocalJob::Tidy() {
   // With an older record, this could drop what a rescale that it does not know has just brought.
   view_.WhileUnchanged([this](const v1::JobRecord* job) { Tidy(job); });
@@ -56,6 +61,22 @@ void LocalJob::Tidy(const v1::JobRecord* job) {
   node_.arena.KeepSpares(uid_, 2 * local_ranks_ + (job->has_rescale() ? 1 : 0));
   store_.Retain([&](SnapshotId id) { return MustKeep(*job, node_.name, id, users_ > 0); },
                 absl::Now());
+  if (users_ == 0) DropExtras(*job);
+}
+
+bool LocalJob::DropExtras(const v1::JobRecord& job) {
+  if (job.has_rescale()) return false;  // Its plan may count on them.
+  bool dropped = false;
+  for (const v1::SnapshotRecord& kept : job.snapshots()) {
+    dropped |= store_.DropExtras({kept.generation(), kept.step()}, kept.placed_by());
+  }
+  return dropped;
+}
+
+bool LocalJob::DropExtras() {
+  bool dropped = false;
+  view_.WhileUnchanged([&](const v1::JobRecord* job) { dropped = job && DropExtras(*job); });
+  return dropped;
 }
 
 absl::Status LocalJob::DeclarePart(int64_t generation, int rank, int64_t size_bytes) {
@@ -71,6 +92,22 @@ absl::Status LocalJob::DeclarePart(int64_t generation, int rank, int64_t size_by
   }
   part_bytes_[rank] = size_bytes;
   return absl::OkStatus();
+}
+
+LocalJob::Lead LocalJob::LeadOf(const v1::JobRecord& job, int rank) const {
+  std::map<int, int> saves = store_.CountByRank([&](SnapshotId id) { return MayCommit(job, id); });
+  Lead lead{.saves = saves[rank]};
+  absl::MutexLock lock(&mutex_);
+  const auto own = part_bytes_.find(rank);
+  if (own == part_bytes_.end()) return lead;
+  // A generation's first commit need not free anything.
+  const int needed = job.generation().committed_steps().empty() ? 2 : 1;
+  // Ranks that have yet to save are taken to be like this one.
+  lead.owed_bytes = (local_ranks_ - std::ssize(part_bytes_)) * needed * own->second;
+  for (const auto& [other, bytes] : part_bytes_) {
+    if (other != rank) lead.owed_bytes += std::max(0, needed - saves[other]) * bytes;
+  }
+  return lead;
 }
 
 int64_t LocalJob::CommittedBytes() const {

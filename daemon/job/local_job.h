@@ -22,6 +22,7 @@ class LocalJob {
  public:
   // `adopted` is what an earlier daemon left of the job.
   LocalJob(const Node& node, JobCatalog::Stored stored, std::vector<StoredPart> adopted);
+  ~LocalJob();
 
   const JobView& view() const { return view_; }
   Store& store() { return store_; }
@@ -37,18 +38,29 @@ class LocalJob {
   // Frees what is no longer needed, also where the record has not changed.
   void Tidy();
 
-  // Counts workers and readers. While there are any, what their loads fetched stays.
+  // Frees what was fetched and is not counted on. False if there was nothing.
+  bool DropExtras();
+
+  // Counts workers and readers. While there are any, extras stay until memory is short.
   void AddUsers(int count) { users_ += count; }
 
   // Notes the size of a rank's part. Fails with ResourceExhausted, and notes nothing, if two
   // snapshots of this node's ranks would then not fit the arena.
   absl::Status DeclarePart(int64_t generation, int rank, int64_t size_bytes);
+  // How far a rank is ahead of the last commit.
+  struct Lead {
+    int saves = 0;
+    // The memory that the other ranks here need before a commit frees any.
+    int64_t owed_bytes = 0;
+  };
+  Lead LeadOf(const v1::JobRecord& job, int rank) const;
   // The memory of committed snapshots, which waiting does not free.
   int64_t CommittedBytes() const;
 
  private:
   // Null: the job is deleted.
   void Tidy(const v1::JobRecord* job);
+  bool DropExtras(const v1::JobRecord& job);
 
   const Node& node_;
   const std::string uid_;
@@ -61,7 +73,7 @@ class LocalJob {
   Loader loader_;
   std::atomic<int> users_ = 0;
 
-  absl::Mutex mutex_;
+  mutable absl::Mutex mutex_;
   int64_t generation_ ABSL_GUARDED_BY(mutex_) = 0;
   int local_ranks_ ABSL_GUARDED_BY(mutex_) = 0;
   // By rank.

@@ -43,6 +43,15 @@ absl::StatusOr<v1::Operation> Read(JobCatalog& catalog, const v1::JobRecord& job
   return *std::move(past);
 }
 
+// The spec that the job has after `request`.
+absl::StatusOr<Spec> NextSpec(const JobView& view, const v1::JobRecord& job,
+                              const v1::RescaleRequest& request) {
+  if (!request.has_spec()) return view.spec(job.spec_hash());
+  absl::StatusOr<Spec> spec = ParseSpec(request.spec());
+  PTC_RETURN_IF_ERROR(WithContext(spec.status(), "the spec"));
+  return spec;
+}
+
 // Checks `request` against the job and the cluster, and fills in its defaults.
 absl::StatusOr<v1::RescaleRequest> Complete(const Node& node, const Spec& spec,
                                             const v1::JobRecord& job, v1::RescaleRequest request) {
@@ -82,12 +91,13 @@ absl::StatusOr<v1::RescaleRequest> Complete(const Node& node, const Spec& spec,
   return request;
 }
 
-absl::StatusOr<v1::Operation> DryRun(const Node& node, const JobView& view, const Spec& spec,
+absl::StatusOr<v1::Operation> DryRun(const Node& node, const JobView& view,
                                      const v1::RescaleRequest& asked) {
   const JobView::Record job = view.record();
+  PTC_ASSIGN_OR_RETURN(const Spec spec, NextSpec(view, *job, asked));
   PTC_ASSIGN_OR_RETURN(const v1::RescaleRequest request, Complete(node, spec, *job, asked));
   PTC_RETURN_IF_ERROR(node.catalog.CheckFree(job->name(), request.devices()));
-  PTC_ASSIGN_OR_RETURN(const RescalePlan planned, MakePlan(node, view, *job, request));
+  PTC_ASSIGN_OR_RETURN(const RescalePlan planned, MakePlan(node, view, *job, spec, request));
   v1::Operation operation;
   operation.set_job(job->name());
   operation.set_state(v1::Operation::SUCCEEDED);
@@ -104,12 +114,11 @@ absl::StatusOr<v1::Operation> DryRun(const Node& node, const JobView& view, cons
 absl::StatusOr<v1::Operation> StartRescale(JobTable& jobs, const v1::RescaleRequest& request) {
   const Node& node = jobs.node();
   PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, jobs.Refresh(request.job()));
-  PTC_ASSIGN_OR_RETURN(const Spec spec, job->view().spec());
   if (request.dry_run()) {
     // A job that saves often may replace the snapshot while it is being planned from.
     for (int attempt = 1;; ++attempt) {
       const JobView::Record seen = job->view().record();
-      absl::StatusOr<v1::Operation> operation = DryRun(node, job->view(), spec, request);
+      absl::StatusOr<v1::Operation> operation = DryRun(node, job->view(), request);
       if (operation.ok() || attempt == 5 || !jobs.Refresh(request.job()).ok() ||
           job->view().record() == seen) {
         return operation;
@@ -128,7 +137,11 @@ absl::StatusOr<v1::Operation> StartRescale(JobTable& jobs, const v1::RescaleRequ
                                                 request.job(),
                                                 edit.record.rescale().request().devices()));
     }
+    PTC_ASSIGN_OR_RETURN(const Spec spec, NextSpec(job->view(), edit.record, request));
     PTC_ASSIGN_OR_RETURN(const auto complete, Complete(node, spec, edit.record, request));
+    if (request.has_spec()) {
+      PTC_RETURN_IF_ERROR(node.catalog.PutBlob(edit.record.uid(), request.spec()).status());
+    }
     BeginRescale(edit, complete);
     number = edit.record.rescale().number();
     return absl::OkStatus();

@@ -22,9 +22,11 @@ struct RescalePlan {
   std::shared_ptr<const Manifest> manifest;
 };
 
-// Plans from the snapshot that `request` names, or the latest in `job`. Fails with DataLoss if the
-// live holders do not cover it, and with FailedPrecondition if its replicas differ.
+// Plans from the snapshot that `request` names, or the latest in `job`, to the layout of `spec`.
+// Fails with DataLoss if the live holders do not cover it, with FailedPrecondition if its replicas
+// differ, and with ResourceExhausted if a new node would have no room to save.
 absl::StatusOr<RescalePlan> MakePlan(const Node& node, const JobView& view,
-                                     const v1::JobRecord& job, const v1::RescaleRequest& request);
+                                     const v1::JobRecord& job, const Spec& spec,
+                                     const v1::RescaleRequest& request);
 
 }  // namespace ptc

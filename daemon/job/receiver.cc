@@ -5,7 +5,7 @@
 
 namespace ptc {
 
-Receiver::~Receiver() {
+void Receiver::Stop() {
   closing_ = true;
   if (thread_.joinable()) thread_.join();
 }

@@ -21,7 +21,9 @@ class Receiver {
  public:
   Receiver(const Node& node, const JobView& view, Store& store)
       : node_(node), view_(view), store_(store) {}
-  ~Receiver();
+  ~Receiver() { Stop(); }
+  // Ends the transfer, and waits for it. No other call is in progress or follows.
+  void Stop();
 
   // The view knows the request's operation.
   v1::PrepareReply Prepare(const v1::PrepareRequest& request);

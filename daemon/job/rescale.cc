@@ -112,6 +112,7 @@ absl::Status Rescale::Drive() {
     edit.record.mutable_rescale()->set_term(term_);
     return absl::OkStatus();
   }));
+  PTC_ASSIGN_OR_RETURN(spec_, job_->view().spec(job_->view().record()->rescale().spec_hash()));
   std::string note;
   if (!request_.has_step()) {
     PTC_ASSIGN_OR_RETURN(note, StopWorkers());
@@ -125,15 +126,14 @@ absl::Status Rescale::Drive() {
     return absl::OkStatus();
   }));
   PTC_ASSIGN_OR_RETURN(const RescalePlan planned,
-                       MakePlan(node_, job_->view(), *job_->view().record(), request_));
+                       MakePlan(node_, job_->view(), *job_->view().record(), spec_, request_));
   const absl::Time moving = absl::Now();
   PTC_ASSIGN_OR_RETURN(const int64_t moved_bytes, Move(planned));
   const absl::Duration transfer_time = absl::Now() - moving;
 
   const std::vector<std::string> nodes = NodesOf(planned.plan.ranks);
   PTC_RETURN_IF_ERROR(node_.membership.CheckAlive(nodes));
-  PTC_ASSIGN_OR_RETURN(const Spec spec, job_->view().spec());
-  PTC_ASSIGN_OR_RETURN(const Mesh mesh, ParseMesh(spec, request_.mesh()));
+  PTC_ASSIGN_OR_RETURN(const Mesh mesh, ParseMesh(spec_, request_.mesh()));
   PTC_RETURN_IF_ERROR(Update([&](JobCatalog::Edit& edit) {
     v1::Operation& operation = OperationOf(edit);
     *operation.mutable_plan() = ToProto(planned.plan);
@@ -153,7 +153,7 @@ absl::Status Rescale::Drive() {
 void Rescale::Prepare() {
   // The latest snapshot is only a guide to the one that will move, so no failure counts here.
   const JobView::Record record = job_->view().record();
-  const absl::StatusOr<RescalePlan> guess = MakePlan(node_, job_->view(), *record, request_);
+  const absl::StatusOr<RescalePlan> guess = MakePlan(node_, job_->view(), *record, spec_, request_);
   if (!guess.ok()) return;
   const absl::Time limit = deadline_ - AllowedTime(request_) * 3 / 4;
   FanOut(guess->plan.nodes.size(), [&](size_t i) {

@@ -45,6 +45,8 @@ class Rescale {
   const int64_t term_;
   const absl::Notification& closing_;
   const absl::Time deadline_;
+  // Of the new generation.
+  Spec spec_;
   // When the first rank was told to stop.
   std::optional<absl::Time> stopped_;
 };

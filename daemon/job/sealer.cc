@@ -21,16 +21,9 @@ Sealer::~Sealer() {
 
 void Sealer::Submit(StoredPart part, std::shared_ptr<const PartLayout> layout) {
   absl::MutexLock lock(&mutex_);
-  ++unsettled_[*part.rank];
   submitted_.push_back({std::move(part), std::move(layout)});
   reporting_ = true;
   if (!thread_.joinable()) thread_ = std::thread(&Sealer::Run, this);
-}
-
-int Sealer::Unsettled(int rank) const {
-  absl::MutexLock lock(&mutex_);
-  const auto it = unsettled_.find(rank);
-  return it == unsettled_.end() ? 0 : it->second;
 }
 
 bool Sealer::Reporting() const { return !Flush(absl::ZeroDuration()); }
@@ -55,12 +48,8 @@ void Sealer::Run() {
     }
     const JobView::Record job = view_.record();
     const bool deleted = view_.deleted();
-    seals.remove_if([&](const Seal& seal) {
-      if (!deleted && MayCommit(*job, seal.part.snapshot)) return false;
-      absl::MutexLock lock(&mutex_);
-      --unsettled_[*seal.part.rank];
-      return true;
-    });
+    seals.remove_if(
+        [&](const Seal& seal) { return deleted || !MayCommit(*job, seal.part.snapshot); });
     for (Seal& seal : seals) {
       if (seal.part.block == nullptr) continue;
       for (const Contents::Piece& piece : seal.part.contents->pieces()) {

@@ -24,8 +24,6 @@ class Sealer {
   // `part` is in the store, and has a rank.
   void Submit(StoredPart part, std::shared_ptr<const PartLayout> layout);
 
-  // How many of the rank's parts wait for a commit.
-  int Unsettled(int rank) const;
   // Whether some parts have yet to reach the coordinator.
   bool Reporting() const;
   // Waits until none has. False after `timeout`.
@@ -48,7 +46,6 @@ class Sealer {
   const JobView& view_;
   mutable absl::Mutex mutex_;
   std::list<Seal> submitted_ ABSL_GUARDED_BY(mutex_);
-  absl::flat_hash_map<int, int> unsettled_ ABSL_GUARDED_BY(mutex_);
   bool reporting_ ABSL_GUARDED_BY(mutex_) = false;
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
   // Started by the first save.

@@ -56,7 +56,8 @@ absl::StatusOr<StopVerdict> JudgeStop(const v1::JobRecord& job, const Workforce&
                                         : StopVerdict{true};
     }
     if (workers.has_last_possible_step() &&
-        !MayCommit(job, {generation, workers.last_possible_step()})) {
+        (!MayCommit(job, {generation, workers.last_possible_step()}) ||
+         (workers.has_stopped_step() && workers.stopped_step() > workers.last_possible_step()))) {
       return fall_back("a worker has exited");
     }
   }

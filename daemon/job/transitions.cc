@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "daemon/store/checksum.h"
 #include "ptc/status.h"
 
 namespace ptc {
@@ -40,6 +41,10 @@ int64_t LastCommitted(const v1::GenerationRecord& generation) {
   return steps.empty() ? -1 : *steps.rbegin();
 }
 
+int64_t LastRefused(const v1::GenerationRecord& generation) {
+  return generation.refusals().empty() ? -1 : generation.refusals().rbegin()->step();
+}
+
 const v1::GenerationRecord::Refusal* FindRefusal(const v1::GenerationRecord& generation,
                                                  int64_t step) {
   for (const auto& refusal : generation.refusals()) {
@@ -68,7 +73,7 @@ void Advance(v1::JobRecord& job, v1::GenerationRecord next) {
     past.clear_devices();
     KeepLast(*job.mutable_past_generations(), kGenerations);
   }
-  job.set_last_generation(job.last_generation() + 1);
+  if (!job.has_rescale()) job.set_last_generation(job.last_generation() + 1);
   next.set_number(job.last_generation());
   if (const v1::SnapshotRecord* latest = FindSnapshot(job)) next.set_start_step(latest->step());
   *job.mutable_generation() = std::move(next);
@@ -97,6 +102,7 @@ v1::SnapshotRef RefOf(const v1::JobRecord& job, const v1::SnapshotRecord& snapsh
   *ref.mutable_job() = RefOf(job);
   ref.set_generation(snapshot.generation());
   ref.set_step(snapshot.step());
+  ref.set_placed_by(snapshot.placed_by());
   return ref;
 }
 
@@ -128,10 +134,15 @@ absl::Status CheckCurrent(const v1::JobRecord& job, int64_t generation) {
       generation, job.name(), job.generation().number()));
 }
 
+bool MayBegin(const v1::JobRecord& job, int64_t generation) {
+  return generation > job.last_generation() ||
+         (job.has_rescale() && generation == job.rescale().generation());
+}
+
 bool MayCommit(const v1::JobRecord& job, SnapshotId snapshot) {
   const v1::GenerationRecord& current = job.generation();
   if (snapshot.generation != current.number()) return snapshot.generation > current.number();
-  return snapshot.step > LastCommitted(current) && FindRefusal(current, snapshot.step) == nullptr;
+  return snapshot.step > std::max(LastCommitted(current), LastRefused(current));
 }
 
 std::optional<absl::Status> Outcome(const v1::JobRecord& job, SnapshotId snapshot) {
@@ -149,10 +160,9 @@ std::optional<absl::Status> Outcome(const v1::JobRecord& job, SnapshotId snapsho
     }
   }
   PTC_RETURN_IF_ERROR(CheckCurrent(job, snapshot.generation));
-  return absl::NotFoundError(
-      absl::StrFormat("the snapshot of step %d did not commit, since not every rank saved it; "
-                      "the job has gone on to step %d",
-                      snapshot.step, LastCommitted(job.generation())));
+  return absl::NotFoundError(absl::StrFormat(
+      "the snapshot of step %d did not commit: not every rank saved it, or its parts did not fit",
+      snapshot.step));
 }
 
 bool MustKeep(const v1::JobRecord& job, const std::string& node, SnapshotId snapshot, bool in_use) {
@@ -181,9 +191,11 @@ std::vector<std::string> Warnings(const v1::JobRecord& job) {
   if (latest != nullptr && latest->unequal_replicas_size() > 0) {
     warnings.push_back("the job cannot be rescaled: " + DescribeUnequal(*latest));
   }
-  const auto& refusals = job.generation().refusals();
-  if (!refusals.empty() && refusals.rbegin()->step() > LastCommitted(job.generation())) {
-    warnings.push_back(Describe(*refusals.rbegin()));
+  if (latest != nullptr && latest->generation() == job.generation().number()) {
+    for (const std::string& text : latest->spec_warnings()) warnings.push_back("the spec: " + text);
+  }
+  if (LastRefused(job.generation()) > LastCommitted(job.generation())) {
+    warnings.push_back(Describe(*job.generation().refusals().rbegin()));
   }
   return warnings;
 }
@@ -233,7 +245,12 @@ void BeginRescale(JobCatalog::Edit& edit, const v1::RescaleRequest& request) {
   const int64_t number = job.last_operation() + 1;
   job.set_last_operation(number);
   job.mutable_rescale()->set_number(number);
+  job.set_last_generation(job.last_generation() + 1);
+  job.mutable_rescale()->set_generation(job.last_generation());
   *job.mutable_rescale()->mutable_request() = request;
+  job.mutable_rescale()->mutable_request()->clear_spec();
+  job.mutable_rescale()->set_spec_hash(request.has_spec() ? ContentHash(request.spec())
+                                                          : job.spec_hash());
   v1::Operation& operation = *job.mutable_rescale()->mutable_operation();
   operation.set_id(absl::StrFormat("%s/%s/%d", job.name(), job.uid(), number));
   operation.set_job(job.name());
@@ -276,6 +293,7 @@ void CommitRescale(JobCatalog::Edit& edit, const Mesh& mesh, absl::Span<const De
   if (const v1::SnapshotRecord* found = StartSnapshot(job, job.rescale().request())) {
     v1::SnapshotRecord start = *found;
     if (!ranks.empty()) {
+      start.set_placed_by(job.rescale().number());
       start.clear_holders();
       for (const std::string& node : NodesOf(ranks)) start.add_holders(node);
     }
@@ -284,6 +302,7 @@ void CommitRescale(JobCatalog::Edit& edit, const Mesh& mesh, absl::Span<const De
     job.clear_snapshots();
     *job.add_snapshots() = std::move(start);
   }
+  job.set_spec_hash(job.rescale().spec_hash());
   OpenGeneration(job, mesh, ranks);
   v1::Operation& operation = Finish(edit, v1::Operation::SUCCEEDED);
   operation.set_generation(job.generation().number());

@@ -31,6 +31,9 @@ absl::Status NoSuchSnapshot(const v1::JobRecord& job, int64_t step);
 // Fails with Aborted, which workers see as being fenced, unless `generation` is the current one.
 absl::Status CheckCurrent(const v1::JobRecord& job, int64_t generation);
 
+// Whether `generation` has not begun, and still may.
+bool MayBegin(const v1::JobRecord& job, int64_t generation);
+
 // Whether a snapshot has not committed, and still may. A generation that the record does not know
 // yet counts: the record may be behind.
 bool MayCommit(const v1::JobRecord& job, SnapshotId snapshot);
@@ -56,7 +59,7 @@ void Restart(JobCatalog::Edit& edit);
 absl::Status CommitSnapshot(v1::JobRecord& job, v1::SnapshotRecord snapshot);
 absl::Status RefuseSnapshot(v1::JobRecord& job, SnapshotId snapshot, const std::string& reason);
 
-// `request` has been checked, and no rescale is under way.
+// `request` has been checked, its spec is in the catalog, and no rescale is under way.
 void BeginRescale(JobCatalog::Edit& edit, const v1::RescaleRequest& request);
 // The number of the recent rescale that had this request id.
 std::optional<int64_t> FindRequest(const v1::JobRecord& job, const std::string& request_id);

@@ -31,7 +31,7 @@ class PeerService : public v1::Peer::Service {
 
   grpc::Status Inventory(grpc::ServerContext* context, const v1::InventoryRequest* request,
                          v1::InventoryReply* reply) override {
-    return ForJob(*context, request->snapshot().job(), AnyRecord, *reply,
+    return ForJob(*context, request->snapshot().job(), KnowsOperation(request->operation()), *reply,
                   [&](LocalJob& job) { return ServeInventory(job.store(), *request); });
   }
 

@@ -96,6 +96,30 @@ void Store::Retain(absl::FunctionRef<bool(SnapshotId)> needed, absl::Time now) {
   });
 }
 
+bool Store::DropExtras(SnapshotId snapshot, int64_t placed_by) {
+  absl::MutexLock lock(&mutex_);
+  const auto it = snapshots_.find(snapshot);
+  if (it == snapshots_.end()) return false;
+  const size_t dropped = std::erase_if(it->second.parts, [&](const StoredPart& part) {
+    if (part.extra_under != placed_by) return false;
+    part.block->RemoveLabel();
+    return true;
+  });
+  return dropped > 0;
+}
+
+std::map<int, int> Store::CountByRank(absl::FunctionRef<bool(SnapshotId)> counted) const {
+  absl::MutexLock lock(&mutex_);
+  std::map<int, int> counts;
+  for (const auto& [snapshot, held] : snapshots_) {
+    if (!counted(snapshot)) continue;
+    for (const StoredPart& part : held.parts) {
+      if (part.rank) ++counts[*part.rank];
+    }
+  }
+  return counts;
+}
+
 int64_t Store::SizeBytes(absl::FunctionRef<bool(SnapshotId)> counted) const {
   absl::MutexLock lock(&mutex_);
   int64_t total_bytes = 0;

@@ -32,6 +32,9 @@ struct StoredPart {
   std::optional<int> rank;
   std::shared_ptr<Block> block;
   std::shared_ptr<const Contents> contents;
+  // For a fetched part, the snapshot's `placed_by` at the time. Until that changes it is an extra:
+  // the snapshot is whole without it.
+  std::optional<int64_t> extra_under;
 
   // What an earlier daemon left in `block`. Null if it has no label; FailedPrecondition if a newer
   // release wrote it, and DataLoss if the label is damaged.
@@ -70,6 +73,11 @@ class Store {
   // reading: otherwise a reader that is slower than the saves would never finish.
   void Retain(absl::FunctionRef<bool(SnapshotId)> needed, absl::Time now);
 
+  // Drops the extras of a snapshot that has this `placed_by`. False if there were none.
+  bool DropExtras(SnapshotId snapshot, int64_t placed_by);
+
+  // How many parts each rank has saved of the snapshots that are `counted`.
+  std::map<int, int> CountByRank(absl::FunctionRef<bool(SnapshotId)> counted) const;
   // The size of the blocks of the snapshots that are `counted`.
   int64_t SizeBytes(absl::FunctionRef<bool(SnapshotId)> counted) const;
 

@@ -72,6 +72,18 @@ Schedule MakeSchedule(const std::vector<Fetch::Item>& items) {
   return schedule;
 }
 
+absl::StatusOr<std::shared_ptr<Block>> TakeBlock(const Fetch& fetch, Arena& arena,
+                                                 int64_t size_bytes) {
+  // Long enough for a snapshot that another node has just read to be freed.
+  const absl::Time limit = absl::Now() + absl::Seconds(3);
+  while (true) {
+    auto block = arena.Take(fetch.snapshot.job().uid(), size_bytes);
+    if (!absl::IsResourceExhausted(block.status()) || absl::Now() > limit) return block;
+    PTC_RETURN_IF_ERROR(fetch.proceed());
+    absl::SleepFor(absl::Milliseconds(50));
+  }
+}
+
 // Works off the chunks of one fetch. Each stream is a thread in Run.
 class Puller {
  public:
@@ -149,8 +161,9 @@ class Puller {
 absl::StatusOr<StoredPart> RunFetch(const Fetch& fetch, Transport& transport, Arena& arena,
                                     Store& store) {
   Schedule schedule = MakeSchedule(fetch.items);
-  StoredPart part{.snapshot = {fetch.snapshot.generation(), fetch.snapshot.step()}};
-  PTC_ASSIGN_OR_RETURN(part.block, arena.Take(fetch.snapshot.job().uid(), schedule.size_bytes));
+  StoredPart part{.snapshot = {fetch.snapshot.generation(), fetch.snapshot.step()},
+                  .extra_under = fetch.snapshot.placed_by()};
+  PTC_ASSIGN_OR_RETURN(part.block, TakeBlock(fetch, arena, schedule.size_bytes));
   part.contents = std::make_shared<Contents>(std::move(schedule.pieces));
 
   if (fetch.inbox != nullptr) fetch.inbox->Reset(part.snapshot, part.block);

@@ -1,6 +1,7 @@
 """Takes the hard layouts through real daemons, and compares them with numpy's own cuts."""
 
 import contextlib
+import json
 import math
 
 import numpy as np
@@ -167,3 +168,42 @@ def test_a_job_runs_on_a_builtin_spec(cluster):
     with workers(cluster, "gpt2") as ranks:
         assert_equal(ranks[1].load()[1], {name: weight[:, [2, 3, 6, 7, 10, 11]]})
     cluster.ctl("job", "delete", "gpt2")
+
+
+def test_a_rescale_turns_flat_buffers_into_fsdp_shards_and_back(cluster):
+    fsdp = {"rules": [{"match": "", "split": [{"axis": "dp", "dim": 0}]}]}
+    for name, spec in ("fsdp", fsdp), ("flat", SPEC):
+        (cluster.dir / name).write_text(json.dumps(spec))
+    cluster.create_job("change", "dp=2,tp=2", "n0:0-1,n1:0-1", SPEC)
+    with workers(cluster, "change") as ranks:
+        for rank, worker in enumerate(ranks):
+            worker.save(1, expected_state(rank, 1, 2, 2))
+
+    def rescale(spec, mesh, devices):
+        flags = ["--spec", cluster.dir / spec, "--mesh", mesh, "--devices", devices]
+        result = cluster.ctl("rescale", "change", *flags)
+        assert result["moved_bytes"] == result["network_bytes"] > 0
+
+    rescale("fsdp", "dp=2", "n1:0,n2:0")
+    with workers(cluster, "change") as ranks:
+        for rank, worker in enumerate(ranks):
+            state = worker.load()[1]
+            assert_equal(state, {n: np.array_split(t, 2)[rank] for n, t in TENSORS.items()})
+            worker.save(2, state)
+    rescale("flat", "pp=2,dp=3", "n0:0-2,n2:0-2")
+    with workers(cluster, "change") as ranks:
+        for rank, worker in enumerate(ranks):
+            assert_equal(worker.load()[1], expected_state(rank, 2, 3, 1))
+    cluster.ctl("job", "delete", "change")
+
+
+def test_the_first_snapshot_shows_up_a_rule_that_matches_nothing(cluster):
+    spec = {"rules": [{"match": "qvk", "split": [{"axis": "tp", "dim": 0}]}]}
+    cluster.create_job("typo", "dp=1", "n0:9", spec)
+    with workers(cluster, "typo") as [worker]:
+        worker.save(1, {"qkv": np.zeros(4)})
+        worker.wait(1)
+        with pytest.warns(RuntimeWarning, match="qvk"):
+            worker.save(2, {"qkv": np.zeros(4)})
+    assert "qvk" in cluster.ctl("job", "show", "typo")["warnings"][0]
+    cluster.ctl("job", "delete", "typo")

@@ -262,18 +262,49 @@ def test_a_dead_node_is_made_up_for_by_a_replica_or_named(cluster):
         ranks.check(1)
 
 
-def test_a_receiver_without_room_fails_the_rescale_and_training_goes_on(cluster):
-    cluster.start("small", "--memory=64KiB")
+@pytest.mark.parametrize(
+    ("memory", "message"),
+    [("3MiB", "node 'small' is too small"), ("4MiB", "node 'small': the arena is full")],
+)
+def test_a_node_without_room_fails_the_rescale_and_training_goes_on(cluster, memory, message):
+    cluster.start("small", f"--memory={memory}")
+    for name, device in (("other", "small:0"), ("third", "small:2")):
+        cluster.create_job(name, "dp=1", device)
+        with Ranks(cluster, name) as other:
+            other[0].save(1, {"x": np.zeros(5 << 18, np.uint8)})
     cluster.create_job("job", "dp=1", "n0:0", SPEC)
     with Ranks(cluster) as ranks:
-        handle = start(cluster, devices="n1:0,small:0")
+        handle = start(cluster, devices="n1:0,small:1")
         ranks.save(step := ranks.step_until_stopped(1))
         assert not ranks[0].leave()
-        assert "node 'small': the arena is full" in finish(cluster, handle).error
+        assert message in finish(cluster, handle).error
         assert cluster.ctl("job", "show", "job")["generation"] == 1
         ranks.check(step)
         ranks.save(step + 1)
     wait_until(lambda: not blocks(cluster, "n1"), "what had arrived to be freed")
+
+
+def test_an_early_worker_joins_its_own_generation_or_none(cluster, monkeypatch):
+    cluster.create_job("job", "dp=1", "n0:0", SPEC)
+    stub = scheduler(cluster)
+
+    def start_early():
+        handle = start(cluster, devices="n1:0")
+        generation = stub.GetJob(pb.JobRequest(job="job")).next_generation
+        monkeypatch.setenv("PTC_GENERATION", str(generation))
+        return handle, in_background(ptc.attach, "job", rank=0, endpoint=cluster.endpoint("n1"))
+
+    with Ranks(cluster) as ranks:
+        handle, early = start_early()
+        stub.CancelOperation(handle)
+        with pytest.raises(ptc.Fenced, match="generation 2 of job 'job' will not begin"):
+            early.result(timeout=30)
+        handle, early = start_early()
+        ranks.save(step := ranks.step_until_stopped(1))
+        with pytest.raises(ptc.Error, match="already, with other arrays"):
+            ranks[0].save(step, {"embed": whole(step)["embed"]})
+        with early.result(timeout=30) as job:
+            assert (job.generation, job.load()[0]) == (3, step)
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])

@@ -232,6 +232,56 @@ def test_a_save_waits_for_the_memory_that_a_commit_frees(cluster):
         assert_same(ranks[0].load()[1], filled(3, 7 * MIB))
 
 
+def test_what_a_reader_fetched_gives_way_to_saves(cluster):
+    cluster.create_job("job", "tp=2", "n0:0,n1:0")
+    with Ranks(cluster) as ranks, attach(cluster, None) as reader:
+        for step in (1, 2):
+            for job in ranks:
+                half = filled(step, 6 * MIB)["x"]
+                job.save(step, {"x": ptc.Shard(half, (12 * MIB,), (job.rank * half.size,))})
+            ranks[0].wait(step)
+            assert_same(reader.load()[1], filled(step, 12 * MIB))
+
+
+def test_a_rank_that_is_ahead_leaves_room_for_those_behind(cluster):
+    cluster.create_job("job", "dp=2", "n0:0-1")
+    with Ranks(cluster) as ranks:
+        with pytest.raises(ptc.Full, match="saves that have not committed"):
+            for ahead in range(1, 9):
+                ranks[0].save(ahead, filled(ahead, 2 * MIB), timeout=0.3)
+        for step in range(1, ahead):
+            ranks[1].save(step, filled(step, 2 * MIB), timeout=30)
+        ranks[1].wait(ahead - 1)
+
+
+def test_saving_what_was_loaded_keeps_its_dtype_and_its_ranks(cluster):
+    cluster.create_job("job", "dp=2", "n0:0-1")
+    bits = np.arange(4, dtype=np.uint16)
+    with Ranks(cluster) as ranks:
+        for job in ranks:
+            own = ptc.PerRank(np.full(2, job.rank))
+            job.save(1, {"w": ptc.Shard(bits, (4,), dtype="BF16"), "rng": own})
+    with Ranks(cluster) as ranks:
+        for job in ranks:
+            job.save(2, job.load()[1])
+    cluster.ctl("rescale", "job", "--devices", "n1:0-1")
+    with Ranks(cluster) as ranks:
+        assert [job.load()[1]["rng"][0] for job in ranks] == [0, 1]
+        weight = ptc.Shard(np.zeros_like(bits), (4,), dtype="BF16")
+        assert ranks[0].load(into={"w": weight})[0] == 2
+        assert weight.array.tolist() == bits.tolist()
+
+
+def test_relaunches_get_over_a_launch_that_died_half_way(cluster):
+    cluster.create_job("job", "dp=2", "n0:0,n1:0")
+    attach(cluster, 0).close()
+    for _ in range(3):
+        with attach(cluster, 1, "n1") as second, attach(cluster, 0) as first:
+            if first.generation == second.generation:
+                return
+    pytest.fail("each launch fenced its own first rank")
+
+
 FROZEN_WRITER = """
 import os, signal, sys, numpy as np, ptc, ptc._copies as copies
 write = copies.write_arrays

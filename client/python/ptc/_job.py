@@ -216,15 +216,16 @@ class Job:
     def close(self, *, timeout: float = 60.0) -> None:
         """Ends the attachment. Safe to repeat. Warns if the last save may not reach the job."""
         try:
-            if self._connection.open and self._saved_step is not None:
+            if self._connection.open and self.rank is not None:
                 # After Ctrl-C, do not sit out the rest of the call that it interrupted.
                 patience = min(timeout, 1.0) if self._connection.interrupted else timeout
                 self._call(pb.Request(detach=pb.Detach()), patience)
         except Fenced:
             pass
         except Error as error:
-            message = f"the save of step {self._saved_step} may not commit: {error}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            if self._saved_step is not None:
+                message = f"the save of step {self._saved_step} may not commit: {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
         finally:
             self._connection.close()
             self._mappings.clear()

@@ -272,7 +272,7 @@ std::string FlatBufferOf(const Model& model, const std::string& state, const std
   if (style == "megatron") {
     item += R"(, "axis": ["dp", "cp"])";
     if (model.tied_pattern)
-      absl::StrAppend(&item, R"(, "own_bucket": ")", model.tied_pattern, "\"");
+      absl::StrAppend(&item, R"(, "shared_embedding": ")", model.tied_pattern, "\"");
   }
   return item + "}";
 }

@@ -28,6 +28,12 @@ std::vector<int> FlatLayout::Order(int rank) const {
   for (int member = 0; member < members_.size(); ++member) {
     if (members_[member].layout.Holds(rank)) order.push_back(member);
   }
+  if (stages_.size() > 1 && stages_.Coordinate(rank) == stages_.size() - 1) {
+    // There it is the output layer's weight, the model's last parameter.
+    std::ranges::sort(order, {}, [&](int member) {
+      return std::pair(members_[member].shared_embedding, member);
+    });
+  }
   if (packing_.style == FlatBuffer::Style::kMegatron) std::reverse(order.begin(), order.end());
   if (!packing_.round_robin) return order;
   std::vector<int> dealt;
@@ -74,7 +80,7 @@ const FlatLayout::Buffer& FlatLayout::BufferOf(int rank) const {
     open.clear();
   };
   for (const int member : Order(rank)) {
-    const bool alone = members_[member].own_bucket;
+    const bool alone = members_[member].shared_embedding && stages_.size() > 1;
     if (alone) close_bucket();
     const int64_t begin = RoundUp(end, alignment);
     end = begin + Volume(members_[member].layout.ArrayOf(rank).Shape());
@@ -106,7 +112,7 @@ std::string FlatLayout::Signature() const {
       packing_.bucket_size_per_rank, " ", packing_.bucket_multiple, " ");
   axes_.AppendSignature(text);
   for (const Member& member : members_) {
-    absl::StrAppend(&text, member.own_bucket ? "!" : ";", member.layout.Signature());
+    absl::StrAppend(&text, member.shared_embedding ? "!" : ";", member.layout.Signature());
   }
   return text;
 }

@@ -19,7 +19,7 @@ class FlatLayout {
   struct Member {
     // Its array, before it is flattened.
     Layout layout;
-    bool own_bucket = false;
+    bool shared_embedding = false;
   };
 
   FlatLayout(const FlatBuffer::Packing& packing, AxisGroup axes, AxisGroup stages,

@@ -240,7 +240,7 @@ absl::StatusOr<const FlatLayout*> Layouts::Flat(int buffer) {
       return absl::InvalidArgumentError(absl::StrFormat(
           "flat[%d] is too large; the limit is %d TiB", buffer, kMaxTensorBytes >> 40));
     }
-    members.push_back({*std::move(layout), wanted.own_bucket.Matches(tensor.name)});
+    members.push_back({*std::move(layout), wanted.shared_embedding.Matches(tensor.name)});
   }
   flat = std::make_unique<FlatLayout>(wanted.packing, grid_.Group(wanted.axes), stages_,
                                       std::move(members));

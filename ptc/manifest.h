@@ -56,11 +56,22 @@ class Manifest {
 // Finds replicas that differ. Built once for a set of parts, and used for each of their snapshots.
 class ReplicaCheck {
  public:
+  // A box within a piece. Pieces are counted through all of a rank's shards.
+  struct Probe {
+    int rank = 0;
+    int piece = 0;
+    Box box;
+  };
+
   explicit ReplicaCheck(absl::Span<const Part* const> parts);
 
-  // `digests[rank]` has one digest for each piece of that rank's part, in order. Returns the sorted
-  // names of tensors of which two ranks hold the same box with different digests.
-  std::vector<std::string> Unequal(absl::Span<const absl::Span<const uint64_t>> digests) const;
+  // Where pieces overlap without being the same box, so that their own digests tell nothing.
+  const std::vector<Probe>& probes() const { return probes_; }
+
+  // `digests[rank]` has one digest for each piece of that rank's part, and `probed` one for each
+  // probe. Returns the sorted names of tensors for which two pieces have different bytes.
+  std::vector<std::string> Unequal(absl::Span<const absl::Span<const uint64_t>> digests,
+                                   absl::Span<const uint64_t> probed = {}) const;
 
  private:
   struct Replica {
@@ -74,8 +85,14 @@ class ReplicaCheck {
     int name = 0;
   };
 
+  // `pieces` are the different boxes of one tensor.
+  void ProbeOverlaps(int name, std::vector<Probe> pieces);
+
   std::vector<std::string> names_;
   std::vector<Pair> pairs_;
+  // Two for each entry of `probed_names_`.
+  std::vector<Probe> probes_;
+  std::vector<int> probed_names_;
 };
 
 }  // namespace ptc

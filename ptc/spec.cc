@@ -66,6 +66,21 @@ std::vector<std::string> Spec::Warnings(absl::Span<const Tensor> tensors) const 
           absl::StrFormat("%s.pattern ('%s') matches no tensor", key, numbering->pattern.text()));
     }
   }
+  for (size_t index = 0; index < data_->flat.size(); ++index) {
+    const Pattern& pattern = data_->flat[index].shared_embedding;
+    if (!pattern.text().empty() && !matches_any(pattern)) {
+      warnings.push_back(absl::StrFormat("flat[%d].shared_embedding ('%s') matches no tensor",
+                                         index, pattern.text()));
+    }
+  }
+  for (size_t index = 0; index < data_->ties.size(); ++index) {
+    const std::string& to = data_->ties[index].to;
+    if (std::none_of(tensors.begin(), tensors.end(), [&](const Tensor& tensor) {
+          return tensor.name.find(to) != std::string::npos;
+        })) {
+      warnings.push_back(absl::StrFormat("tied[%d].to ('%s') matches no tensor", index, to));
+    }
+  }
   absl::flat_hash_set<const Rule*> applied;
   for (const Tensor& tensor : tensors) applied.insert(data_->FindRule(tensor.name));
   for (size_t index = 0; index < data_->rules.size(); ++index) {
@@ -77,6 +92,27 @@ std::vector<std::string> Spec::Warnings(absl::Span<const Tensor> tensors) const 
     warnings.push_back(absl::StrFormat(
         "rules[%d] ('%s') matches no tensor%s", index, rule.match.text(),
         matches_any(rule.match) ? " that an earlier rule does not take first" : ""));
+  }
+  return warnings;
+}
+
+std::vector<std::string> Spec::SnapshotWarnings(absl::Span<const Tensor> saved) const {
+  if (tensors().empty()) return Warnings(saved);
+  const auto without_digits = [](std::string name) {
+    std::erase_if(name, absl::ascii_isdigit);
+    return name;
+  };
+  absl::flat_hash_set<absl::string_view> names;
+  absl::flat_hash_set<std::string> kinds;
+  for (const Tensor& tensor : saved) {
+    names.insert(tensor.name);
+    kinds.insert(without_digits(tensor.name));
+  }
+  std::vector<std::string> warnings;
+  for (const Tensor& tensor : tensors()) {
+    if (names.contains(tensor.name) || !kinds.contains(without_digits(tensor.name))) continue;
+    warnings.push_back(
+        absl::StrFormat("no rank saved '%s', though others like it were saved", tensor.name));
   }
   return warnings;
 }

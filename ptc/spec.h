@@ -28,6 +28,9 @@ class Spec {
   const std::vector<Tensor>& tensors() const;
   // Likely mistakes, such as a rule that applies to none of `tensors`. None if that is empty.
   std::vector<std::string> Warnings(absl::Span<const Tensor> tensors) const;
+  // Those that only a snapshot shows: the above if it lists no tensors, else layers that are
+  // missing.
+  std::vector<std::string> SnapshotWarnings(absl::Span<const Tensor> saved) const;
 
   const SpecData& data() const { return *data_; }
 

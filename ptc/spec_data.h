@@ -78,7 +78,7 @@ struct FlatBuffer {
   std::string name;
   std::vector<std::string> axes;
   Packing packing;
-  Pattern own_bucket;
+  Pattern shared_embedding;
   // Indices into SpecData::tensors, ascending and not empty.
   std::vector<int> members;
 };

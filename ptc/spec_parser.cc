@@ -271,7 +271,7 @@ class SpecReader {
       packing.style = FlatBuffer::Style::kZero3;
     } else if (style == "megatron") {
       field.AllowKeys(
-          {"name", "match", "axis", "style", "bucket_size", "bucket_multiple", "own_bucket"});
+          {"name", "match", "axis", "style", "bucket_size", "bucket_multiple", "shared_embedding"});
       packing.style = FlatBuffer::Style::kMegatron;
       const JsonField size = field["bucket_size"];
       if (size.is_string() && size.String() == "default") {
@@ -291,7 +291,8 @@ class SpecReader {
   void ReadFlatBuffer(const JsonField& field) {
     FlatBuffer buffer{ReadName(field["name"]), {"dp"}, ReadPacking(field)};
     if (field["axis"].present()) buffer.axes = ReadCutAxes(field["axis"]);
-    if (field["own_bucket"].present()) buffer.own_bucket = ReadPattern(field["own_bucket"]);
+    if (field["shared_embedding"].present())
+      buffer.shared_embedding = ReadPattern(field["shared_embedding"]);
     const int index = spec_->flat.size();
     if (spec_->tensor_index.contains(buffer.name) ||
         !spec_->flat_index.emplace(buffer.name, index).second) {

@@ -55,7 +55,7 @@ absl::Status Membership::Join(v1::NodeRecord self) {
 absl::Status Membership::Register() {
   PTC_RETURN_IF_ERROR(CheckSameCluster());
   const std::string alive_key = kAlivePrefix + self_.name();
-  const absl::Status taken = absl::AlreadyExistsError(absl::StrFormat(
+  absl::Status taken = absl::AlreadyExistsError(absl::StrFormat(
       "another ptcd is alive as node '%s'; give this one another --node", self_.name()));
   PTC_ASSIGN_OR_RETURN(const auto entry, catalog_.Get(alive_key));
   if (entry) {

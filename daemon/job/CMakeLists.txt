@@ -12,6 +12,7 @@ add_library(ptc_job STATIC
   operations.cc
   part_layout.cc
   planning.cc
+  probes.cc
   receiver.cc
   rescale.cc
   rescaler.cc

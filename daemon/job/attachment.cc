@@ -79,7 +79,7 @@ absl::Status Attachment::WithSnapshot(
     PTC_ASSIGN_OR_RETURN(const JobView::Record record, Current());
     // A source may have died, or dropped an extra copy, since it said what it has.
     const bool passing = absl::IsUnavailable(status) || absl::IsNotFound(status);
-    if (record == tried && !(passing && attempt == 1)) break;
+    if (record == tried && (!passing || attempt > 1)) break;
     tried = record;
     // The start snapshot is the latest until every rank has saved.
     const v1::SnapshotRecord* snapshot = FindSnapshot(*record, step);
@@ -140,7 +140,7 @@ absl::StatusOr<std::shared_ptr<Block>> Attachment::TakeBlock(int64_t size_bytes,
     if (capped && committed_bytes + size_bytes <= arena.capacity_bytes()) return std::nullopt;
     return block.status();
   };
-  const absl::Status status = job_->view().Await(patience, "memory", take);
+  absl::Status status = job_->view().Await(patience, "memory", take);
   if (status.ok()) return block;
   if (absl::IsDeadlineExceeded(status) || absl::IsResourceExhausted(status)) {
     return WithContext(block.status(), "cannot save on node '" + jobs_.node().name + "'");

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "daemon/job/part_layout.h"
+#include "daemon/job/probes.h"
 #include "daemon/job/transitions.h"
 #include "daemon/store/checksum.h"
 #include "ptc/devices.h"
@@ -33,7 +34,7 @@ absl::StatusOr<v1::ReportReply> Committer::Report(const v1::ReportRequest& reque
     state_ = {.term = request.term(),
               .generation = request.generation(),
               .nodes = NodesOf(devices),
-              .rank_count = static_cast<int>(devices.size())};
+              .ranks = devices};
   }
 
   v1::ReportReply reply;
@@ -44,7 +45,7 @@ absl::StatusOr<v1::ReportReply> Committer::Report(const v1::ReportRequest& reque
     return !MayCommit(*job, {request.generation(), step.first});
   });
   for (auto it = steps.begin(); it != steps.end();) {
-    if (it->second.size() < state_.rank_count) {
+    if (it->second.size() < state_.ranks.size()) {
       ++it;
       continue;
     }
@@ -66,7 +67,7 @@ absl::StatusOr<bool> Committer::Collect(const v1::ReportRequest& request) {
       PTC_ASSIGN_OR_RETURN(Part part, ParsePart(seal.layout()));
       known = layout = std::make_shared<Part>(std::move(part));
     }
-    if (seal.rank() < 0 || seal.rank() >= state_.rank_count ||
+    if (seal.rank() < 0 || seal.rank() >= state_.ranks.size() ||
         seal.digests_size() != PieceCount(*layout)) {
       return absl::InvalidArgumentError("a seal does not match its layout or the mesh");
     }
@@ -99,8 +100,7 @@ absl::Status Committer::Assemble(const Seals& seals) {
   }
   absl::StatusOr<Manifest> manifest = Manifest::Build(spec, mesh, parts, previous.get());
   if (manifest.ok()) {
-    // Of a spec that lists tensors, ptcctl has warned already.
-    if (spec.tensors().empty()) assembly.spec_warnings = spec.Warnings(manifest->tensors());
+    assembly.spec_warnings = spec.SnapshotWarnings(manifest->tensors());
     assembly.spec_warnings.resize(std::min(assembly.spec_warnings.size(), kMaxSpecWarnings));
     assembly.manifest = manifest->Serialize();
     assembly.manifest_hash = ContentHash(*assembly.manifest);
@@ -135,7 +135,10 @@ absl::Status Committer::Commit(int64_t step, const Seals& seals) {
   for (const std::string& text : assembly.spec_warnings) snapshot.add_spec_warnings(text);
   std::vector<absl::Span<const uint64_t>> digests;
   for (const auto& [rank, seal] : seals) digests.emplace_back(seal.digests);
-  std::vector<std::string> unequal = assembly.replicas->Unequal(digests);
+  PTC_ASSIGN_OR_RETURN(
+      const std::vector<uint64_t> probed,
+      DigestProbes(node_, RefOf(*job, snapshot), state_.ranks, assembly.replicas->probes()));
+  std::vector<std::string> unequal = assembly.replicas->Unequal(digests, probed);
   snapshot.set_more_unequal(unequal.size() > kMaxUnequalNames);
   unequal.resize(std::min(unequal.size(), kMaxUnequalNames));
   snapshot.mutable_unequal_replicas()->Assign(unequal.begin(), unequal.end());

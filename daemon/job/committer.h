@@ -12,6 +12,7 @@
 #include "absl/synchronization/mutex.h"
 #include "daemon/job/job_view.h"
 #include "daemon/job/node.h"
+#include "ptc/devices.h"
 #include "ptc/manifest.h"
 #include "ptc/v1/peer.pb.h"
 
@@ -50,7 +51,7 @@ class Committer {
     int64_t term = 0;
     int64_t generation = 0;
     std::vector<std::string> nodes;
-    int rank_count = 0;
+    std::vector<Device> ranks;
     absl::flat_hash_map<std::string, std::weak_ptr<const Part>> layouts;
     std::map<int64_t, Seals> steps;
     Assembly assembly;

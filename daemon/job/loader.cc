@@ -17,7 +17,7 @@ namespace {
 
 // Fills `list.copies` from `list.parts`, and returns the regions that they lack, without overlaps.
 absl::StatusOr<std::vector<Region>> ListCopies(const Loader::Request& request, CopyList& list) {
-  const auto own_end = std::stable_partition(
+  const auto own_end = std::partition(
       list.parts.begin(), list.parts.end(),
       [&](const StoredPart& part) { return request.rank && part.rank == request.rank; });
   const absl::Span<const StoredPart> all(list.parts);
@@ -66,7 +66,7 @@ absl::StatusOr<std::vector<Fetch::Item>> ChooseSources(const Loader::Request& re
   std::vector<Fetch::Item> items;
   for (const Region& region : missing) {
     auto& candidates = offers[region.tensor];
-    std::ranges::stable_sort(candidates, {}, [&](auto offer) { return send_bytes[offer.first]; });
+    std::ranges::sort(candidates, {}, [&](auto offer) { return send_bytes[offer.first]; });
     std::vector<Box> gaps = {region.box};
     for (const auto& [holder, offered] : candidates) {
       for (const Box& found : Cover(gaps, *offered)) {

@@ -68,7 +68,7 @@ absl::StatusOr<PartLayout> PartLayout::Of(const Part& part) {
 }
 
 absl::StatusOr<Part> ParsePart(const std::string& serialized) {
-  const absl::Status malformed = absl::InvalidArgumentError("a part's layout is malformed");
+  absl::Status malformed = absl::InvalidArgumentError("a part's layout is malformed");
   v1::PartLayout layout;
   if (!layout.ParseFromString(serialized)) return malformed;
   Part part;

@@ -107,10 +107,11 @@ v1::SnapshotRef RefOf(const v1::JobRecord& job, const v1::SnapshotRecord& snapsh
 }
 
 const v1::SnapshotRecord* FindSnapshot(const v1::JobRecord& job, std::optional<int64_t> step) {
-  for (auto it = job.snapshots().rbegin(); it != job.snapshots().rend(); ++it) {
-    if (!step || it->step() == *step) return &*it;
+  const v1::SnapshotRecord* found = nullptr;
+  for (const v1::SnapshotRecord& snapshot : job.snapshots()) {
+    if (!step || snapshot.step() == *step) found = &snapshot;
   }
-  return nullptr;
+  return found;
 }
 
 const v1::SnapshotRecord* StartSnapshot(const v1::JobRecord& job,

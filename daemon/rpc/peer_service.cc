@@ -1,5 +1,6 @@
 #include "absl/time/clock.h"
 #include "daemon/job/inventory.h"
+#include "daemon/job/probes.h"
 #include "daemon/rpc/services.h"
 #include "daemon/transport/grpc_transport.h"
 #include "ptc/status.h"
@@ -27,6 +28,12 @@ class PeerService : public v1::Peer::Service {
     };
     return ForJob(*context, request->job(), fresh, *reply,
                   [&](LocalJob& job) { return job.committer().Report(*request); });
+  }
+
+  grpc::Status Digest(grpc::ServerContext* context, const v1::DigestRequest* request,
+                      v1::DigestReply* reply) override {
+    return ForJob(*context, request->snapshot().job(), AnyRecord, *reply,
+                  [&](LocalJob& job) { return ServeDigests(job.store(), *request); });
   }
 
   grpc::Status Inventory(grpc::ServerContext* context, const v1::InventoryRequest* request,

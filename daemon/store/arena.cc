@@ -144,7 +144,7 @@ absl::StatusOr<std::unique_ptr<Block>> Arena::Fit(std::unique_ptr<Block> block,
                                                   const std::string& job_uid, int64_t size_bytes) {
   absl::StatusOr<std::unique_ptr<Block>> result =
       block != nullptr ? std::move(block) : Block::Create(dir_, job_uid);
-  const absl::Status status = result.ok() ? (*result)->Resize(size_bytes) : result.status();
+  absl::Status status = result.ok() ? (*result)->Resize(size_bytes) : result.status();
   if (status.ok()) return result;
   if (result.ok()) (*result)->Remove();
   absl::MutexLock lock(&mutex_);

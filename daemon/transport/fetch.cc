@@ -68,7 +68,7 @@ Schedule MakeSchedule(const std::vector<Fetch::Item>& items) {
                            static_cast<double>(offset_bytes - first_byte);
     }
   }
-  std::ranges::stable_sort(chunks, {}, &Chunk::position);
+  std::ranges::sort(chunks, {}, &Chunk::position);
   return schedule;
 }
 

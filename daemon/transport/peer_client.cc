@@ -118,6 +118,11 @@ absl::StatusOr<v1::ReportReply> PeerClient::Call(const std::string& node,
   return channels_->Call(node, &Stub::Report, request);
 }
 
+absl::StatusOr<v1::DigestReply> PeerClient::Call(const std::string& node,
+                                                 const v1::DigestRequest& request) {
+  return channels_->Call(node, &Stub::Digest, request);
+}
+
 absl::StatusOr<v1::InventoryReply> PeerClient::Call(const std::string& node,
                                                     const v1::InventoryRequest& request) {
   return channels_->Call(node, &Stub::Inventory, request);

@@ -27,6 +27,7 @@ class PeerClient {
   void Shutdown();
 
   absl::StatusOr<v1::ReportReply> Call(const std::string& node, const v1::ReportRequest& request);
+  absl::StatusOr<v1::DigestReply> Call(const std::string& node, const v1::DigestRequest& request);
   absl::StatusOr<v1::InventoryReply> Call(const std::string& node,
                                           const v1::InventoryRequest& request);
   absl::StatusOr<v1::ReadReply> Call(const std::string& node, const v1::ReadRequest& request);

@@ -47,7 +47,7 @@ SPEC = {
             "match": r"^megatron\.",
             "style": "megatron",
             "bucket_size": BUCKET_SIZE,
-            "own_bucket": "embed",
+            "shared_embedding": "embed",
         },
     ],
     "meshes": {"4": "tp=4"},
@@ -74,25 +74,27 @@ def local_arrays(state, stage, stages, index, tp):
     return arrays
 
 
-def buckets(style, arrays, stage, dp):
+def buckets(style, arrays, stage, stages, dp):
     flat = [array.ravel() for array in arrays.values()]
     if style == "zero1":
         return [padded(np.concatenate(flat), 2 * dp)]
     if style == "zero3":
         return [padded(array, dp) for array in flat]
     joined = [np.zeros(0, np.float32)]
-    for array in reversed(flat[1:]):
+    for array in reversed(flat[1:] if stages > 1 else flat):
         if stage == 0 and len(joined[-1]) >= BUCKET_SIZE:
             joined.append(np.zeros(0, np.float32))
         joined[-1] = np.concatenate([padded(joined[-1], 64), array])
-    return [padded(bucket, math.lcm(dp, 128)) for bucket in [*joined, flat[0]]]
+    if stages > 1:  # The embedding is the first stage's first parameter, and the last's last.
+        joined = [*joined, flat[0]] if stage == 0 else [flat[0], *joined]
+    return [padded(bucket, math.lcm(dp, 128)) for bucket in joined]
 
 
 def expected_state(rank, pp, dp, tp):
     stage, data_rank, index = np.unravel_index(rank, (pp, dp, tp))
     state = {f"weight.{n}": a for n, a in local_arrays("weight", stage, pp, index, tp).items()}
     for style in STATES[1:]:
-        parts = buckets(style, local_arrays(style, stage, pp, index, tp), stage, dp)
+        parts = buckets(style, local_arrays(style, stage, pp, index, tp), stage, pp, dp)
         state[style] = np.concatenate([np.split(bucket, dp)[data_rank] for bucket in parts])
     return state
 
@@ -197,13 +199,23 @@ def test_a_rescale_turns_flat_buffers_into_fsdp_shards_and_back(cluster):
     cluster.ctl("job", "delete", "change")
 
 
-def test_the_first_snapshot_shows_up_a_rule_that_matches_nothing(cluster):
-    spec = {"rules": [{"match": "qvk", "split": [{"axis": "tp", "dim": 0}]}]}
+@pytest.mark.parametrize(
+    ("spec", "named"),
+    [
+        ({"rules": [{"match": "qvk", "split": [{"axis": "tp", "dim": 0}]}]}, "qvk"),
+        ({"tied": [{"name": "head", "to": "qvk"}]}, "qvk"),
+        (
+            {"tensors": [{"name": n, "dtype": "F64", "shape": [4]} for n in ("0.qkv", "1.qkv")]},
+            "1.qkv",
+        ),
+    ],
+)
+def test_the_first_snapshot_shows_up_a_typo_or_a_missing_layer(cluster, spec, named):
     cluster.create_job("typo", "dp=1", "n0:9", spec)
     with workers(cluster, "typo") as [worker]:
-        worker.save(1, {"qkv": np.zeros(4)})
+        worker.save(1, {"0.qkv": np.zeros(4)})
         worker.wait(1)
-        with pytest.warns(RuntimeWarning, match="qvk"):
-            worker.save(2, {"qkv": np.zeros(4)})
-    assert "qvk" in cluster.ctl("job", "show", "typo")["warnings"][0]
+        with pytest.warns(RuntimeWarning, match=named):
+            worker.save(2, {"0.qkv": np.zeros(4)})
+    assert named in cluster.ctl("job", "show", "typo")["warnings"][0]
     cluster.ctl("job", "delete", "typo")

@@ -181,6 +181,20 @@ def test_replicas_that_differ_are_named_and_never_merged(cluster):
         assert ranks[0].load()[1]["rng"].tolist() in ([0] * 4, [1] * 4)
 
 
+@pytest.mark.parametrize("changed", [None, (2, 3), (3, 4)])
+def test_replicas_that_only_overlap_are_compared_too(cluster, changed):
+    cluster.create_job("job", "tp=2", "n0:0,n1:0")
+    first, second = np.arange(48).reshape(6, 8), np.arange(48).reshape(6, 8)
+    if changed:
+        second[changed] = -1
+    with Ranks(cluster) as ranks:
+        ranks[0].save(1, {"x": ptc.Shard(first[:, :5], (6, 8), (0, 0))})
+        ranks[1].save(1, {"x": ptc.Shard(second[:, 3:], (6, 8), (0, 3))})
+        ranks[0].wait(1)
+    warnings = cluster.ctl("job", "show", "job")["warnings"]
+    assert ["different bytes for 'x'" in text for text in warnings] == ([True] if changed else [])
+
+
 def test_steady_saves_reuse_two_blocks(cluster):
     cluster.create_job("job", "dp=1", "n0:0")
     seen = set()

@@ -140,6 +140,14 @@ Values ArrayOf(const Tensor& tensor, const Rank& rank) {
 Values BufferOf(const Spec& spec, std::vector<const Tensor*> members, const Rank& rank) {
   const auto [coordinate, size] = rank.On(spec.buffer_axes);
   const bool megatron = spec.style == "megatron";
+  const auto [stage, stages] = rank.On({"pp"});
+  if (megatron && stages > 1 && stage == stages - 1) {
+    for (const Tensor* member : std::vector(members)) {
+      if (!member->shared_embedding) continue;
+      std::erase(members, member);
+      members.push_back(member);
+    }
+  }
   if (megatron) std::reverse(members.begin(), members.end());
   if (spec.round_robin) {
     std::vector<std::vector<const Tensor*>> hands(size);
@@ -161,12 +169,12 @@ Values BufferOf(const Spec& spec, std::vector<const Tensor*> members, const Rank
     bucket_begin = whole.size();
   };
   for (const Tensor* member : members) {
-    const bool alone = spec.style == "zero3" || (megatron && member->own_bucket);
+    const bool alone =
+        spec.style == "zero3" || (megatron && stages > 1 && member->shared_embedding);
     if (alone) close_bucket();
     while (megatron && whole.size() % 64 != 0) whole.push_back(0);
     for (const uint64_t number : ArrayOf(*member, rank).elements) whole.push_back(number);
-    if (alone || (megatron && rank.On({"pp"}).coordinate == 0 &&
-                  whole.size() - bucket_begin >= spec.bucket_size)) {
+    if (alone || (megatron && stage == 0 && whole.size() - bucket_begin >= spec.bucket_size)) {
       close_bucket();
     }
   }
@@ -209,7 +217,7 @@ std::string Spec::ToJson() const {
     listed.push_back(absl::StrFormat(R"({"name": "%s", "dtype": "%s", "shape": %s})", tensor.name,
                                      ptc::ToString(tensor.dtype), ptc::ToString(tensor.shape)));
     if (tensor.in_buffer) members.push_back(tensor.name);
-    if (tensor.own_bucket) alone.push_back(tensor.name);
+    if (tensor.shared_embedding) alone.push_back(tensor.name);
   }
   std::string flat;
   if (!members.empty()) {
@@ -217,9 +225,9 @@ std::string Spec::ToJson() const {
                            absl::StrJoin(members, "|"), Quoted(buffer_axes), style);
     if (round_robin) flat += R"(, "round_robin": true)";
     if (style == "megatron") {
-      absl::StrAppendFormat(&flat,
-                            R"(, "bucket_size": %d, "bucket_multiple": %d, "own_bucket": "^(%s)$")",
-                            bucket_size, bucket_multiple, absl::StrJoin(alone, "|"));
+      absl::StrAppendFormat(
+          &flat, R"(, "bucket_size": %d, "bucket_multiple": %d, "shared_embedding": "^(%s)$")",
+          bucket_size, bucket_multiple, absl::StrJoin(alone, "|"));
     }
     flat += "}";
   }

@@ -40,7 +40,7 @@ struct Tensor {
   std::vector<Split> splits;
   bool transpose = false;
   bool in_buffer = false;
-  bool own_bucket = false;
+  bool shared_embedding = false;
 };
 
 struct Spec {

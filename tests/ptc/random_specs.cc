@@ -48,7 +48,7 @@ Spec Generator::NewRules(Spec spec) {
   for (Tensor& tensor : spec.tensors) {
     tensor.in_buffer = flat && !OneIn(4) && tensor.dtype == spec.tensors[0].dtype &&
                        !(tensor.expert && spec.expert_grid);
-    tensor.own_bucket = OneIn(5);
+    tensor.shared_embedding = OneIn(5);
     ChooseRule(spec, tensor);
   }
   return spec;

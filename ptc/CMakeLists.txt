@@ -25,6 +25,7 @@ add_library(ptc_core STATIC
   rank_grid.cc
   replica_check.cc
   routing.cc
+  sample_order.cc
   shard.cc
   spec.cc
   spec_parser.cc

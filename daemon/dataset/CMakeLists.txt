@@ -1,6 +1,3 @@
-add_library(ptc_sample_order STATIC ${PROJECT_SOURCE_DIR}/ptc/sample_order.cc)
-target_link_libraries(ptc_sample_order PUBLIC ptc_absl)
-
 pkg_check_modules(ISAL REQUIRED IMPORTED_TARGET GLOBAL libisal)
 
 # The parsers, which open no files themselves.
@@ -15,8 +12,8 @@ target_link_libraries(ptc_formats PUBLIC ptc_absl ptc_dataset_proto ptc_sources_
 add_library(ptc_dataset STATIC
   corpus.cc data_roots.cc datasets.cc generation_tree.cc index_file.cc index_keeper.cc indexer.cc
   job_tree.cc local_file.cc partition.cc peer_reader.cc read_ahead.cc source_files.cc)
-target_link_libraries(ptc_dataset PUBLIC ptc_formats ptc_fuse ptc_sample_order
-  PRIVATE nlohmann_json::nlohmann_json PkgConfig::RE2 PkgConfig::XXHASH spdlog::spdlog)
+target_link_libraries(ptc_dataset PUBLIC ptc_core ptc_formats ptc_fuse
+  PRIVATE ptc_store nlohmann_json::nlohmann_json PkgConfig::RE2 PkgConfig::XXHASH spdlog::spdlog)
 
 add_library(ptc_dataset_peers STATIC grpc_peers.cc)
 target_link_libraries(ptc_dataset_peers PUBLIC ptc_cluster ptc_dataset PRIVATE ptc_dataset_grpc)

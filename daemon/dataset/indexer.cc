@@ -8,6 +8,7 @@
 #include "absl/synchronization/mutex.h"
 #include "daemon/dataset/index_file.h"
 #include "daemon/dataset/survey.h"
+#include "daemon/store/checksum.h"
 #include "ptc/status.h"
 
 namespace ptc::dataset {
@@ -147,7 +148,7 @@ class Pass {
 
 absl::StatusOr<v1::Sources> Indexer::Index(v1::Sources surveyed) const {
   v1::Sources sources = std::move(surveyed);
-  sources.set_index_name(HashName(sources.SerializeAsString()) + ".index");
+  sources.set_index_name(ContentHash(sources.SerializeAsString()) + ".index");
   if (const auto index = IndexFile::Open(folder / sources.index_name()); index.ok()) {
     const absl::StatusOr<std::string> stored = (*index)->ReadSources();
     if (v1::Sources kept; stored.ok() && kept.ParseFromString(*stored)) return kept;

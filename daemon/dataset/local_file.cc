@@ -76,9 +76,4 @@ absl::Status SourceChanged(const std::string& path) {
       path, " has changed since it was indexed. Restore it, or add the files as a new dataset"));
 }
 
-std::string HashName(std::string_view bytes) {
-  const XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());
-  return absl::StrFormat("%016x%016x", hash.high64, hash.low64);
-}
-
 }  // namespace ptc::dataset

@@ -36,7 +36,4 @@ class LocalFile : public Input {
 // FailedPrecondition, with the remedy.
 absl::Status SourceChanged(const std::string& path);
 
-// The 128-bit hash of `bytes`, in hexadecimal.
-std::string HashName(std::string_view bytes);
-
 }  // namespace ptc::dataset

@@ -31,10 +31,7 @@ absl::StatusOr<v1::ReportReply> Committer::Report(const v1::ReportRequest& reque
   if (request.term() < state_.term) return absl::AbortedError("that coordinator's term is over");
   if (request.term() != state_.term || request.generation() != state_.generation) {
     PTC_ASSIGN_OR_RETURN(const auto devices, ParseDevices(job->generation().devices()));
-    state_ = {.term = request.term(),
-              .generation = request.generation(),
-              .nodes = NodesOf(devices),
-              .ranks = devices};
+    state_ = {.term = request.term(), .generation = request.generation(), .ranks = devices};
   }
 
   v1::ReportReply reply;
@@ -131,7 +128,7 @@ absl::Status Committer::Commit(int64_t step, const Seals& seals) {
   snapshot.set_generation(state_.generation);
   snapshot.set_step(step);
   snapshot.set_manifest_hash(assembly.manifest_hash);
-  snapshot.mutable_holders()->Assign(state_.nodes.begin(), state_.nodes.end());
+  for (const std::string& node : NodesOf(state_.ranks)) snapshot.add_holders(node);
   for (const std::string& text : assembly.spec_warnings) snapshot.add_spec_warnings(text);
   std::vector<absl::Span<const uint64_t>> digests;
   for (const auto& [rank, seal] : seals) digests.emplace_back(seal.digests);

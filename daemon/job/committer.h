@@ -50,7 +50,6 @@ class Committer {
   struct State {
     int64_t term = 0;
     int64_t generation = 0;
-    std::vector<std::string> nodes;
     std::vector<Device> ranks;
     absl::flat_hash_map<std::string, std::weak_ptr<const Part>> layouts;
     std::map<int64_t, Seals> steps;

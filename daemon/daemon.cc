@@ -111,6 +111,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options) {
                        ? absl::StrCat(options.advertise.substr(0, options.advertise.size() - 1),
                                       parts.server->port())
                        : options.advertise);
+  self.set_rack(options.rack);
   self.set_memory_bytes(options.memory_bytes);
   PTC_ASSIGN_OR_RETURN(*self.mutable_identity(), ReadOrMakeIdentity(options.dir / "identity"));
   PTC_RETURN_IF_ERROR(parts.membership->Join(self));

@@ -45,6 +45,7 @@ std::filesystem::path Absolute(const std::filesystem::path& path) {
 
 absl::Status FillDefaults(Options& options) {
   PTC_RETURN_IF_ERROR(CheckName("node", options.node));
+  if (!options.rack.empty()) PTC_RETURN_IF_ERROR(CheckName("rack", options.rack));
   PTC_ASSIGN_OR_RETURN(const std::string host, HostOf("--listen", options.listen));
   if (!IsLoopback(host) && !options.insecure) {
     return absl::InvalidArgumentError(
@@ -91,6 +92,8 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
   app.set_version_flag("--version", "ptcd " PTC_VERSION);
   app.add_option("--node", options.node, "Name in the cluster; the host name by default")
       ->type_name("NAME");
+  app.add_option("--rack", options.rack, "Spare copies go to other racks where they can")
+      ->type_name("LABEL");
   app.add_option("--dir", options.dir, "Own files, among them the socket DIR/ptcd.sock")
       ->type_name("DIR")
       ->default_str(options.dir);

@@ -16,6 +16,7 @@ struct Options {
   // Port 0 stands for the one that it listens on.
   std::string advertise;
   std::string catalog;
+  std::string rack;
   // Empty: no mount.
   std::filesystem::path mount;
   // The user did not name the mount, so the daemon may do without.

@@ -46,6 +46,13 @@ absl::StatusOr<JobCatalog::Stored> DecodeJob(const Catalog::Entry& entry) {
   return JobCatalog::Stored{std::move(record), entry.revision};
 }
 
+std::set<std::string> ManifestsOf(const v1::JobRecord& job) {
+  std::set<std::string> hashes;
+  for (const auto& snapshot : job.snapshots()) hashes.insert(snapshot.manifest_hash());
+  for (const auto& pin : job.pins()) hashes.insert(pin.snapshot().manifest_hash());
+  return hashes;
+}
+
 // What follows from an edit, besides the record itself.
 void AddEffects(const v1::JobRecord& before, const JobCatalog::Edit& edit,
                 Catalog::Transaction& transaction) {
@@ -57,9 +64,8 @@ void AddEffects(const v1::JobRecord& before, const JobCatalog::Edit& edit,
     transaction.deletes.push_back({HistoryKey(uid, edit.finished->number() - kHistoryLength)});
   }
   if (edit.resign) transaction.deletes.push_back({CoordinatorKey(uid)});
-  std::set<std::string> unused;
-  for (const auto& snapshot : before.snapshots()) unused.insert(snapshot.manifest_hash());
-  for (const auto& snapshot : edit.record.snapshots()) unused.erase(snapshot.manifest_hash());
+  std::set<std::string> unused = ManifestsOf(before);
+  for (const std::string& hash : ManifestsOf(edit.record)) unused.erase(hash);
   for (const std::string& hash : unused) {
     transaction.deletes.push_back({BlobPrefix(uid, hash), /*prefix=*/true});
   }

@@ -119,6 +119,7 @@ absl::StatusOr<std::vector<v1::Node>> Membership::Nodes() const {
     node.set_name(record.name());
     node.set_alive(alive.contains(record.name()));
     node.set_address(record.address());
+    node.set_rack(record.rack());
     node.set_memory_bytes(record.memory_bytes());
   }
   return nodes;

@@ -11,6 +11,7 @@ add_library(ptc_job STATIC
   mounted_jobs.cc
   operations.cc
   part_layout.cc
+  pin.cc
   planning.cc
   probes.cc
   receiver.cc

@@ -59,8 +59,7 @@ absl::StatusOr<bool> Enter(const Node& node, LocalJob& job, const v1::JobRecord&
     }
     return absl::OkStatus();
   };
-  PTC_ASSIGN_OR_RETURN(JobCatalog::Stored stored, node.catalog.Update(record, change));
-  job.Apply(std::move(stored));
+  PTC_RETURN_IF_ERROR(job.Update(change));
   if (!first) spdlog::info("job '{}': rank {} has restarted", record.name(), rank);
   return first;
 }

@@ -7,6 +7,7 @@
 #include "daemon/job/transitions.h"
 #include "daemon/store/arena.h"
 #include "ptc/byte_size.h"
+#include "ptc/status.h"
 
 namespace ptc {
 
@@ -33,6 +34,28 @@ void LocalJob::Apply(JobCatalog::Stored stored) {
 void LocalJob::ApplyDeletion() {
   view_.SetDeleted();
   Tidy();
+}
+
+absl::Status LocalJob::Update(absl::FunctionRef<absl::Status(JobCatalog::Edit&)> change,
+                              int64_t term) {
+  PTC_ASSIGN_OR_RETURN(JobCatalog::Stored stored,
+                       node_.catalog.Update(*view_.record(), change, term));
+  Apply(std::move(stored));
+  return absl::OkStatus();
+}
+
+void LocalJob::SetPinHeld(const std::string& id, bool held) {
+  absl::MutexLock lock(&mutex_);
+  if (held) {
+    held_pins_.insert(id);
+  } else {
+    held_pins_.erase(id);
+  }
+}
+
+bool LocalJob::PinHeld(const std::string& id) const {
+  absl::MutexLock lock(&mutex_);
+  return held_pins_.contains(id);
 }
 
 LocalJob::~LocalJob() {

@@ -3,6 +3,8 @@
 #include <atomic>
 #include <cstdint>
 #include <map>
+#include <set>
+#include <string>
 
 #include "absl/synchronization/mutex.h"
 #include "daemon/job/committer.h"
@@ -35,6 +37,8 @@ class LocalJob {
   // Takes a record that was read from the catalog or written to it.
   void Apply(JobCatalog::Stored stored);
   void ApplyDeletion();
+  // JobCatalog::Update, and then Apply.
+  absl::Status Update(absl::FunctionRef<absl::Status(JobCatalog::Edit&)> change, int64_t term = 0);
   // Frees what is no longer needed, also where the record has not changed.
   void Tidy();
 
@@ -43,6 +47,10 @@ class LocalJob {
 
   // Counts workers and readers. While there are any, extras stay until memory is short.
   void AddUsers(int count) { users_ += count; }
+
+  // Which of this node's pins in the record are in use.
+  void SetPinHeld(const std::string& id, bool held);
+  bool PinHeld(const std::string& id) const;
 
   // Notes the size of a rank's part. Fails with ResourceExhausted, and notes nothing, if two
   // snapshots of this node's ranks would then not fit the arena.
@@ -78,6 +86,7 @@ class LocalJob {
   int local_ranks_ ABSL_GUARDED_BY(mutex_) = 0;
   // By rank.
   std::map<int, int64_t> part_bytes_ ABSL_GUARDED_BY(mutex_);
+  std::set<std::string> held_pins_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ptc

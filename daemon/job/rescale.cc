@@ -98,10 +98,7 @@ absl::Status Rescale::Update(absl::FunctionRef<absl::Status(JobCatalog::Edit&)> 
     return edit.record.rescale().number() == number_ ? change(edit)
                                                      : absl::AbortedError("the rescale has ended");
   };
-  PTC_ASSIGN_OR_RETURN(JobCatalog::Stored stored,
-                       node_.catalog.Update(*job_->view().record(), guarded, term_));
-  job_->Apply(std::move(stored));
-  return absl::OkStatus();
+  return job_->Update(guarded, term_);
 }
 
 absl::Status Rescale::Drive() {

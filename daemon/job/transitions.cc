@@ -106,6 +106,10 @@ v1::SnapshotRef RefOf(const v1::JobRecord& job, const v1::SnapshotRecord& snapsh
   return ref;
 }
 
+SnapshotId IdOf(const v1::SnapshotRecord& snapshot) {
+  return {snapshot.generation(), snapshot.step()};
+}
+
 const v1::SnapshotRecord* FindSnapshot(const v1::JobRecord& job, std::optional<int64_t> step) {
   const v1::SnapshotRecord* found = nullptr;
   for (const v1::SnapshotRecord& snapshot : job.snapshots()) {
@@ -167,8 +171,15 @@ std::optional<absl::Status> Outcome(const v1::JobRecord& job, SnapshotId snapsho
 }
 
 bool MustKeep(const v1::JobRecord& job, const std::string& node, SnapshotId snapshot, bool in_use) {
+  for (const v1::PinRecord& pin : job.pins()) {
+    if (IdOf(pin.snapshot()) != snapshot) continue;
+    if (pin.node() == node || pin.purpose() == v1::PinRecord::COPYING ||
+        Contains(pin.snapshot().holders(), node)) {
+      return true;
+    }
+  }
   for (const v1::SnapshotRecord& kept : job.snapshots()) {
-    if (SnapshotId{kept.generation(), kept.step()} != snapshot) continue;
+    if (IdOf(kept) != snapshot) continue;
     // What a rescale has brought here so far, the record names only when it commits.
     return in_use || job.has_rescale() || Contains(kept.holders(), node);
   }

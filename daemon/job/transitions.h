@@ -18,6 +18,7 @@ namespace ptc {
 
 v1::JobRef RefOf(const v1::JobRecord& job);
 v1::SnapshotRef RefOf(const v1::JobRecord& job, const v1::SnapshotRecord& snapshot);
+SnapshotId IdOf(const v1::SnapshotRecord& snapshot);
 
 // The kept snapshot of that step, or with no step the latest. Null if there is none.
 const v1::SnapshotRecord* FindSnapshot(const v1::JobRecord& job,

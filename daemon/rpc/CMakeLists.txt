@@ -8,4 +8,5 @@ add_library(ptc_rpc STATIC
   worker_session.cc
 )
 target_link_libraries(ptc_rpc PUBLIC ptc_dataset_peers ptc_job ptc_wire
-  PRIVATE ptc_dataset_grpc ptc_peer_grpc ptc_scheduler_grpc ptc_worker_proto spdlog::spdlog)
+  PRIVATE ptc_dataset_grpc ptc_peer_grpc ptc_scheduler_grpc ptc_worker_proto spdlog::spdlog
+          ${GRPC_REFLECTION})

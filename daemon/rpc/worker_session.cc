@@ -101,6 +101,7 @@ class Session {
         return answer(attachment_->Leave(patience));
       case pb::Request::kDetach:
         return std::exchange(attachment_, nullptr)->Flush(patience);
+      case pb::Request::kFollow:
       case pb::Request::CALL_NOT_SET:
         break;
     }

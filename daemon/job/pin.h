@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "daemon/job/local_job.h"
+#include "daemon/job/node.h"
+#include "daemon/store/store.h"
+
+namespace ptc {
+
+// Keeps a snapshot and its manifest on all its holders, and what this node fetches of it, while the
+// job goes on. It is an entry in the job's record, and ends at the latest when this node dies.
+class Pin {
+ public:
+  // How many different snapshots of a job readers may pin at a time.
+  static constexpr int kMaxRead = 2;
+
+  // Pins the snapshot `id`, or the latest. Fails with NotFound if the job no longer keeps it, and
+  // with ResourceExhausted beyond kMaxRead.
+  static absl::StatusOr<std::unique_ptr<Pin>> Take(const Node& node, std::shared_ptr<LocalJob> job,
+                                                   std::optional<SnapshotId> id,
+                                                   v1::PinRecord::Purpose purpose);
+  Pin(const Pin&) = delete;
+  Pin& operator=(const Pin&) = delete;
+  // Writes to the catalog. If that fails, DropStalePins does it later.
+  ~Pin();
+
+  const std::string& id() const { return record_.id(); }
+  const v1::SnapshotRecord& snapshot() const { return record_.snapshot(); }
+
+ private:
+  Pin(const Node& node, std::shared_ptr<LocalJob> job, v1::PinRecord::Purpose purpose);
+
+  const std::shared_ptr<LocalJob> job_;
+  v1::PinRecord record_;
+};
+
+// Takes out of the job's record the pins of dead nodes, and this node's that no Pin stands for.
+absl::Status DropStalePins(const Node& node, LocalJob& job);
+
+}  // namespace ptc

@@ -19,7 +19,8 @@ absl::StatusOr<std::unique_ptr<JobTable>> JobTable::Start(const Node& node) {
   for (const std::shared_ptr<Block>& block : node.arena.TakeAdopted()) {
     absl::StatusOr<std::optional<StoredPart>> part = StoredPart::Adopt(block);
     if (absl::IsDataLoss(part.status())) {
-      spdlog::error("dropping block {}: {}", block->id(), std::string(part.status().message()));
+      spdlog::error("dropping a block of job {}: {}", block->job_uid(),
+                    std::string(part.status().message()));
       block->RemoveLabel();
       continue;
     }

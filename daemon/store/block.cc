@@ -17,40 +17,44 @@
 #include "ptc/status.h"
 
 namespace ptc {
+namespace {
 
-Block::Block(std::filesystem::path path, UniqueFd fd, std::string job_uid, uint64_t id)
-    : path_(std::move(path)), fd_(std::move(fd)), job_uid_(std::move(job_uid)), id_(id) {}
+// Workers cache mappings by id, also across daemon restarts.
+uint64_t NewId() { return absl::Uniform<uint64_t>(absl::BitGen()); }
+
+}  // namespace
+
+Block::Block(std::filesystem::path path, UniqueFd fd, std::string job_uid)
+    : path_(std::move(path)), fd_(std::move(fd)), job_uid_(std::move(job_uid)), id_(NewId()) {}
 
 Block::~Block() { Map(0).IgnoreError(); }
 
 absl::StatusOr<std::unique_ptr<Block>> Block::Create(const std::filesystem::path& dir,
                                                      const std::string& job_uid) {
-  // Workers cache mappings by id, also across daemon restarts.
-  const auto id = absl::Uniform<uint64_t>(absl::BitGen());
-  const std::filesystem::path path = dir / absl::StrFormat("%s-%d.block", job_uid, id);
+  const std::filesystem::path path = dir / absl::StrFormat("%s-%d.block", job_uid, NewId());
   UniqueFd fd(open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
   if (!fd.valid()) return FileError("create", path);
-  return std::unique_ptr<Block>(new Block(path, std::move(fd), job_uid, id));
+  return std::unique_ptr<Block>(new Block(path, std::move(fd), job_uid));
 }
 
 absl::StatusOr<std::unique_ptr<Block>> Block::Open(const std::filesystem::path& path) {
   const std::pair<std::string, std::string> name = absl::StrSplit(path.stem().string(), '-');
-  uint64_t id = 0;
-  if (!absl::SimpleAtoi(name.second, &id)) {
+  if (uint64_t number = 0; !absl::SimpleAtoi(name.second, &number)) {
     return absl::DataLossError(absl::StrFormat("%s is not named as a block is", path.string()));
   }
   UniqueFd fd(open(path.c_str(), O_RDWR | O_CLOEXEC));
   if (!fd.valid()) return FileError("open", path);
   const int64_t size_bytes = lseek(fd.get(), 0, SEEK_END);
-  std::unique_ptr<Block> block(new Block(path, std::move(fd), name.first, id));
+  std::unique_ptr<Block> block(new Block(path, std::move(fd), name.first));
   PTC_RETURN_IF_ERROR(block->Map(size_bytes));
   return block;
 }
 
 absl::Status Block::Resize(int64_t size_bytes) {
   if (size_bytes == size_bytes_) return absl::OkStatus();
-  if (size_bytes < size_bytes_ && ftruncate(fd_.get(), size_bytes) != 0) {
-    return FileError("shrink", path_);
+  if (size_bytes < size_bytes_) {
+    id_ = NewId();
+    if (ftruncate(fd_.get(), size_bytes) != 0) return FileError("shrink", path_);
   }
   // Several times faster than touching a mapping, and pages from fallocate stay slow until written.
   static const std::vector<char> zeros(1 << 20);

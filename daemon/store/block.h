@@ -26,6 +26,8 @@ class Block {
   Block& operator=(const Block&) = delete;
   ~Block();
 
+  // Changes whenever pages may have been replaced, since a worker that has pinned the old ones for
+  // a GPU would go on writing to those.
   uint64_t id() const { return id_; }
   const std::string& job_uid() const { return job_uid_; }
   int64_t size_bytes() const { return size_bytes_; }
@@ -50,14 +52,14 @@ class Block {
   void Remove();
 
  private:
-  Block(std::filesystem::path path, UniqueFd fd, std::string job_uid, uint64_t id);
+  Block(std::filesystem::path path, UniqueFd fd, std::string job_uid);
   absl::Status Map(int64_t size_bytes);
   std::filesystem::path LabelPath() const;
 
   const std::filesystem::path path_;
   const UniqueFd fd_;
   const std::string job_uid_;
-  const uint64_t id_;
+  uint64_t id_;
   std::byte* data_ = nullptr;
   int64_t size_bytes_ = 0;
 };

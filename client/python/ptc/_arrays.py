@@ -9,11 +9,13 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ptc import _cuda
 from ptc._errors import Error
 from ptc._proto import worker_pb2 as pb
 
 T = TypeVar("T")
 Array = NDArray[Any]
+AnyArray = Array | _cuda.CudaArray
 Dims = tuple[int, ...]
 
 _NATIVE_DTYPES = {
@@ -56,7 +58,7 @@ class Shard:
     where an unsigned array stands for BF16 or F8.
     """
 
-    array: Array
+    array: Any
     global_shape: Sequence[int]
     offset: Sequence[int] | None = None
     _: dataclasses.KW_ONLY
@@ -112,7 +114,7 @@ class Description(NamedTuple):
 
 def describe(
     state: Mapping[str, object], *, to_fill: bool
-) -> tuple[list[Description], list[Array]]:
+) -> tuple[list[Description], list[AnyArray]]:
     """Checks a state's types, and returns its arrays in order. The daemon checks the geometry."""
     if not isinstance(state, Mapping):
         raise Error(f"a state maps names to arrays; this is a {type(state).__name__}")
@@ -123,14 +125,14 @@ def describe(
         try:
             name.encode()
             description, array = _describe(name, value, to_fill)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, RuntimeError) as error:
             raise Error(f"cannot {'load into' if to_fill else 'save'} {name!r}: {error}") from None
         descriptions.append(description)
         arrays.append(array)
     return descriptions, arrays
 
 
-def _describe(name: str, value: object, to_fill: bool) -> tuple[Description, Array]:
+def _describe(name: str, value: object, to_fill: bool) -> tuple[Description, AnyArray]:
     if isinstance(value, Shard):
         array = _as_array(value.array, to_fill)
         return _describe_shard(name, value, array), array
@@ -141,7 +143,7 @@ def _describe(name: str, value: object, to_fill: bool) -> tuple[Description, Arr
     return Description(name, _dtype_of(array), array.shape, kind, isinstance(value, Opaque)), array
 
 
-def _describe_shard(name: str, shard: Shard, array: Array) -> Description:
+def _describe_shard(name: str, shard: Shard, array: AnyArray) -> Description:
     dtype = _dtype_of(array)
     if shard.dtype is not None and shard.dtype != dtype:
         if shard.dtype not in DTYPES:
@@ -163,19 +165,23 @@ def _describe_shard(name: str, shard: Shard, array: Array) -> Description:
     return Description(name, dtype, array.shape, pb.Array.STATED, False, global_shape, tuple(boxes))
 
 
-def _as_array(value: object, to_fill: bool) -> Array:
+def _as_array(value: object, to_fill: bool) -> AnyArray:
     if isinstance(value, np.ndarray):
         if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
             raise TypeError("a masked array would lose its mask")
         if to_fill and not value.flags.writeable:
             raise ValueError("the array is read-only")
         return np.asarray(value)
+    if isinstance(value, _cuda.CudaArray):
+        return value
+    if hasattr(value, "__cuda_array_interface__"):
+        return _cuda.from_interface(value, to_fill)
     if not to_fill and isinstance(value, np.generic | int | float):
         return np.asarray(value)
     raise TypeError(f"it is a {type(value).__name__}, not a numpy array")
 
 
-def _dtype_of(array: Array) -> str:
+def _dtype_of(array: AnyArray) -> str:
     if (name := _NAMES.get(array.dtype)) is None:
         raise TypeError(f"its dtype, {array.dtype}, is none of {', '.join(_NATIVE_DTYPES)}")
     return name

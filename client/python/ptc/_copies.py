@@ -1,37 +1,78 @@
 """Moves bytes between arrays and blocks, to and from the places that the daemon names."""
 
-from collections.abc import Sequence
+import collections
+import contextlib
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
-from ptc._arrays import DTYPES, Array, Description
+from ptc import _cuda
+from ptc._arrays import DTYPES, AnyArray, Array, Description
+from ptc._cuda import CudaArray
 from ptc._mappings import Memory
 from ptc._proto import worker_pb2 as pb
 
-# numpy copies a short run much faster as one element than as a row of bytes.
+T = TypeVar("T")
+
+# numpy copies a short run much faster as one element than as a row of bytes, and so does a GPU
+# once the host has gathered such runs.
 _SHORT_RUN_BYTES = 256
+_MAX_PITCH_BYTES = (1 << 31) - 1
 
 
 def write_arrays(
     descriptions: Sequence[Description],
-    arrays: Sequence[Array],
+    arrays: Sequence[AnyArray],
     offsets_bytes: Sequence[int],
     block: Memory,
+    pins: _cuda.Pins,
 ) -> None:
     """Writes each array at its offset, row-major and little-endian."""
-    for description, array, offset in zip(descriptions, arrays, offsets_bytes, strict=True):
-        if array.size:
-            np.copyto(np.ndarray(array.shape, DTYPES[description.dtype], block, offset), array)
+    queues = _by_queue(zip(arrays, offsets_bytes, strict=True))
+    with contextlib.ExitStack() as streams:
+        for index, ((device, handle), work) in enumerate(queues.items()):
+            stream = streams.enter_context(_cuda.stream(device, handle))
+            if index == 0:
+                pins.hold(device, block)
+            for source, offset in work:
+                target = np.ndarray(source.nbytes, np.uint8, block, offset)
+                stream.to_host(target.ctypes.data, source.address, source.nbytes)
+        for description, array, offset in zip(descriptions, arrays, offsets_bytes, strict=True):
+            if isinstance(array, np.ndarray) and array.size:
+                np.copyto(np.ndarray(array.shape, DTYPES[description.dtype], block, offset), array)
 
 
 def new_array(fill: pb.Fill) -> Array:
     return np.empty(tuple(fill.shape), DTYPES[fill.dtype])
 
 
-def fill_array(fill: pb.Fill, blocks: Sequence[Memory], array: Array) -> None:
-    """Runs a copy list into an array of any strides and byte order."""
-    if fill.absent or not array.size:
-        return
+def fill_arrays(
+    fills: Sequence[pb.Fill], blocks: Sequence[Memory], arrays: Sequence[AnyArray]
+) -> None:
+    """Runs each array's copy list."""
+    wanted = [(array, fill) for array, fill in zip(arrays, fills, strict=True) if not fill.absent]
+    for (device, handle), work in _by_queue(wanted).items():
+        with _cuda.stream(device, handle) as stream:
+            for target, fill in work:
+                _fill_on_gpu(fill, blocks, target, stream)
+    for array, fill in wanted:
+        if isinstance(array, np.ndarray) and array.size:
+            _fill(fill, blocks, array)
+
+
+def _by_queue(
+    pairs: Iterable[tuple[AnyArray, T]],
+) -> dict[tuple[int, int | None], list[tuple[CudaArray, T]]]:
+    queues = collections.defaultdict(list)
+    for array, detail in pairs:
+        if isinstance(array, CudaArray) and array.nbytes:
+            queues[_cuda.queue_of(array)].append((array, detail))
+    return queues
+
+
+def _fill(fill: pb.Fill, blocks: Sequence[Memory], array: Array) -> None:
+    """The array has any strides and byte order."""
     dtype = array.dtype.newbyteorder("<")
     direct = array.flags.c_contiguous and array.dtype == dtype
     staged = array if direct else np.empty(array.shape, dtype)
@@ -45,6 +86,38 @@ def fill_array(fill: pb.Fill, blocks: Sequence[Memory], array: Array) -> None:
         )
     if not direct:
         np.copyto(array, staged)
+
+
+def _fill_on_gpu(
+    fill: pb.Fill, blocks: Sequence[Memory], array: CudaArray, stream: _cuda.Stream
+) -> None:
+    if not all(map(_suits_gpu, fill.copies)):
+        gathered = np.empty(array.shape, array.dtype)
+        _fill(fill, blocks, gathered)
+        stream.to_device(array.address, gathered.ctypes.data, array.nbytes)
+        stream.finish()
+        return
+    if fill.padded:
+        stream.zero(array.address, array.nbytes)
+    for copy in fill.copies:
+        runs = _runs(copy, blocks[copy.block], copy.source_offset_bytes, copy.source_strides_bytes)
+        target = array.address + copy.target_offset_bytes
+        if copy.counts:
+            stream.rows_to_device(
+                (target, copy.target_strides_bytes[0]),
+                (runs.ctypes.data, copy.source_strides_bytes[0]),
+                copy.run_bytes,
+                copy.counts[0],
+            )
+        else:
+            stream.to_device(target, runs.ctypes.data, copy.run_bytes)
+
+
+def _suits_gpu(copy: pb.Copy) -> bool:
+    pitches = (*copy.source_strides_bytes, *copy.target_strides_bytes)
+    return len(copy.counts) <= 1 and all(
+        _SHORT_RUN_BYTES < copy.run_bytes <= pitch <= _MAX_PITCH_BYTES for pitch in pitches
+    )
 
 
 def _runs(copy: pb.Copy, memory: Memory, offset_bytes: int, strides: Sequence[int]) -> Array:

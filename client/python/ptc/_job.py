@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn, Self, TypeVar, overload
 
-from ptc import _arrays, _copies, _environment
+from ptc import _arrays, _copies, _cuda, _environment
 from ptc._connection import Connection, deadline_after
 from ptc._errors import Error, Fenced, Timeout
 from ptc._mappings import Mappings
@@ -101,6 +101,7 @@ class Job:
         self._mount = attached.mount
         self._connection = connection
         self._mappings = Mappings()
+        self._pins = _cuda.Pins()
         # What the daemon takes `same_arrays` to mean, and those arrays' offsets.
         self._reserved: tuple[list[_arrays.Description], list[int]] | None = None
         self._saved_step: int | None = None
@@ -110,8 +111,9 @@ class Job:
     ) -> None:
         """Saves this rank's part of the snapshot after `step` global batches.
 
-        Values are numpy arrays or scalars, `Shard`s and `PerRank`s. Returns once they are copied,
-        and waits only for memory, never for other ranks. Steps must rise.
+        Values are numpy arrays or scalars, contiguous arrays on a GPU, `Shard`s and `PerRank`s.
+        Returns once they are copied, and waits only for memory, never for other ranks. Steps must
+        rise.
         """
         deadline = deadline_after(timeout)
         step = _count("step", step)
@@ -172,12 +174,12 @@ class Job:
                 self._mappings.get(block, descriptor, writable=False)
                 for block, descriptor in zip(loaded.blocks, self._connection.loans(), strict=True)
             ]
-            arrays = [*map(_copies.new_array, loaded.fills)] if into is None else targets
-            state = {}
-            for fill, array in zip(loaded.fills, arrays, strict=True):
-                _copies.fill_array(fill, blocks, array)
-                state[fill.name] = array
-            return loaded.step, state if into is None else into
+            if into is not None:
+                _copies.fill_arrays(loaded.fills, blocks, targets)
+                return loaded.step, into
+            state = {fill.name: _copies.new_array(fill) for fill in loaded.fills}
+            _copies.fill_arrays(loaded.fills, blocks, list(state.values()))
+            return loaded.step, state
 
         return self._connection.run(load, deadline)
 
@@ -228,6 +230,7 @@ class Job:
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
         finally:
             self._connection.close()
+            self._pins.clear()
             self._mappings.clear()
 
     def __enter__(self) -> Self:
@@ -255,7 +258,7 @@ class Job:
         self,
         step: int,
         descriptions: list[_arrays.Description],
-        arrays: list[_arrays.Array],
+        arrays: list[_arrays.AnyArray],
         deadline: float,
     ) -> None:
         request = pb.Reserve(step=step)
@@ -272,6 +275,6 @@ class Job:
             self._reserved = descriptions, list(reserved.offsets_bytes)
         (descriptor,) = self._connection.loans()
         block = self._mappings.get(reserved.block, descriptor, writable=True)
-        _copies.write_arrays(descriptions, arrays, self._reserved[1], block)
+        _copies.write_arrays(descriptions, arrays, self._reserved[1], block, self._pins)
         self._connection.call(pb.Request(seal=pb.Seal()), deadline)
         self._saved_step = step

@@ -163,7 +163,7 @@ class Reader(StorageReader):
 
 
 def _buffer_for(target: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The target itself where numpy can fill it. Like DCP's own reader, we convert dtypes."""
+    """The target itself where a load can fill it. Like DCP's own reader, we convert dtypes."""
     if target.dtype == dtype and _tensors.can_share(target):
         return target
     return torch.empty(target.shape, dtype=dtype, device="cpu")

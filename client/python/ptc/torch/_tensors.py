@@ -1,10 +1,12 @@
-"""Shows PyTorch's tensors to the rest of the package as numpy arrays."""
+"""Shows PyTorch's tensors to the rest of the package as arrays."""
 
 from collections.abc import Sequence
 
 import torch
 
+from ptc import _arrays
 from ptc._arrays import Shard
+from ptc._cuda import CudaArray
 from ptc._errors import Error
 
 DTYPES = {
@@ -38,7 +40,12 @@ _STAND_INS = {
 
 def can_share(tensor: torch.Tensor) -> bool:
     """Whether `as_shard` gives a view of the tensor's memory, and not a copy."""
-    return tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg()
+    addressable = tensor.is_cpu or (_on_nvidia_gpu(tensor) and tensor.is_contiguous())
+    return addressable and not tensor.is_conj() and not tensor.is_neg()
+
+
+def _on_nvidia_gpu(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and torch.version.hip is None
 
 
 def as_shard(
@@ -49,6 +56,14 @@ def as_shard(
         raise Error(f"{name!r} is {tensor.dtype}, which is none of {', '.join(DTYPES)}")
     if tensor.layout != torch.strided or tensor.is_meta:
         raise Error(f"{name!r} has no dense data: it is {tensor.layout} on {tensor.device}")
+    if _on_nvidia_gpu(tensor):
+        if not can_share(tensor):
+            tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
+        stream = torch.cuda.current_stream(tensor.device).cuda_stream
+        array = CudaArray(
+            tensor.data_ptr(), tuple(tensor.shape), _arrays.DTYPES[dtype], stream, tensor
+        )
+        return Shard(array, global_shape, offset, dtype=dtype)
     if stand_in := _STAND_INS.get(tensor.dtype):
         tensor = tensor.detach().view(stand_in)
     return Shard(tensor.numpy(force=True), global_shape, offset, dtype=dtype)

@@ -5,6 +5,7 @@ add_subdirectory(cluster)
 add_subdirectory(dataset)
 add_subdirectory(transport)
 add_subdirectory(job)
+add_subdirectory(checkpoint)
 add_subdirectory(rpc)
 
 add_executable(ptcd daemon.cc main.cc options.cc)

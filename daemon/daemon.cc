@@ -1,5 +1,6 @@
 #include "daemon/daemon.h"
 
+#include "daemon/checkpoint/checkpoints.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/dataset/grpc_peers.h"
 #include "daemon/job/mounted_jobs.h"
@@ -48,6 +49,7 @@ struct Daemon::Parts {
   std::optional<GrpcTransport> transport;
   std::optional<Node> node;
   std::unique_ptr<JobTable> jobs;
+  std::optional<Checkpoints> checkpoints;
   std::optional<MountedJobs> mounted_jobs;
   std::unique_ptr<Datasets> datasets;
   std::unique_ptr<GrpcServer> server;
@@ -60,6 +62,7 @@ Daemon::Daemon() : parts_(std::make_unique<Parts>()) {}
 Daemon::~Daemon() {
   // No thread should be waiting for another node while it is joined.
   if (parts_->peers) parts_->peers->Shutdown();
+  if (parts_->checkpoints) parts_->checkpoints->Shutdown();
   if (parts_->datasets) parts_->datasets->Shutdown();
 }
 
@@ -89,10 +92,14 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options) {
                           *parts.peers, *parts.transport});
   PTC_ASSIGN_OR_RETURN(parts.jobs, JobTable::Start(*parts.node));
 
+  parts.checkpoints.emplace(*parts.node, *parts.jobs,
+                            dataset::DataRoots(options.data_roots, options.mount));
+
   parts.mounted_jobs.emplace(*parts.jobs);
   Datasets::Options dataset_options{.index_dir = options.dir / "indexes",
                                     .data_roots = options.data_roots,
                                     .mount = options.mount};
+  dataset_options.job_folders = parts.checkpoints->JobFolders();
   dataset_options.peers = MakeGrpcDatasetPeers(*parts.membership, options.node);
   auto datasets = Datasets::Start(dataset_options, *parts.mounted_jobs);
   if (!datasets.ok() && options.mount_optional) {
@@ -104,7 +111,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options) {
 
   PTC_ASSIGN_OR_RETURN(parts.server,
                        GrpcServer::Start(options.listen, options.insecure ? "" : cluster.token(),
-                                         *parts.jobs, *parts.datasets));
+                                         *parts.jobs, *parts.datasets, *parts.checkpoints));
   v1::NodeRecord self;
   self.set_name(options.node);
   self.set_address(options.advertise.ends_with(":0")
@@ -116,6 +123,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options) {
   PTC_ASSIGN_OR_RETURN(*self.mutable_identity(), ReadOrMakeIdentity(options.dir / "identity"));
   PTC_RETURN_IF_ERROR(parts.membership->Join(self));
   parts.rescaler.emplace(*parts.jobs);
+  parts.checkpoints->StartPersisting();
 
   // Last, so that whoever can connect finds the node ready.
   LocalSocket::Handlers handlers{

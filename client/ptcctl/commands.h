@@ -10,5 +10,6 @@ void AddJobCommand(CommandLine& line);
 void AddDatasetCommand(CommandLine& line);
 void AddRescaleCommand(CommandLine& line);
 void AddPlanCommand(CommandLine& line);
+void AddCheckpointCommands(CommandLine& line);
 
 }  // namespace ptc::ctl

@@ -7,5 +7,6 @@ int main(int argc, char** argv) {
   ptc::ctl::AddDatasetCommand(line);
   ptc::ctl::AddRescaleCommand(line);
   ptc::ctl::AddPlanCommand(line);
+  ptc::ctl::AddCheckpointCommands(line);
   return line.Run(argc, argv);
 }

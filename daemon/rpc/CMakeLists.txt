@@ -1,4 +1,5 @@
 add_library(ptc_rpc STATIC
+  checkpoint_services.cc
   dataset_peer_service.cc
   gatekeeper.cc
   grpc_server.cc
@@ -7,6 +8,6 @@ add_library(ptc_rpc STATIC
   scheduler_service.cc
   worker_session.cc
 )
-target_link_libraries(ptc_rpc PUBLIC ptc_dataset_peers ptc_job ptc_wire
-  PRIVATE ptc_dataset_grpc ptc_peer_grpc ptc_scheduler_grpc ptc_worker_proto spdlog::spdlog
-          ${GRPC_REFLECTION})
+target_link_libraries(ptc_rpc PUBLIC ptc_checkpoint ptc_dataset_peers ptc_job ptc_wire
+  PRIVATE ptc_checkpoint_grpc ptc_checkpoint_peer_grpc ptc_dataset_grpc ptc_peer_grpc
+          ptc_scheduler_grpc ptc_worker_proto spdlog::spdlog ${GRPC_REFLECTION})

@@ -25,13 +25,16 @@ GrpcServer::GrpcServer(std::unique_ptr<State> state) : state_(std::move(state)) 
 
 absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const std::string& listen,
                                                               const std::string& token,
-                                                              JobTable& jobs, Datasets& datasets) {
+                                                              JobTable& jobs, Datasets& datasets,
+                                                              Checkpoints& checkpoints) {
   // What matters of gRPC's own complaints comes back as a status.
   gpr_set_log_function([](gpr_log_func_args* line) { spdlog::debug("gRPC: {}", line->message); });
   auto state = std::make_unique<State>(Gatekeeper(jobs.node().name, token));
-  state->services.push_back(MakeSchedulerService(state->gate, jobs, datasets));
+  state->services.push_back(MakeSchedulerService(state->gate, jobs, datasets, checkpoints));
   state->services.push_back(MakePeerService(state->gate, jobs));
   state->services.push_back(MakeDatasetPeerService(state->gate, datasets));
+  state->services.push_back(MakeCheckpointService(state->gate, checkpoints));
+  state->services.push_back(MakeCheckpointPeerService(state->gate, checkpoints));
 
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();

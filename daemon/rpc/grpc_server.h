@@ -4,6 +4,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "daemon/checkpoint/checkpoints.h"
 #include "daemon/dataset/datasets.h"
 #include "daemon/job/job_table.h"
 #include "proto/unique_fd.h"
@@ -16,7 +17,8 @@ class GrpcServer {
   // With an empty token, any TCP caller is served.
   static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(const std::string& listen,
                                                            const std::string& token, JobTable& jobs,
-                                                           Datasets& datasets);
+                                                           Datasets& datasets,
+                                                           Checkpoints& checkpoints);
   // Cancels the calls in progress, and waits for them.
   ~GrpcServer();
 

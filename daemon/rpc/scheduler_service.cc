@@ -15,8 +15,9 @@ Patience PatienceOf(const grpc::ServerContext& context) {
 
 class SchedulerService : public v1::Scheduler::Service {
  public:
-  SchedulerService(const Gatekeeper& gate, JobTable& jobs, Datasets& datasets)
-      : gate_(gate), jobs_(jobs), datasets_(datasets) {}
+  SchedulerService(const Gatekeeper& gate, JobTable& jobs, Datasets& datasets,
+                   Checkpoints& checkpoints)
+      : gate_(gate), jobs_(jobs), datasets_(datasets), checkpoints_(checkpoints) {}
 
   grpc::Status Rescale(grpc::ServerContext* context, const v1::RescaleRequest* request,
                        v1::Operation* reply) override {
@@ -52,7 +53,8 @@ class SchedulerService : public v1::Scheduler::Service {
 
   grpc::Status CreateJob(grpc::ServerContext* context, const v1::CreateJobRequest* request,
                          v1::Job* reply) override {
-    return gate_.Answer(*context, *reply, [&] { return ptc::CreateJob(jobs_, *request); });
+    return gate_.Answer(*context, *reply,
+                        [&] { return checkpoints_.CreateJob(*request, PatienceOf(*context)); });
   }
 
   grpc::Status GetJob(grpc::ServerContext* context, const v1::JobRequest* request,
@@ -96,13 +98,14 @@ class SchedulerService : public v1::Scheduler::Service {
   const Gatekeeper& gate_;
   JobTable& jobs_;
   Datasets& datasets_;
+  Checkpoints& checkpoints_;
 };
 
 }  // namespace
 
 std::unique_ptr<grpc::Service> MakeSchedulerService(const Gatekeeper& gate, JobTable& jobs,
-                                                    Datasets& datasets) {
-  return std::make_unique<SchedulerService>(gate, jobs, datasets);
+                                                    Datasets& datasets, Checkpoints& checkpoints) {
+  return std::make_unique<SchedulerService>(gate, jobs, datasets, checkpoints);
 }
 
 }  // namespace ptc

@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "daemon/checkpoint/checkpoints.h"
 #include "daemon/dataset/datasets.h"
 #include "daemon/job/job_table.h"
 #include "daemon/rpc/gatekeeper.h"
@@ -11,8 +12,12 @@
 namespace ptc {
 
 std::unique_ptr<grpc::Service> MakeSchedulerService(const Gatekeeper& gate, JobTable& jobs,
-                                                    Datasets& datasets);
+                                                    Datasets& datasets, Checkpoints& checkpoints);
 std::unique_ptr<grpc::Service> MakePeerService(const Gatekeeper& gate, JobTable& jobs);
 std::unique_ptr<grpc::Service> MakeDatasetPeerService(const Gatekeeper& gate, Datasets& datasets);
+std::unique_ptr<grpc::Service> MakeCheckpointService(const Gatekeeper& gate,
+                                                     Checkpoints& checkpoints);
+std::unique_ptr<grpc::Service> MakeCheckpointPeerService(const Gatekeeper& gate,
+                                                         Checkpoints& checkpoints);
 
 }  // namespace ptc

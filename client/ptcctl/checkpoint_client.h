@@ -1,0 +1,16 @@
+// The calls of checkpoint.proto. They draw a bar if standard error is a terminal, and give up on a
+// daemon that has gone quiet. The daemon stops when this process ends, as on Ctrl-C.
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "client/ptcctl/command.h"
+#include "ptc/v1/checkpoint.pb.h"
+
+namespace ptc::ctl {
+
+absl::StatusOr<v1::CheckpointSummary> Call(const DaemonAddress& daemon,
+                                           const v1::ImportRequest& request);
+absl::StatusOr<v1::CheckpointSummary> Call(const DaemonAddress& daemon,
+                                           const v1::ExportRequest& request);
+
+}  // namespace ptc::ctl

@@ -1,0 +1,2 @@
+add_library(ptc_checkpoint STATIC checkpoints.cc)
+target_link_libraries(ptc_checkpoint PUBLIC ptc_checkpoint_peer_proto ptc_checkpoint_proto ptc_job)

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "daemon/dataset/data_roots.h"
+#include "daemon/dataset/datasets.h"
+#include "daemon/job/job_table.h"
+#include "ptc/v1/checkpoint.pb.h"
+#include "ptc/v1/checkpoint_peer.pb.h"
+
+namespace ptc {
+
+// Snapshots as files: import, export, JOB/state in the mount, and durable folders. The protos have
+// the contracts. Thread-safe.
+class Checkpoints {
+ public:
+  // Told how far a call has got, by one thread at a time.
+  using Progress = std::function<void(int64_t done_bytes, int64_t total_bytes)>;
+
+  // `node` and `jobs` outlive it.
+  Checkpoints(Node& node, JobTable& jobs, dataset::DataRoots roots);
+  ~Checkpoints();
+
+  // Begins to write durable folders in the background. The node has joined the cluster.
+  void StartPersisting();
+  // Makes long calls fail soon.
+  void Shutdown();
+
+  // JOB/state.
+  ptc::JobFolders JobFolders();
+
+  // Creates a job, with what its request says of durable folders.
+  absl::StatusOr<v1::Job> CreateJob(const v1::CreateJobRequest& request, const Patience& patience);
+  absl::StatusOr<v1::CheckpointSummary> Import(const v1::ImportRequest& request,
+                                               const Patience& patience, const Progress& progress);
+  absl::StatusOr<v1::CheckpointSummary> Export(const v1::ExportRequest& request,
+                                               const Patience& patience, const Progress& progress);
+
+  // For other nodes.
+  absl::StatusOr<v1::TaskProgress> Fill(const v1::FillRequest& request, const Patience& patience,
+                                        const Progress& progress);
+  absl::StatusOr<v1::TaskProgress> WritePart(const v1::WritePartRequest& request,
+                                             const Patience& patience, const Progress& progress);
+  absl::StatusOr<v1::ReadFileReply> ReadFile(const v1::ReadFileRequest& request);
+
+ private:
+  struct State;
+  const std::unique_ptr<State> state_;
+};
+
+}  // namespace ptc

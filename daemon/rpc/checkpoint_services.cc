@@ -1,0 +1,99 @@
+#include "daemon/rpc/services.h"
+#include "ptc/status.h"
+#include "ptc/v1/checkpoint.grpc.pb.h"
+#include "ptc/v1/checkpoint_peer.grpc.pb.h"
+
+namespace ptc {
+namespace {
+
+void SetProgress(int64_t done_bytes, int64_t total_bytes, v1::CheckpointProgress& message) {
+  message.set_done_bytes(done_bytes);
+  message.set_total_bytes(total_bytes);
+}
+
+void SetProgress(int64_t done_bytes, int64_t /*total_bytes*/, v1::TaskProgress& message) {
+  message.set_done_bytes(done_bytes);
+}
+
+void SetResult(v1::CheckpointSummary summary, v1::CheckpointProgress& message) {
+  *message.mutable_summary() = std::move(summary);
+}
+
+void SetResult(v1::TaskProgress last, v1::TaskProgress& message) { message = std::move(last); }
+
+// Streams the progress of `method`, and then its result.
+template <typename Method, typename Request, typename Message>
+grpc::Status Stream(const Gatekeeper& gate, grpc::ServerContext& context, Checkpoints& checkpoints,
+                    Method method, const Request& request, grpc::ServerWriter<Message>& writer) {
+  return gate.Run(context, [&]() -> absl::Status {
+    Message message;
+    const Patience patience{absl::InfiniteFuture(), [&] { return context.IsCancelled(); }};
+    const Checkpoints::Progress progress = [&](int64_t done_bytes, int64_t total_bytes) {
+      SetProgress(done_bytes, total_bytes, message);
+      writer.Write(message);
+    };
+    PTC_ASSIGN_OR_RETURN(auto result, (checkpoints.*method)(request, patience, progress));
+    SetResult(std::move(result), message);
+    writer.Write(message);
+    return absl::OkStatus();
+  });
+}
+
+class CheckpointService : public v1::Checkpoint::Service {
+ public:
+  CheckpointService(const Gatekeeper& gate, Checkpoints& checkpoints)
+      : gate_(gate), checkpoints_(checkpoints) {}
+
+  grpc::Status Import(grpc::ServerContext* context, const v1::ImportRequest* request,
+                      grpc::ServerWriter<v1::CheckpointProgress>* writer) override {
+    return Stream(gate_, *context, checkpoints_, &Checkpoints::Import, *request, *writer);
+  }
+
+  grpc::Status Export(grpc::ServerContext* context, const v1::ExportRequest* request,
+                      grpc::ServerWriter<v1::CheckpointProgress>* writer) override {
+    return Stream(gate_, *context, checkpoints_, &Checkpoints::Export, *request, *writer);
+  }
+
+ private:
+  const Gatekeeper& gate_;
+  Checkpoints& checkpoints_;
+};
+
+class CheckpointPeerService : public v1::CheckpointPeer::Service {
+ public:
+  CheckpointPeerService(const Gatekeeper& gate, Checkpoints& checkpoints)
+      : gate_(gate), checkpoints_(checkpoints) {}
+
+  grpc::Status Fill(grpc::ServerContext* context, const v1::FillRequest* request,
+                    grpc::ServerWriter<v1::TaskProgress>* writer) override {
+    return Stream(gate_, *context, checkpoints_, &Checkpoints::Fill, *request, *writer);
+  }
+
+  grpc::Status WritePart(grpc::ServerContext* context, const v1::WritePartRequest* request,
+                         grpc::ServerWriter<v1::TaskProgress>* writer) override {
+    return Stream(gate_, *context, checkpoints_, &Checkpoints::WritePart, *request, *writer);
+  }
+
+  grpc::Status ReadFile(grpc::ServerContext* context, const v1::ReadFileRequest* request,
+                        v1::ReadFileReply* reply) override {
+    return gate_.Answer(*context, *reply, [&] { return checkpoints_.ReadFile(*request); });
+  }
+
+ private:
+  const Gatekeeper& gate_;
+  Checkpoints& checkpoints_;
+};
+
+}  // namespace
+
+std::unique_ptr<grpc::Service> MakeCheckpointService(const Gatekeeper& gate,
+                                                     Checkpoints& checkpoints) {
+  return std::make_unique<CheckpointService>(gate, checkpoints);
+}
+
+std::unique_ptr<grpc::Service> MakeCheckpointPeerService(const Gatekeeper& gate,
+                                                         Checkpoints& checkpoints) {
+  return std::make_unique<CheckpointPeerService>(gate, checkpoints);
+}
+
+}  // namespace ptc

@@ -19,7 +19,7 @@ struct InitRequest {
 
 void DirectIo::NoteRequest(absl::Span<const char> request) {
   InitRequest init = {};
-  if (request.size() < sizeof(init)) return;
+  if (!wanted_ || request.size() < sizeof(init)) return;
   std::memcpy(&init, request.data(), sizeof(init));
   if (init.header.opcode == FUSE_INIT && (init.body.flags & FUSE_INIT_EXT) != 0 &&
       (init.body.flags2 & kAllowMmap) != 0) {

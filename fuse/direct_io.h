@@ -14,9 +14,14 @@
 
 namespace ptc::fuse {
 
+// kUse is what a kernel without the offer gets in any case.
+enum class PageCache { kBypass, kUse };
+
 // Sees the messages of one session. Thread-safe.
 class DirectIo {
  public:
+  explicit DirectIo(PageCache page_cache) : wanted_(page_cache == PageCache::kBypass) {}
+
   void NoteRequest(absl::Span<const char> request);
   void AmendReply(absl::Span<iovec> reply);
 
@@ -24,6 +29,7 @@ class DirectIo {
   bool enabled() const { return enabled_; }
 
  private:
+  const bool wanted_;
   // The id of the kernel's first request, if it makes the offer.
   std::atomic<uint64_t> offer_ = 0;
   std::atomic<bool> enabled_ = false;

@@ -86,13 +86,14 @@ bool Watch(const UniqueFd& events, int fd, uint32_t flags) {
 
 }  // namespace
 
-Mount::Mount(DirectoryPtr root)
-    : operations_(std::make_unique<Operations>(std::move(root))), stop_(eventfd(0, EFD_CLOEXEC)) {}
+Mount::Mount(DirectoryPtr root, PageCache page_cache)
+    : operations_(std::make_unique<Operations>(std::move(root), page_cache)),
+      stop_(eventfd(0, EFD_CLOEXEC)) {}
 
 absl::StatusOr<std::unique_ptr<Mount>> Mount::Start(const std::filesystem::path& folder,
-                                                    DirectoryPtr root) {
+                                                    DirectoryPtr root, PageCache page_cache) {
   PTC_RETURN_IF_ERROR(PrepareFolder(folder));
-  std::unique_ptr<Mount> mount(new Mount(std::move(root)));
+  std::unique_ptr<Mount> mount(new Mount(std::move(root), page_cache));
 
   fuse_args arguments = {};
   fuse_opt_add_arg(&arguments, "ptcd");

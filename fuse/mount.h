@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "fuse/direct_io.h"
 #include "fuse/tree.h"
 #include "proto/unique_fd.h"
 
@@ -21,12 +22,13 @@ class Mount {
   // Creates the folder if need be, and clears a mount there whose server has died. Fails with
   // FailedPrecondition if FUSE is not available here, and AlreadyExists if the folder is served.
   static absl::StatusOr<std::unique_ptr<Mount>> Start(const std::filesystem::path& folder,
-                                                      DirectoryPtr root);
+                                                      DirectoryPtr root,
+                                                      PageCache page_cache = PageCache::kBypass);
   // Waits for calls into the tree, and unmounts. Files that are still open fail from then on.
   ~Mount();
 
  private:
-  explicit Mount(DirectoryPtr root);
+  Mount(DirectoryPtr root, PageCache page_cache);
   void Serve(const UniqueFd& events);
 
   std::unique_ptr<Operations> operations_;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "ptc/status.h"
 #include "spdlog/spdlog.h"
 
 namespace ptc::fuse {
@@ -34,6 +35,15 @@ absl::Span<char> ThreadBuffer(size_t size) {
   return {static_cast<char*>(std::align(kPageBytes, size, begin, space)), size};
 }
 
+// The result is valid until this thread's next call.
+absl::StatusOr<Loans> LendOrRead(Reader& reader, int64_t offset, size_t size) {
+  PTC_ASSIGN_OR_RETURN(Loans loans, reader.Lend(offset, static_cast<int64_t>(size)));
+  if (!loans.empty()) return loans;
+  const absl::Span<char> buffer = ThreadBuffer(size);
+  PTC_RETURN_IF_ERROR(reader.Read(offset, buffer));
+  return Loans{{.bytes = {buffer.data(), size}}};
+}
+
 template <auto kMethod, typename... Arguments>
 void Call(fuse_req_t request, Arguments... arguments) {
   (static_cast<Operations*>(fuse_req_userdata(request))->*kMethod)(request, arguments...);
@@ -41,7 +51,8 @@ void Call(fuse_req_t request, Arguments... arguments) {
 
 }  // namespace
 
-Operations::Operations(DirectoryPtr root) : inodes_(std::move(root)) {}
+Operations::Operations(DirectoryPtr root, PageCache page_cache)
+    : inodes_(std::move(root)), direct_io_(page_cache) {}
 
 fuse_lowlevel_ops Operations::Table() {
   fuse_lowlevel_ops table = {};
@@ -151,14 +162,19 @@ void Operations::Read(fuse_req_t request, fuse_ino_t inode, size_t size, off_t o
     return;
   }
   size = std::min<size_t>(size, left);
-  const absl::Span<char> buffer = ThreadBuffer(size);
-  const absl::Status status =
-      std::get<std::unique_ptr<Reader>>(*FindHandle(info->fh))->Read(offset, buffer);
-  if (status.ok()) {
-    fuse_reply_buf(request, buffer.data(), size);
-  } else {
-    Fail(request, inodes_.PathOf(inode), status);
+  const std::shared_ptr<Handle> handle = FindHandle(info->fh);
+  const absl::StatusOr<Loans> loans =
+      LendOrRead(*std::get<std::unique_ptr<Reader>>(*handle), offset, size);
+  if (!loans.ok()) {
+    Fail(request, inodes_.PathOf(inode), loans.status());
+    return;
   }
+  std::vector<iovec> pieces;
+  pieces.reserve(loans->size());
+  for (const Loan& loan : *loans) {
+    pieces.push_back({const_cast<char*>(loan.bytes.data()), loan.bytes.size()});
+  }
+  fuse_reply_iov(request, pieces.data(), static_cast<int>(pieces.size()));
 }
 
 void Operations::OpenDirectory(fuse_req_t request, fuse_ino_t inode, fuse_file_info* info) {

@@ -19,7 +19,7 @@ namespace ptc::fuse {
 // Answers the kernel's requests from a tree. Thread-safe.
 class Operations {
  public:
-  explicit Operations(DirectoryPtr root);
+  Operations(DirectoryPtr root, PageCache page_cache);
 
   // For a session whose user data is an Operations.
   static fuse_lowlevel_ops Table();

@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -14,12 +15,21 @@
 
 namespace ptc::fuse {
 
+// Bytes that stay valid for as long as `owner` is held.
+struct Loan {
+  std::string_view bytes;
+  std::shared_ptr<const void> owner;
+};
+using Loans = std::vector<Loan>;
+
 // An open file.
 class Reader {
  public:
   virtual ~Reader() = default;
   // Fills all of `out`, which lies within the file.
   virtual absl::Status Read(int64_t offset, absl::Span<char> out) = 0;
+  // Asked first, to save a copy: a range of the file in a few pieces, or none to have it Read.
+  virtual absl::StatusOr<Loans> Lend(int64_t /*offset*/, int64_t /*size*/) { return Loans(); }
 };
 
 // Bytes that never change, so the kernel may keep them. A File lives as long as the kernel

@@ -2,14 +2,18 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/utsname.h>
 #include <sys/wait.h>
 
 #include <atomic>
 #include <csignal>
+#include <cstring>
 #include <fstream>
 #include <set>
 
 #include "fuse/inode_table.h"
+#include "linux/fuse.h"
+#include "ptc/status.h"
 #include "tests/fuse/skip_without_fuse.h"
 #include "tests/status_matchers.h"
 #include "tests/temp_dir.h"
@@ -37,6 +41,15 @@ class PatternReader : public Reader {
     return absl::OkStatus();
   }
 
+  // Every other MiB is lent, in two pieces.
+  absl::StatusOr<Loans> Lend(int64_t offset, int64_t size) override {
+    if ((offset >> 20) % 2 == 0) return Loans();
+    const auto owner = std::make_shared<std::string>(size, '\0');
+    PTC_RETURN_IF_ERROR(Read(offset, absl::MakeSpan(*owner)));
+    const std::string_view bytes = *owner;
+    return Loans{{bytes.substr(0, size / 3), owner}, {bytes.substr(size / 3), owner}};
+  }
+
  private:
   std::atomic<int64_t>& served_;
 };
@@ -52,10 +65,13 @@ class BrokenDirectory : public Directory {
   }
 };
 
-class MountTest : public testing::Test {
+class MountTest : public testing::TestWithParam<PageCache> {
  protected:
   void SetUp() override { PTC_SKIP_WITHOUT_FUSE(); }
 
+  absl::StatusOr<std::unique_ptr<Mount>> Start() {
+    return Mount::Start(dir.path(), Tree(), GetParam());
+  }
   DirectoryPtr Tree() {
     const File big = {kBigBytes, [this] { return std::make_unique<PatternReader>(served); }};
     return DirectoryOf({{"big", {big}},
@@ -76,8 +92,8 @@ class MountTest : public testing::Test {
   std::atomic<int64_t> served = 0;
 };
 
-TEST_F(MountTest, ShowsFilesLinksAndLongListings) {
-  ASSERT_OK_AND_ASSIGN(const auto mount, Mount::Start(dir.path(), Tree()));
+TEST_P(MountTest, ShowsFilesLinksAndLongListings) {
+  ASSERT_OK_AND_ASSIGN(const auto mount, Start());
   EXPECT_EQ(Word("link"), "hello");
   EXPECT_EQ(fs::file_size(dir.path() / "big"), kBigBytes);
   EXPECT_FALSE(fs::exists(dir.path() / "absent"));
@@ -87,8 +103,8 @@ TEST_F(MountTest, ShowsFilesLinksAndLongListings) {
   EXPECT_EQ(errno, EIO);
 }
 
-TEST_F(MountTest, RefusesEveryChange) {
-  ASSERT_OK_AND_ASSIGN(const auto mount, Mount::Start(dir.path(), Tree()));
+TEST_P(MountTest, RefusesEveryChange) {
+  ASSERT_OK_AND_ASSIGN(const auto mount, Start());
   const auto error = [](int result) { return result < 0 ? errno : 0; };
   const fs::path small = dir.path() / "small";
   EXPECT_EQ(error(Open("small", O_WRONLY).get()), EROFS);
@@ -98,8 +114,8 @@ TEST_F(MountTest, RefusesEveryChange) {
   EXPECT_EQ(error(mkdir((dir.path() / "new").c_str(), 0700)), EROFS);
 }
 
-TEST_F(MountTest, ReadersOfOneHandleGetTheirRangesAndEachBlockIsServedOnce) {
-  ASSERT_OK_AND_ASSIGN(const auto mount, Mount::Start(dir.path(), Tree()));
+TEST_P(MountTest, ReadersOfOneHandleGetTheirRangesAndEachBlockIsServedOnce) {
+  ASSERT_OK_AND_ASSIGN(const auto mount, Start());
   const UniqueFd file = Open("big");
   std::vector<std::jthread> readers;
   readers.reserve(4);
@@ -117,18 +133,17 @@ TEST_F(MountTest, ReadersOfOneHandleGetTheirRangesAndEachBlockIsServedOnce) {
   EXPECT_LT(served, kBigBytes * 1.1);
 }
 
-TEST_F(MountTest, AFileCanBeMapped) {
-  ASSERT_OK_AND_ASSIGN(const auto mount, Mount::Start(dir.path(), Tree()));
+TEST_P(MountTest, AFileCanBeMapped) {
+  ASSERT_OK_AND_ASSIGN(const auto mount, Start());
   void* bytes = mmap(nullptr, kBigBytes, PROT_READ, MAP_SHARED, Open("big").get(), 0);
   ASSERT_NE(bytes, MAP_FAILED);
   EXPECT_TRUE(IsPattern({static_cast<char*>(bytes), kBigBytes}, 0));
   munmap(bytes, kBigBytes);
 }
 
-TEST_F(MountTest, UnmountsWhileAFileIsOpenAndRefusesToCoverALiveMount) {
-  ASSERT_OK_AND_ASSIGN(auto mount, Mount::Start(dir.path(), Tree()));
-  EXPECT_THAT(Mount::Start(dir.path(), Tree()),
-              FailsWith(absl::StatusCode::kAlreadyExists, "another process serves"));
+TEST_P(MountTest, UnmountsWhileAFileIsOpenAndRefusesToCoverALiveMount) {
+  ASSERT_OK_AND_ASSIGN(auto mount, Start());
+  EXPECT_THAT(Start(), FailsWith(absl::StatusCode::kAlreadyExists, "another process serves"));
   const UniqueFd file = Open("big");
   mount.reset();
   EXPECT_TRUE(fs::is_empty(dir.path()));
@@ -136,14 +151,14 @@ TEST_F(MountTest, UnmountsWhileAFileIsOpenAndRefusesToCoverALiveMount) {
   EXPECT_EQ(read(file.get(), &byte, 1), -1);
 }
 
-TEST_F(MountTest, ClearsTheMountOfAServerThatWasKilledWithAFileOpen) {
+TEST_P(MountTest, ClearsTheMountOfAServerThatWasKilledWithAFileOpen) {
   std::array<int, 2> ends = {};
   ASSERT_EQ(pipe(ends.data()), 0);
   const UniqueFd ready(ends[0]);
   const pid_t server = fork();
   ASSERT_GE(server, 0);
   if (server == 0) {
-    const auto mount = Mount::Start(dir.path(), Tree());
+    const auto mount = Start();
     close(ends[1]);
     while (true) pause();
   }
@@ -156,10 +171,50 @@ TEST_F(MountTest, ClearsTheMountOfAServerThatWasKilledWithAFileOpen) {
   waitpid(server, nullptr, 0);
   EXPECT_EQ(read(file.get(), &byte, 1), -1);
 
-  ASSERT_OK_AND_ASSIGN(auto mount, Mount::Start(dir.path(), Tree()));
+  ASSERT_OK_AND_ASSIGN(auto mount, Start());
   EXPECT_EQ(Word("small"), "hello");
   mount.reset();
   EXPECT_TRUE(fs::is_empty(dir.path()));
+}
+
+TEST_P(MountTest, ASecondPassComesFromThePageCacheUnlessThatIsBypassed) {
+  ASSERT_OK_AND_ASSIGN(const auto mount, Start());
+  std::string bytes(kBigBytes + 1, '\0');
+  for (int pass = 0; pass < 2; ++pass) {
+    ASSERT_EQ(read(Open("big").get(), bytes.data(), bytes.size()), kBigBytes);
+    ASSERT_TRUE(IsPattern({bytes.data(), kBigBytes}, 0));
+  }
+  utsname kernel = {};
+  uname(&kernel);
+  const bool bypassed = GetParam() == PageCache::kBypass && strverscmp(kernel.release, "6.6") >= 0;
+  EXPECT_EQ(served, bypassed ? 2 * kBigBytes : kBigBytes);
+}
+
+INSTANTIATE_TEST_SUITE_P(, MountTest, testing::Values(PageCache::kBypass, PageCache::kUse),
+                         [](const auto& info) {
+                           return info.param == PageCache::kUse ? "Cached" : "Direct";
+                         });
+
+TEST(DirectIoTest, IsTakenOnlyFromAKernelThatOffersToMapSuchFiles) {
+  const auto accepts = [](uint32_t flags, uint32_t flags2, size_t body_bytes) {
+    const struct {
+      fuse_in_header header;
+      fuse_init_in body;
+    } request = {{.opcode = FUSE_INIT, .unique = 2}, {.flags = flags, .flags2 = flags2}};
+    fuse_out_header header = {.unique = 2};
+    fuse_init_out body = {};
+    std::array<iovec, 2> reply = {{{&header, sizeof(header)}, {&body, sizeof(body)}}};
+    DirectIo direct_io(PageCache::kBypass);
+    direct_io.NoteRequest(
+        {reinterpret_cast<const char*>(&request), sizeof(fuse_in_header) + body_bytes});
+    direct_io.AmendReply(absl::MakeSpan(reply));
+    EXPECT_EQ(body.flags2 != 0, direct_io.enabled());
+    return direct_io.enabled();
+  };
+  // Linux before 5.17, before 6.6, and since.
+  EXPECT_FALSE(accepts(0, 0x1f, offsetof(fuse_init_in, flags2)));
+  EXPECT_FALSE(accepts(FUSE_INIT_EXT, 0x0f, sizeof(fuse_init_in)));
+  EXPECT_TRUE(accepts(FUSE_INIT_EXT, 0x1f, sizeof(fuse_init_in)));
 }
 
 TEST(InodeTableTest, ANameKeepsItsNumberUntilItIsForgottenOrItsVersionChanges) {

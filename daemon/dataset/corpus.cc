@@ -18,6 +18,11 @@ absl::Status Nowhere(const absl::Status& here, const absl::Status& elsewhere) {
           absl::StrFormat("%s (and from other nodes: %s)", here.message(), elsewhere.message())};
 }
 
+absl::Span<const SourceRead> OfFirstFile(absl::Span<const SourceRead> sorted) {
+  const auto end = std::ranges::upper_bound(sorted, sorted.front().file, {}, &SourceRead::file);
+  return sorted.first(end - sorted.begin());
+}
+
 class CorpusInput : public Input {
  public:
   CorpusInput(Corpus& corpus, int file)
@@ -112,8 +117,9 @@ absl::StatusOr<std::vector<Sample>> Corpus::LocateIn(const IndexFile* index,
   return samples;
 }
 
-absl::Status Corpus::Read(std::vector<SourceRead> reads) {
+absl::Status Corpus::Read(std::vector<SourceRead> reads, bool* all_here) {
   absl::Status here = ReadWhatIsHere(reads);
+  if (all_here != nullptr) *all_here = here.ok();
   if (here.ok()) return here;
   const absl::Status elsewhere = peers_.Read(std::move(reads));
   return elsewhere.ok() ? elsewhere : Nowhere(here, elsewhere);
@@ -126,13 +132,19 @@ absl::Status Corpus::ReadWhatIsHere(std::vector<SourceRead>& reads) {
                     [](const SourceRead& read) { return std::pair(read.file, read.offset); });
   absl::Status failure;
   std::vector<SourceRead> failed;
-  for (auto begin = reads.begin(); begin != reads.end();) {
-    const auto end = std::ranges::upper_bound(reads, begin->file, {}, &SourceRead::file);
-    const absl::Status status =
-        storage_.files.Read(sources_.files(begin->file), absl::MakeConstSpan(&*begin, end - begin));
-    if (!status.ok()) failed.insert(failed.end(), begin, end);
+  int waits = 0;
+  for (absl::Span<const SourceRead> rest = reads; !rest.empty();) {
+    const absl::Span<const SourceRead> own = OfFirstFile(rest);
+    const auto on_wait = [&] {
+      if (++waits != LocalFile::kWaitsOfColdFile) return;
+      for (auto later = rest; !later.empty(); later.remove_prefix(OfFirstFile(later).size())) {
+        storage_.files.Announce(sources_.files(later.front().file), OfFirstFile(later));
+      }
+    };
+    const absl::Status status = storage_.files.Read(sources_.files(own.front().file), own, on_wait);
+    if (!status.ok()) failed.insert(failed.end(), own.begin(), own.end());
     failure.Update(status);
-    begin = end;
+    rest.remove_prefix(own.size());
   }
   reads = std::move(failed);
   return failure;

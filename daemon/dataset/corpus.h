@@ -40,7 +40,8 @@ class Corpus {
 
   // Waits if no node has the index, for as long as one is building it.
   absl::StatusOr<std::vector<Sample>> Locate(absl::Span<const int64_t> numbers);
-  absl::Status Read(std::vector<SourceRead> reads);
+  // Sets `all_here` to whether no other node was needed.
+  absl::Status Read(std::vector<SourceRead> reads, bool* all_here = nullptr);
   // Reads through this corpus, which outlives the result.
   InputPtr Open(int file);
 

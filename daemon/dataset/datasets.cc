@@ -100,13 +100,15 @@ struct Datasets::State {
     return dataset::DataTree(jobs, job, make);
   }
 
-  absl::StatusOr<v1::Sources> Index(const std::string& name, const v1::DatasetOptions& options) {
+  absl::StatusOr<v1::Sources> Index(const std::string& name, const v1::DatasetOptions& options,
+                                    absl::FunctionRef<bool()> wanted) {
     std::vector<std::string> paths;
     for (const std::string& path : options.paths()) {
       PTC_ASSIGN_OR_RETURN(const std::vector<std::string> found, roots.Expand(path));
       paths.insert(paths.end(), found.begin(), found.end());
     }
     const auto open = [&](const std::string& path) -> absl::StatusOr<dataset::InputPtr> {
+      if (!wanted()) return dataset::IndexingCancelled();
       return roots.Open(path);
     };
     PTC_ASSIGN_OR_RETURN(v1::Sources surveyed, dataset::Survey(paths, options, open));
@@ -124,10 +126,11 @@ struct Datasets::State {
       progress.erase(key);
     };
     const auto report = [&](int64_t done_bytes, int64_t total_bytes) {
+      if (!wanted()) return false;
       const absl::MutexLock lock(&mutex);
       progress[key].set_done_bytes(done_bytes);
       progress[key].set_total_bytes(total_bytes);
-      return !stopping;
+      return true;
     };
     return dataset::Indexer{storage.index_dir, reopen, report}.Index(std::move(surveyed));
   }
@@ -174,7 +177,8 @@ absl::StatusOr<std::unique_ptr<Datasets>> Datasets::Start(Options options, JobDi
 }
 
 absl::StatusOr<Datasets::Registration> Datasets::Register(const std::string& name,
-                                                          const v1::DatasetOptions& options) {
+                                                          const v1::DatasetOptions& options,
+                                                          const std::function<bool()>& cancelled) {
   v1::Dataset dataset;
   dataset.set_name(name);
   dataset.set_order_version(kSampleOrderVersion);
@@ -182,7 +186,11 @@ absl::StatusOr<Datasets::Registration> Datasets::Register(const std::string& nam
   if (!options.has_epochs()) dataset.mutable_options()->set_epochs(1);
   PTC_RETURN_IF_ERROR(CheckRequest(dataset));
 
-  PTC_ASSIGN_OR_RETURN(const v1::Sources sources, state_->Index(name, options));
+  const auto wanted = [&] { return !state_->stopping && !(cancelled && cancelled()); };
+  const absl::StatusOr<v1::Sources> indexed = state_->Index(name, options, wanted);
+  if (!wanted()) return dataset::IndexingCancelled();
+  PTC_RETURN_IF_ERROR(indexed.status());
+  const v1::Sources& sources = *indexed;
   dataset.mutable_options()->set_format(sources.format());
   for (const v1::Source& source : sources.files()) {
     int64_t samples = 0;

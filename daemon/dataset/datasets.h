@@ -90,8 +90,10 @@ class Datasets {
   // Makes long calls fail soon: indexing, and waits for other nodes.
   void Shutdown();
 
-  // Checks the options and indexes the files. `options.first_step` is set.
-  absl::StatusOr<Registration> Register(const std::string& name, const v1::DatasetOptions& options);
+  // Checks the options and indexes the files. `options.first_step` is set. `cancelled` is asked
+  // often, by one thread at a time; once it is true, this fails with Cancelled.
+  absl::StatusOr<Registration> Register(const std::string& name, const v1::DatasetOptions& options,
+                                        const std::function<bool()>& cancelled = nullptr);
   // Of a Register in progress with this name and these paths; zeros if there is none.
   v1::IndexingProgress Progress(const std::string& name, const v1::DatasetOptions& options) const;
 

@@ -5,6 +5,7 @@
 #include <map>
 #include <vector>
 
+#include "daemon/dataset/part_reader.h"
 #include "daemon/dataset/partition.h"
 #include "nlohmann/json.hpp"
 #include "ptc/status.h"
@@ -73,26 +74,6 @@ struct PartFile {
   }
 };
 
-class PartReader : public fuse::Reader {
- public:
-  PartReader(OpenPart part, ReadAhead& read_ahead)
-      : part_(std::move(part)), read_ahead_(read_ahead) {}
-
-  absl::Status Read(int64_t offset, absl::Span<char> out) override {
-    // This node's own files are in its page cache, and chunks would only add a copy.
-    if (all_here_ && part_.corpus->ReadHere(part_.content->Resolve(offset, out)).ok()) {
-      return absl::OkStatus();
-    }
-    all_here_ = false;
-    return read_ahead_.Read(part_, offset, out);
-  }
-
- private:
-  const OpenPart part_;
-  ReadAhead& read_ahead_;
-  std::atomic<bool> all_here_ = true;
-};
-
 class RankDirectory : public fuse::Directory {
  public:
   RankDirectory(std::shared_ptr<const Generation> generation, int rank)
@@ -109,9 +90,8 @@ class RankDirectory : public fuse::Directory {
     const auto open = [file]() -> absl::StatusOr<std::unique_ptr<fuse::Reader>> {
       PTC_ASSIGN_OR_RETURN(std::shared_ptr<const Content> loaded, file.Load());
       file.PrepareNext();
-      return std::make_unique<PartReader>(
-          OpenPart{file.Key(), file.generation->corpus, std::move(loaded)},
-          file.generation->cache.read_ahead);
+      return MakePartReader({file.Key(), file.generation->corpus, std::move(loaded)},
+                            file.generation->cache.read_ahead);
     };
     return fuse::Node{fuse::File{content->size(), open}};
   }

@@ -89,7 +89,7 @@ absl::Status EntrySpool::Flush() {
 }
 
 absl::Status IndexFile::Write(const fs::path& path, absl::Span<const Run> runs,
-                              const std::string& sources) {
+                              const std::string& sources, absl::FunctionRef<absl::Status()> check) {
   std::string name;
   PTC_ASSIGN_OR_RETURN(const UniqueFd fd, CreateUnfinished(path.parent_path(), name));
   absl::Cleanup remove = [&] { unlink(name.c_str()); };
@@ -106,6 +106,7 @@ absl::Status IndexFile::Write(const fs::path& path, absl::Span<const Run> runs,
   int64_t number = 0;
   for (const Run& run : runs) {
     for (int64_t done = 0; done < run.count; done += kBufferEntries) {
+      PTC_RETURN_IF_ERROR(check());
       entries.resize(std::min(kBufferEntries, run.count - done));
       const size_t size = entries.size() * kEntryBytes;
       if (pread(run.spool->fd_.get(), entries.data(), size, (run.first + done) * kEntryBytes) !=
@@ -154,30 +155,26 @@ void IndexFile::RemoveStale(const fs::path& folder) {
 }
 
 absl::Status IndexFile::Find(std::vector<Query> queries) const {
-  // Reading across a gap of this many entries costs less than another call.
-  constexpr int64_t kMaxGap = 256;
   std::ranges::sort(queries, {}, &Query::entry);
-  std::vector<Entry> entries;
-  for (auto query = queries.begin(); query != queries.end();) {
-    const int64_t first = query->entry;
-    auto last = query;
-    while (last + 1 != queries.end() && last[1].entry - last->entry <= kMaxGap &&
-           last[1].entry - first < kBufferEntries) {
-      ++last;
-    }
-    entries.resize(last->entry + 1 - first);
-    const absl::Span<char> bytes(reinterpret_cast<char*>(entries.data()),
-                                 entries.size() * kEntryBytes);
-    if (last->entry >= entries_ || !file_->ReadAt(kHeaderBytes + first * kEntryBytes, bytes).ok()) {
-      return Damaged(file_->path());
-    }
-    for (; query <= last; ++query) {
-      const Entry& words = entries[query->entry - first];
-      if (words != WithCheck(words, query->entry)) return Damaged(file_->path());
-      const auto begin = static_cast<int64_t>(LowBits(words[0], kBeginBits));
-      query->sample->range = {begin, begin + static_cast<int64_t>(LowBits(words[1], kSizeBits))};
-      query->sample->tag = words[0] >> kBeginBits;
-    }
+  std::vector<Entry> entries(queries.size());
+  std::vector<SourceRead> reads;
+  reads.reserve(queries.size());
+  for (size_t i = 0; i < queries.size(); ++i) {
+    if (queries[i].entry >= entries_) return Damaged(file_->path());
+    reads.push_back({.offset = kHeaderBytes + queries[i].entry * kEntryBytes,
+                     .out = {reinterpret_cast<char*>(&entries[i]), kEntryBytes}});
+  }
+  int waits = 0;
+  const auto on_wait = [&] {
+    if (++waits == LocalFile::kWaitsOfColdFile) file_->Announce(reads);
+  };
+  if (!file_->ReadAll(reads, on_wait).ok()) return Damaged(file_->path());
+  for (size_t i = 0; i < queries.size(); ++i) {
+    const Entry& words = entries[i];
+    if (words != WithCheck(words, queries[i].entry)) return Damaged(file_->path());
+    const auto begin = static_cast<int64_t>(LowBits(words[0], kBeginBits));
+    queries[i].sample->range = {begin, begin + static_cast<int64_t>(LowBits(words[1], kSizeBits))};
+    queries[i].sample->tag = words[0] >> kBeginBits;
   }
   return absl::OkStatus();
 }

@@ -13,6 +13,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "daemon/dataset/format.h"
@@ -54,9 +55,9 @@ class IndexFile {
     Sample* sample = nullptr;
   };
 
-  // The file appears whole or not at all.
+  // The file appears whole or not at all. `check` is called now and then, and may end the work.
   static absl::Status Write(const std::filesystem::path& path, absl::Span<const Run> runs,
-                            const std::string& sources);
+                            const std::string& sources, absl::FunctionRef<absl::Status()> check);
   // Fails if the file is absent, damaged or of another version; it can then be written again.
   static absl::StatusOr<std::shared_ptr<const IndexFile>> Open(const std::filesystem::path& path);
   // Deletes the indexes in `folder` that have not been opened for long, and unfinished ones.

@@ -47,7 +47,7 @@ absl::StatusOr<std::shared_ptr<const IndexFile>> IndexKeeper::Build() {
   const auto open = [&](const v1::Source& source) { return files_.Open(source); };
   // Scanning is wasted if even the last file is missing.
   for (const v1::Source& source : sources_.files()) {
-    if (cancelled_) return absl::CancelledError("indexing was cancelled");
+    if (cancelled_) return IndexingCancelled();
     PTC_RETURN_IF_ERROR(open(sources_.files(source.scanned().file())).status());
   }
   const Indexer indexer = {path_.parent_path(), open,

@@ -16,6 +16,7 @@ namespace {
 
 constexpr int kMaxThreads = 16;
 constexpr int64_t kReportBytes = 4 << 20;
+constexpr int64_t kReportSamples = 1 << 18;
 constexpr int64_t kMaxSampleBytes = int64_t{1} << 62;
 
 int64_t CappedSum(int64_t total, __int128 more) {
@@ -61,12 +62,12 @@ class Pass {
 
   const std::vector<Task>& tasks() const { return tasks_; }
 
-  absl::Status Write(const v1::Sources& sources) const {
+  absl::Status Write(const v1::Sources& sources) {
     std::vector<IndexFile::Run> runs;
     runs.reserve(tasks_.size());
     for (const Task& task : tasks_) runs.push_back(task.run);
     return IndexFile::Write(indexer_.folder / sources.index_name(), runs,
-                            sources.SerializeAsString());
+                            sources.SerializeAsString(), [&] { return Report(0); });
   }
 
  private:
@@ -112,7 +113,7 @@ class Pass {
       status = format_->Scan(source, *file, task.piece, [&](ByteRange range, uint16_t tag) {
         task.sample_bytes = CappedSum(task.sample_bytes, range.size());
         const int64_t done = std::min(task.sample_bytes, task.piece.size());
-        if (done - reported >= kReportBytes) {
+        if (done - reported >= kReportBytes || spool.size() % kReportSamples == 0) {
           PTC_RETURN_IF_ERROR(Report(done - std::exchange(reported, done)));
         }
         return spool.Add(range, tag);
@@ -129,7 +130,7 @@ class Pass {
     const absl::MutexLock lock(&mutex_);
     done_bytes_ += bytes;
     if (!indexer_.progress || indexer_.progress(done_bytes_, total_bytes_)) return absl::OkStatus();
-    return absl::CancelledError("indexing was cancelled");
+    return IndexingCancelled();
   }
 
   const Indexer& indexer_;
@@ -145,6 +146,8 @@ class Pass {
 };
 
 }  // namespace
+
+absl::Status IndexingCancelled() { return absl::CancelledError("indexing was cancelled"); }
 
 absl::StatusOr<v1::Sources> Indexer::Index(v1::Sources surveyed) const {
   v1::Sources sources = std::move(surveyed);

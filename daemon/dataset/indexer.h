@@ -15,6 +15,8 @@ namespace ptc::dataset {
 // Told how much of the reading is done, by one thread at a time. Returning false cancels it.
 using Progress = std::function<bool(int64_t done_bytes, int64_t total_bytes)>;
 
+absl::Status IndexingCancelled();
+
 struct Indexer {
   std::filesystem::path folder;
   // Opens a source, and fails unless it has the content that was described.

@@ -4,6 +4,8 @@
 #include <memory>
 #include <string>
 
+#include "absl/functional/function_ref.h"
+#include "daemon/dataset/content.h"
 #include "daemon/dataset/input.h"
 #include "proto/unique_fd.h"
 
@@ -13,11 +15,19 @@ namespace ptc::dataset {
 class LocalFile : public Input {
  public:
   static constexpr int64_t kDigestBlockBytes = 256 << 10;
+  // From this many on, it pays to Announce. A single one may be the scheduler's doing.
+  static constexpr int kWaitsOfColdFile = 3;
 
   // Takes the open file; `path` is for messages.
   static absl::StatusOr<std::shared_ptr<LocalFile>> Adopt(UniqueFd fd, const std::string& path);
 
   absl::Status ReadAt(int64_t offset, absl::Span<char> out) const override;
+
+  // Performs reads that are sorted by offset; small neighbours share a call. `on_wait` is called
+  // after each call that seems to have waited for storage.
+  absl::Status ReadAll(absl::Span<const SourceRead> reads, absl::FunctionRef<void()> on_wait) const;
+  // Has the kernel fetch the bytes of such reads side by side, without waiting for them.
+  void Announce(absl::Span<const SourceRead> reads) const;
 
   // Fails if the stamp has changed. Success after a read proves that it gave the stamp's bytes.
   absl::Status CheckUnchanged() const;

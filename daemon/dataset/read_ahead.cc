@@ -8,18 +8,15 @@ namespace ptc::dataset {
 namespace {
 
 constexpr int kThreads = 4;
-constexpr int kChunksAhead = 4;
 constexpr size_t kMaxWanted = 64;
+
+std::string KeyOf(const OpenPart& part, int64_t number) {
+  return absl::StrCat(part.key, "@", number);
+}
 
 }  // namespace
 
-std::string ReadAhead::Chunk::Key() const { return absl::StrCat(part.key, "@", number); }
-
-ReadAhead::ReadAhead()
-    : chunks_(kCacheBytes, [](const std::string& bytes) {
-        // The floor stands for the bookkeeping of a tiny file.
-        return std::max<int64_t>(std::ssize(bytes), 1024);
-      }) {
+ReadAhead::ReadAhead() {
   for (int i = 0; i < kThreads; ++i) threads_.emplace_back([this] { Work(); });
 }
 
@@ -28,35 +25,33 @@ ReadAhead::~ReadAhead() {
   stopping_ = true;
 }
 
-absl::Status ReadAhead::Read(const OpenPart& part, int64_t offset, absl::Span<char> out) {
-  while (!out.empty()) {
-    const int64_t number = offset / kChunkBytes;
-    for (int64_t next = number + 1;
-         next <= number + kChunksAhead && next * kChunkBytes < part.content->size(); ++next) {
-      const Chunk chunk = {part, next};
-      if (chunks_.Contains(chunk.Key())) continue;
-      Suggest(chunk.Key(), [this, chunk] {
-        // A reader that needs the chunk tries again, and reports the failure.
-        if (!chunks_.Contains(chunk.Key())) Fetch(chunk).IgnoreError();
-      });
+absl::StatusOr<std::shared_ptr<const ReadAhead::Chunk>> ReadAhead::Get(const OpenPart& part,
+                                                                       int64_t number) {
+  const std::string key = KeyOf(part, number);
+  return chunks_.Get(key, [&]() -> LruCache<const Chunk>::Result {
+    {
+      // Or it would be gathered once more, after its reader has dropped it.
+      const absl::MutexLock lock(&mutex_);
+      std::erase_if(wanted_, [&](const auto& work) { return work.first == key; });
     }
-    PTC_ASSIGN_OR_RETURN(const auto bytes, Fetch({part, number}));
-    const size_t copied = bytes->copy(out.data(), out.size(), offset % kChunkBytes);
-    out.remove_prefix(copied);
-    offset += static_cast<int64_t>(copied);
-  }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<std::shared_ptr<const std::string>> ReadAhead::Fetch(const Chunk& chunk) {
-  return chunks_.Get(chunk.Key(), [&]() -> LruCache<const std::string>::Result {
-    const Content& content = *chunk.part.content;
-    const int64_t offset = chunk.number * kChunkBytes;
-    std::string bytes(std::min(kChunkBytes, content.size() - offset), '\0');
-    PTC_RETURN_IF_ERROR(chunk.part.corpus->Read(content.Resolve(offset, absl::MakeSpan(bytes))));
-    return std::make_shared<const std::string>(std::move(bytes));
+    const int64_t offset = number * kChunkBytes;
+    Chunk chunk = {buffers_.Take()};
+    const absl::Span<char> out(chunk.buffer.get(),
+                               std::min(kChunkBytes, part.content->size() - offset));
+    chunk.bytes = {out.data(), out.size()};
+    PTC_RETURN_IF_ERROR(part.corpus->Read(part.content->Resolve(offset, out), &chunk.all_here));
+    return std::make_shared<const Chunk>(std::move(chunk));
   });
 }
+
+void ReadAhead::Prepare(const OpenPart& part, int64_t number) {
+  const std::string key = KeyOf(part, number);
+  if (number * kChunkBytes >= part.content->size() || chunks_.Contains(key)) return;
+  // A reader that needs the chunk tries again, and reports the failure.
+  Suggest(key, [this, part, number] { Get(part, number).IgnoreError(); });
+}
+
+void ReadAhead::Drop(const OpenPart& part, int64_t number) { chunks_.Erase(KeyOf(part, number)); }
 
 void ReadAhead::Suggest(std::string key, std::function<void()> work) {
   const absl::MutexLock lock(&mutex_);

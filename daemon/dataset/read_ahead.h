@@ -5,10 +5,12 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <thread>
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
+#include "daemon/dataset/buffer_pool.h"
 #include "daemon/dataset/content.h"
 #include "daemon/dataset/corpus.h"
 #include "daemon/dataset/lru_cache.h"
@@ -23,34 +25,37 @@ struct OpenPart {
   std::shared_ptr<const Content> content;
 };
 
-// Reads files whose samples come from other nodes, in chunks that it fetches ahead of the reader
-// and keeps in a bounded cache. A chunk is a piece of the part, not of a source file, so a shuffle
-// does not multiply the traffic. Thread-safe.
+// Gathers files of the mount in chunks, ahead of their readers, into a bounded cache. A chunk is a
+// piece of the part, not of a source file, so a shuffle does not multiply the traffic. Thread-safe.
 class ReadAhead {
  public:
-  static constexpr int64_t kChunkBytes = 1 << 20;
+  static constexpr int64_t kChunkBytes = BufferPool::kBufferBytes;
   static constexpr int64_t kCacheBytes = 128 << 20;
+
+  struct Chunk {
+    std::shared_ptr<char> buffer;
+    std::string_view bytes;
+    // No other node was needed.
+    bool all_here = false;
+  };
 
   ReadAhead();
   ~ReadAhead();
 
-  absl::Status Read(const OpenPart& part, int64_t offset, absl::Span<char> out);
+  // Gathers the chunk, unless that is done or under way. This outlives the result.
+  absl::StatusOr<std::shared_ptr<const Chunk>> Get(const OpenPart& part, int64_t number);
+  // Does so in the background, if the part has such a chunk.
+  void Prepare(const OpenPart& part, int64_t number);
+  void Drop(const OpenPart& part, int64_t number);
 
   // Runs `work` in the background, unless work with this key, or too much, is waiting already.
   void Suggest(std::string key, std::function<void()> work);
 
  private:
-  struct Chunk {
-    OpenPart part;
-    int64_t number;
-
-    std::string Key() const;
-  };
-
-  absl::StatusOr<std::shared_ptr<const std::string>> Fetch(const Chunk& chunk);
   void Work();
 
-  LruCache<const std::string> chunks_;
+  BufferPool buffers_;
+  LruCache<const Chunk> chunks_{kCacheBytes / kChunkBytes};
   absl::Mutex mutex_;
   std::deque<std::pair<std::string, std::function<void()>>> wanted_ ABSL_GUARDED_BY(mutex_);
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;

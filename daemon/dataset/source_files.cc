@@ -59,21 +59,24 @@ absl::StatusOr<uint64_t> SourceFiles::DigestOf(const LocalFile& file) {
   return *digest;
 }
 
-absl::Status SourceFiles::Read(const v1::Source& source, absl::Span<const SourceRead> reads) {
+absl::Status SourceFiles::Read(const v1::Source& source, absl::Span<const SourceRead> reads,
+                               absl::FunctionRef<void()> on_wait) {
   const std::string key = KeyOf(source.path(), StampOf(source));
   absl::Status status;
   // A new stamp may only mean that the file was touched or linked, which Open finds out.
   for (int attempt = 0; attempt < 2; ++attempt) {
     PTC_ASSIGN_OR_RETURN(const auto file, open_.Get(key, [&] { return Open(source); }));
-    status = absl::OkStatus();
-    for (const SourceRead& read : reads) {
-      if (status.ok()) status = file->ReadAt(read.offset, read.out);
-    }
+    status = file->ReadAll(reads, on_wait);
     if (status.ok()) status = file->CheckUnchanged();
     if (status.ok()) break;
     open_.Erase(key);
   }
   return status;
+}
+
+void SourceFiles::Announce(const v1::Source& source, absl::Span<const SourceRead> reads) {
+  const auto file = open_.Get(KeyOf(source.path(), StampOf(source)), [&] { return Open(source); });
+  if (file.ok()) (*file)->Announce(reads);
 }
 
 }  // namespace ptc::dataset

@@ -23,8 +23,10 @@ class SourceFiles {
   // The caller checks after reading that the file is unchanged.
   absl::StatusOr<std::shared_ptr<LocalFile>> Open(const v1::Source& source);
 
-  // Performs reads that are all from `source`.
-  absl::Status Read(const v1::Source& source, absl::Span<const SourceRead> reads);
+  // As LocalFile's ReadAll and Announce, for reads that are all from `source`.
+  absl::Status Read(const v1::Source& source, absl::Span<const SourceRead> reads,
+                    absl::FunctionRef<void()> on_wait);
+  void Announce(const v1::Source& source, absl::Span<const SourceRead> reads);
 
  private:
   absl::StatusOr<uint64_t> DigestOf(const LocalFile& file);

@@ -13,6 +13,8 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "daemon/dataset/buffer_pool.h"
+#include "fuse/mount.h"
 #include "proto/unique_fd.h"
 #include "ptc/status.h"
 #include "tests/daemon/dataset/test_node.h"
@@ -75,6 +77,34 @@ absl::Status ReadParts(const fs::path& folder, const std::string& extension, int
   return bytes == 0 ? absl::OkStatus() : absl::DataLossError("the parts have the wrong size");
 }
 
+// Answers every read with the same bytes, which leaves only what FUSE itself costs.
+class NullReader : public fuse::Reader {
+ public:
+  explicit NullReader(std::shared_ptr<char> buffer) : buffer_(std::move(buffer)) {}
+
+  absl::StatusOr<fuse::Loans> Lend(int64_t, int64_t size) override {
+    return fuse::Loans{{{buffer_.get(), static_cast<size_t>(size)}, buffer_}};
+  }
+  absl::Status Read(int64_t, absl::Span<char>) override {
+    return absl::InternalError("every read is lent");
+  }
+
+ private:
+  std::shared_ptr<char> buffer_;
+};
+
+absl::StatusOr<double> NullServerSeconds(int64_t bytes, std::string& buffer) {
+  dataset::BufferPool pool;
+  const std::shared_ptr<char> reply = pool.Take();
+  std::fill_n(reply.get(), dataset::BufferPool::kBufferBytes, 'x');
+  const fuse::File file = {bytes, [&] { return std::make_unique<NullReader>(reply); }};
+  const TempDir folder;
+  PTC_ASSIGN_OR_RETURN(
+      const auto mount,
+      fuse::Mount::Start(folder.path(), fuse::DirectoryOf({{"null.txt", {file}}})));
+  return Seconds([&] { return ReadParts(folder.path(), ".txt", bytes, buffer); });
+}
+
 absl::Status MeasureReads(int64_t total_bytes, int64_t record_bytes, bool indexed) {
   TestNode node;
   PTC_RETURN_IF_ERROR(node.Start());
@@ -88,7 +118,7 @@ absl::Status MeasureReads(int64_t total_bytes, int64_t record_bytes, bool indexe
   const std::vector<int64_t> ids = IdsIn(folder);
 
   std::string buffer(kReadBytes, '\0');
-  std::vector<double> direct, mounted, ratios;
+  std::vector<double> direct, mounted, null, ratios, ceilings;
   for (int round = 0; round < kRounds; ++round) {
     // A new mount has nothing cached, so each round is a first pass.
     PTC_RETURN_IF_ERROR(node.Start());
@@ -96,12 +126,14 @@ absl::Status MeasureReads(int64_t total_bytes, int64_t record_bytes, bool indexe
                          Seconds([&] { return ReadSource(source, ids, record_bytes, buffer); }));
     PTC_ASSIGN_OR_RETURN(mounted.emplace_back(),
                          Seconds([&] { return ReadParts(folder, ".txt", total_bytes, buffer); }));
+    PTC_ASSIGN_OR_RETURN(null.emplace_back(), NullServerSeconds(total_bytes, buffer));
     ratios.push_back(direct.back() / mounted.back());
+    ceilings.push_back(direct.back() / null.back());
   }
-  absl::PrintF("%4d KiB  %-6s  %10.2f  %10.2f  %5.2f (%.2f to %.2f)\n", record_bytes >> 10,
-               dataset.options().format(), total_bytes / Median(direct) / 1e9,
+  absl::PrintF("%4d KiB  %-6s  %10.2f  %10.2f  %5.2f (%.2f to %.2f)  %9.2f  %10.2f\n",
+               record_bytes >> 10, dataset.options().format(), total_bytes / Median(direct) / 1e9,
                total_bytes / Median(mounted) / 1e9, Median(ratios), std::ranges::min(ratios),
-               std::ranges::max(ratios));
+               std::ranges::max(ratios), total_bytes / Median(null) / 1e9, Median(ceilings));
   return absl::OkStatus();
 }
 
@@ -154,7 +186,9 @@ absl::Status Run(const std::vector<std::string>& arguments) {
   }
   if (arguments[0] == "read") {
     const int64_t mib = sizes.empty() ? 1024 : std::max<int64_t>(std::llround(sizes[0]), 1);
-    absl::PrintF("  record  format  pread GB/s  mount GB/s  ratio, median of %d\n", kRounds);
+    absl::PrintF(
+        "  record  format  pread GB/s  mount GB/s  ratio, median of %d    null GB/s  null ratio\n",
+        kRounds);
     for (const int64_t record_bytes : {4 << 10, 128 << 10}) {
       for (const bool indexed : {false, true}) {
         PTC_RETURN_IF_ERROR(MeasureReads(mib << 20, record_bytes, indexed));

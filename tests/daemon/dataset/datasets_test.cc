@@ -1,13 +1,18 @@
 // Datasets as a job sees them, through a real mount.
 #include "daemon/dataset/datasets.h"
 
+#include <fcntl.h>
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <fstream>
 #include <numeric>
 #include <random>
+#include <thread>
 
 #include "absl/strings/str_format.h"
 #include "nlohmann/json.hpp"
+#include "proto/unique_fd.h"
 #include "tests/daemon/dataset/test_node.h"
 #include "tests/fuse/skip_without_fuse.h"
 #include "tests/status_matchers.h"
@@ -57,6 +62,23 @@ class DatasetsTest : public testing::Test {
   void AddLines(int64_t samples, const v1::DatasetOptions& options) {
     WriteFile(source(), Lines(Count(samples)));
     ASSERT_OK(node.Add("d", options));
+  }
+
+  // Adds "d" with one part of 12 MiB, long enough to be read ahead, and returns the part's bytes.
+  std::string AddLongPart() {
+    std::mt19937 random(1);
+    std::vector<std::string> lines(3000);
+    std::string text;
+    for (std::string& line : lines) {
+      line.resize(1 + random() % (random() % 2 == 0 ? 100 : 16'000));
+      for (char& letter : line) letter = static_cast<char>('a' + random() % 26);
+      text += line += '\n';
+    }
+    WriteFile(source(), text);
+    EXPECT_OK(node.Add("d", Batch(10)));
+    text.clear();
+    for (const int64_t id : IdsIn(Rank(0))) text += lines.at(id);
+    return text;
   }
 
   fs::path source() const { return node.data() / "lines.txt"; }
@@ -254,6 +276,71 @@ TEST_F(DatasetsTest, AChangedSourceIsAnErrorEvenWithItsSizeAndTimeRestored) {
 
   WriteFile(source(), Lines(Count(10)));
   EXPECT_EQ(Text(0), Lines(Count(10)));
+}
+
+TEST_F(DatasetsTest, ReadersOfAnyPaceGetTheSameBytesFromALongPart) {
+  const std::string expected = AddLongPart();
+  const UniqueFd shared(open(FirstPart().c_str(), O_RDONLY));
+  std::vector<std::jthread> readers;
+  for (const size_t size : {5000, 65'536, 700'001, 1 << 20, 3'000'000, 1 << 24}) {
+    for (const bool sharing : {false, true}) {
+      readers.emplace_back([&, size, sharing] {
+        const UniqueFd own(open(FirstPart().c_str(), O_RDONLY));
+        std::string bytes(size, '\0');
+        for (size_t at = 0; at < expected.size(); at += size) {
+          const ssize_t count = pread((sharing ? shared : own).get(), bytes.data(), size, at);
+          ASSERT_TRUE(bytes.substr(0, count) == expected.substr(at, size)) << size << " at " << at;
+        }
+      });
+    }
+  }
+  readers.clear();
+  void* mapped = mmap(nullptr, expected.size(), PROT_READ, MAP_SHARED, shared.get(), 0);
+  ASSERT_NE(mapped, MAP_FAILED);
+  EXPECT_TRUE(std::string_view(static_cast<char*>(mapped), expected.size()) == expected);
+  munmap(mapped, expected.size());
+}
+
+TEST_F(DatasetsTest, ASourceThatChangesUnderAReaderGivesTheIndexedBytesAndThenAnError) {
+  for (const bool truncated : {false, true}) {
+    node.jobs().Recreate();
+    const std::string expected = AddLongPart();
+    const UniqueFd file(open(FirstPart().c_str(), O_RDONLY));
+    std::string bytes(4 << 20, '\0');
+    ASSERT_EQ(read(file.get(), bytes.data(), bytes.size()), bytes.size());
+    if (truncated) {
+      fs::resize_file(source(), expected.size() / 2);
+    } else {
+      std::fstream(source()) << std::string(expected.size(), '?');
+    }
+    size_t at = bytes.size();
+    ssize_t count = 0;
+    for (; (count = read(file.get(), bytes.data(), bytes.size())) > 0; at += count) {
+      ASSERT_EQ(expected.compare(at, count, bytes, 0, count), 0);
+    }
+    EXPECT_EQ(count < 0 ? errno : 0, EIO);
+    EXPECT_LT(at, expected.size());
+  }
+}
+
+TEST_F(DatasetsTest, AddingCanBeCancelledAtAnyPointAndLeavesNoUnfinishedIndex) {
+  WriteFile(source(), Lines(Count(40'000)));
+  v1::DatasetOptions options = Batch(2);
+  options.add_paths(source());
+  int questions = 0;
+  const auto add = [&](int patience) {
+    questions = 0;
+    fs::remove_all(node.index_dir());
+    fs::create_directory(node.index_dir());
+    return node.datasets().Register("d", options, [&] { return questions++ >= patience; });
+  };
+  ASSERT_OK(add(1000));
+  const int all = questions;
+  ASSERT_GT(all, 4);
+  for (int patience = 0; patience < all; ++patience) {
+    EXPECT_THAT(add(patience), FailsWith(StatusCode::kCancelled, "cancelled")) << patience;
+    EXPECT_EQ(fs::is_empty(node.index_dir()), patience < all - 1) << patience;
+  }
 }
 
 TEST_F(DatasetsTest, AMissingSourceDoesNotLookLikeTheEndOfTheData) {

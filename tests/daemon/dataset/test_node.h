@@ -50,6 +50,7 @@ class TestNode {
   std::filesystem::path Mounted(const std::string& path) const {
     return dir_.path() / "mount/job/data" / path;
   }
+  Datasets& datasets() { return *datasets_; }
   FakeJobs& jobs() { return jobs_; }
 
  private:

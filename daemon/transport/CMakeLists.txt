@@ -1,7 +1,8 @@
 add_library(ptc_transport STATIC
+  chunk.cc
   fetch.cc
   grpc_transport.cc
   inbox.cc
   peer_client.cc
 )
-target_link_libraries(ptc_transport PUBLIC ptc_store PRIVATE ptc_peer_grpc)
+target_link_libraries(ptc_transport PUBLIC ptc_store PRIVATE ptc_peer_grpc spdlog::spdlog)

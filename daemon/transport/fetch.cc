@@ -6,9 +6,13 @@
 #include <thread>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/cord.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "daemon/transport/chunk.h"
+#include "ptc/byte_size.h"
 #include "ptc/status.h"
+#include "spdlog/spdlog.h"
 
 namespace ptc {
 namespace {
@@ -17,6 +21,15 @@ constexpr size_t kStreams = 6;
 constexpr size_t kMaxSlicesPerChunk = 4096;
 constexpr int kAttempts = 3;
 constexpr absl::Duration kStallLimit = absl::Seconds(60);
+constexpr char kSourcePayload[] = "ptc/failed-source";
+
+absl::Status Blame(const std::string& source, absl::Status status) {
+  if (status.ok() || absl::IsCancelled(status)) return status;
+  // To the caller DeadlineExceeded would mean that its own time is up.
+  if (absl::IsDeadlineExceeded(status)) status = absl::UnavailableError(status.message());
+  status.SetPayload(kSourcePayload, absl::Cord(source));
+  return status;
+}
 
 struct Chunk {
   std::string source;
@@ -34,6 +47,7 @@ struct Schedule {
   std::vector<Contents::Piece> pieces;
   std::deque<Chunk> chunks;
   int64_t size_bytes = 0;
+  std::vector<std::string> sources;
 };
 
 // Lays the items out in a block, and orders their chunks so that all sources are busy to the end.
@@ -42,8 +56,9 @@ Schedule MakeSchedule(const std::vector<Fetch::Item>& items) {
   for (const Fetch::Item& item : items) by_source[{item.source, item.relayed}].push_back(&item.box);
 
   Schedule schedule;
-  auto& [pieces, chunks, offset_bytes] = schedule;
+  auto& [pieces, chunks, offset_bytes, sources] = schedule;
   for (const auto& [source, boxes] : by_source) {
+    if (sources.empty() || sources.back() != source.first) sources.push_back(source.first);
     const size_t first_chunk = chunks.size();
     const int64_t first_byte = offset_bytes;
     for (const TensorBox* box : boxes) {
@@ -93,7 +108,7 @@ class Puller {
   void Run() {
     while (std::optional<Chunk> chunk = Next()) {
       absl::Status status = fetch_.proceed();
-      if (status.ok()) status = Pull(*chunk);
+      if (status.ok()) status = Blame(chunk->source, Pull(*chunk));
       absl::MutexLock lock(&mutex_);
       status_.Update(status);
       // What a relay did not have yet goes last, so that it cannot hold up what it waits for.
@@ -105,6 +120,7 @@ class Puller {
     absl::MutexLock lock(&mutex_);
     return status_;
   }
+  int64_t nccl_bytes() const { return nccl_bytes_; }
 
  private:
   std::optional<Chunk> Next() {
@@ -118,29 +134,30 @@ class Puller {
   // Pulls for as long as slices come, and leaves the rest in `chunk`.
   absl::Status Pull(Chunk& chunk) {
     while (!chunk.slices.empty()) {
-      const absl::StatusOr<int> count = transport_.Pull(chunk.source, fetch_.snapshot, chunk.slices,
-                                                        chunk.relayed, block_ + chunk.offset_bytes);
-      if (!count.ok()) {
+      const absl::StatusOr<Pulled> pulled = transport_.Pull(
+          {chunk.source, fetch_.snapshot, chunk.slices, chunk.relayed, fetch_.use_gpu},
+          block_ + chunk.offset_bytes);
+      if (!pulled.ok()) {
         const bool passing =
-            absl::IsUnavailable(count.status()) || absl::IsDataLoss(count.status());
-        if (!passing || ++chunk.failures == kAttempts) return count.status();
+            absl::IsUnavailable(pulled.status()) || absl::IsDataLoss(pulled.status());
+        if (!passing || ++chunk.failures == kAttempts) return pulled.status();
         absl::SleepFor(absl::Milliseconds(100));
         return absl::OkStatus();
       }
-      if (*count == 0) {
+      if (pulled->count == 0) {
         absl::MutexLock lock(&mutex_);
         if (absl::Now() - last_arrival_ < kStallLimit) return absl::OkStatus();
         return absl::UnavailableError(absl::StrFormat("node '%s' has relayed nothing for %s",
                                                       chunk.source,
                                                       absl::FormatDuration(kStallLimit)));
       }
-      const auto arrived = absl::MakeConstSpan(chunk.slices).first(*count);
+      const auto arrived = absl::MakeConstSpan(chunk.slices).first(pulled->count);
       if (fetch_.inbox != nullptr) fetch_.inbox->Arrived(arrived, chunk.offset_bytes);
-      for (const TensorBox& slice : arrived) {
-        chunk.offset_bytes += slice.SizeBytes();
-        if (fetch_.moved_bytes != nullptr) *fetch_.moved_bytes += slice.SizeBytes();
-      }
-      chunk.slices.erase(chunk.slices.begin(), chunk.slices.begin() + *count);
+      const int64_t size_bytes = SizeBytes(arrived, arrived.size());
+      chunk.offset_bytes += size_bytes;
+      if (fetch_.moved_bytes != nullptr) *fetch_.moved_bytes += size_bytes;
+      if (pulled->over_nccl) nccl_bytes_ += size_bytes;
+      chunk.slices.erase(chunk.slices.begin(), chunk.slices.begin() + pulled->count);
       absl::MutexLock lock(&mutex_);
       last_arrival_ = absl::Now();
     }
@@ -150,6 +167,7 @@ class Puller {
   const Fetch& fetch_;
   Transport& transport_;
   std::byte* const block_;
+  std::atomic<int64_t> nccl_bytes_ = 0;
   mutable absl::Mutex mutex_;
   std::deque<Chunk> chunks_ ABSL_GUARDED_BY(mutex_);
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
@@ -160,7 +178,9 @@ class Puller {
 
 absl::StatusOr<StoredPart> RunFetch(const Fetch& fetch, Transport& transport, Arena& arena,
                                     Store& store) {
+  const absl::Time start = absl::Now();
   Schedule schedule = MakeSchedule(fetch.items);
+  if (fetch.use_gpu) transport.Connect(schedule.sources, schedule.size_bytes);
   StoredPart part{.snapshot = {fetch.snapshot.generation(), fetch.snapshot.step()},
                   .extra_under = fetch.snapshot.placed_by()};
   PTC_ASSIGN_OR_RETURN(part.block, TakeBlock(fetch, arena, schedule.size_bytes));
@@ -178,7 +198,19 @@ absl::StatusOr<StoredPart> RunFetch(const Fetch& fetch, Transport& transport, Ar
   }
   PTC_RETURN_IF_ERROR(puller.status());
   PTC_RETURN_IF_ERROR(store.Add(part));
+  // Copies and loads may come with every step.
+  spdlog::log(fetch.use_gpu ? spdlog::level::info : spdlog::level::debug,
+              "job '{}': received {} in {:.2f} s: {} over NCCL, {} over gRPC",
+              fetch.snapshot.job().name(), FormatBytes(schedule.size_bytes),
+              absl::ToDoubleSeconds(absl::Now() - start), FormatBytes(puller.nccl_bytes()),
+              FormatBytes(schedule.size_bytes - puller.nccl_bytes()));
   return part;
+}
+
+std::optional<std::string> FailedSource(const absl::Status& status) {
+  const auto payload = status.GetPayload(kSourcePayload);
+  if (!payload) return std::nullopt;
+  return std::string(*payload);
 }
 
 }  // namespace ptc

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -29,11 +30,17 @@ struct Fetch {
   Inbox* inbox = nullptr;
   // If set, counts the bytes as they arrive.
   std::atomic<int64_t>* moved_bytes = nullptr;
+  // Training is paused for it, so it may take the GPUs.
+  bool use_gpu = false;
 };
 
 // Pulls the items into one new block, a bounded number of chunks at a time, and adds it to the
-// store. All or nothing. A chunk that is damaged, or whose source does not answer, is tried again.
+// store. All or nothing. A chunk that is damaged, or whose source cannot be reached, is tried
+// again. A source that is dead or frozen fails the fetch within seconds, with Unavailable.
 absl::StatusOr<StoredPart> RunFetch(const Fetch& fetch, Transport& transport, Arena& arena,
                                     Store& store);
+
+// The source that is to blame for an error of RunFetch, if one is. WithContext loses this.
+std::optional<std::string> FailedSource(const absl::Status& status);
 
 }  // namespace ptc

@@ -8,6 +8,8 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
 #include "grpcpp/create_channel.h"
+#include "grpcpp/generic/generic_stub.h"
+#include "grpcpp/support/proto_buffer_reader.h"
 #include "ptc/status.h"
 #include "ptc/v1/peer.grpc.pb.h"
 
@@ -17,8 +19,40 @@ namespace {
 constexpr absl::Duration kCallTime = absl::Seconds(15);
 // Each is a TCP connection of its own.
 constexpr int kChannelsPerNode = 2;
+// A watched call checks on its node this often, and gives it this long to answer.
+constexpr absl::Duration kCheckInterval = absl::Seconds(1);
+constexpr absl::Duration kCheckTime = absl::Seconds(3);
 
 using Stub = v1::Peer::Stub;
+using Channel = std::shared_ptr<grpc::Channel>;
+
+// A call that the calling thread drives, so that it can stop waiting.
+class PendingCall {
+ public:
+  PendingCall(const Channel& channel, grpc::ClientContext& context, const std::string& method,
+              const std::string& request) {
+    const grpc::Slice slice(request);
+    call_ = grpc::GenericStub(channel).PrepareUnaryCall(&context, method,
+                                                        grpc::ByteBuffer(&slice, 1), &queue_);
+    call_->StartCall();
+    call_->Finish(&reply, &status, this);
+  }
+
+  // Whether it has ended. It must have before this is destroyed.
+  bool Await(absl::Duration time) {
+    void* tag = nullptr;
+    bool ok = false;
+    return queue_.AsyncNext(&tag, &ok, absl::ToChronoTime(absl::Now() + time)) ==
+           grpc::CompletionQueue::GOT_EVENT;
+  }
+
+  grpc::ByteBuffer reply;
+  grpc::Status status;
+
+ private:
+  grpc::CompletionQueue queue_;
+  std::unique_ptr<grpc::GenericClientAsyncResponseReader> call_;
+};
 
 }  // namespace
 
@@ -33,12 +67,34 @@ class PeerClient::Channels {
                                                           Reply*),
                              const Request& request) {
     Reply reply;
-    PTC_RETURN_IF_ERROR(WithContext(Invoke(node,
-                                           [&](Stub& stub, grpc::ClientContext& context) {
-                                             return (stub.*method)(&context, request, &reply);
-                                           }),
-                                    "node '" + node + "'"));
+    const auto call = [&](Peer& peer, grpc::ClientContext& context) {
+      return (*peer.stubs[turn_++ % kChannelsPerNode].*method)(&context, request, &reply);
+    };
+    PTC_RETURN_IF_ERROR(WithContext(Invoke(node, kCallTime, call), "node '" + node + "'"));
     return reply;
+  }
+
+  absl::Status CallWatched(const std::string& node, const std::string& method,
+                           const std::string& request, Parser parse) {
+    bool frozen = false;
+    grpc::ByteBuffer reply;
+    absl::Status status = Invoke(node, kCallTime, [&](Peer& peer, grpc::ClientContext& context) {
+      PendingCall call(peer.channels[turn_++ % kChannelsPerNode], context, method, request);
+      while (!call.Await(kCheckInterval)) {
+        frozen = frozen || IsFrozen(node);
+        if (frozen) context.TryCancel();
+      }
+      reply.Swap(&call.reply);
+      return call.status;
+    });
+    if (frozen && absl::IsUnavailable(status)) {
+      return absl::DeadlineExceededError("it has not answered for " +
+                                         absl::FormatDuration(kCheckInterval + kCheckTime));
+    }
+    if (!status.ok()) return status;
+    grpc::ProtoBufferReader reader(&reply);
+    google::protobuf::io::CodedInputStream input(&reader);
+    return parse(input) ? absl::OkStatus() : absl::DataLossError("a reply was damaged on its way");
   }
 
   void Shutdown() {
@@ -48,9 +104,24 @@ class PeerClient::Channels {
   }
 
  private:
-  using Stubs = std::array<std::unique_ptr<Stub>, kChannelsPerNode>;
+  struct Peer {
+    // The last is for checks, which must not queue behind chunks. It connects when first used.
+    std::array<Channel, kChannelsPerNode + 1> channels;
+    std::array<std::unique_ptr<Stub>, kChannelsPerNode> stubs;
+  };
 
-  absl::StatusOr<std::shared_ptr<Stubs>> Connect(const std::string& node) {
+  bool IsFrozen(const std::string& node) {
+    bool frozen = false;
+    Invoke(node, kCheckTime, [&](Peer& peer, grpc::ClientContext& context) {
+      PendingCall call(peer.channels.back(), context, "/grpc.health.v1.Health/Check", "");
+      call.Await(absl::InfiniteDuration());
+      frozen = call.status.error_code() == grpc::StatusCode::DEADLINE_EXCEEDED;
+      return call.status;
+    }).IgnoreError();
+    return frozen;
+  }
+
+  absl::StatusOr<std::shared_ptr<Peer>> Connect(const std::string& node) {
     {
       absl::MutexLock lock(&mutex_);
       if (const auto it = nodes_.find(node); it != nodes_.end()) return it->second;
@@ -61,20 +132,21 @@ class PeerClient::Channels {
     arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
     arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
     arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-    auto stubs = std::make_shared<Stubs>();
-    for (std::unique_ptr<Stub>& stub : *stubs) {
-      stub = v1::Peer::NewStub(
-          grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments));
+    auto peer = std::make_shared<Peer>();
+    for (Channel& channel : peer->channels) {
+      channel = grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
     }
+    for (int i = 0; i < kChannelsPerNode; ++i)
+      peer->stubs[i] = v1::Peer::NewStub(peer->channels[i]);
     absl::MutexLock lock(&mutex_);
-    return nodes_.try_emplace(node, std::move(stubs)).first->second;
+    return nodes_.try_emplace(node, std::move(peer)).first->second;
   }
 
-  absl::Status Invoke(const std::string& node,
-                      absl::FunctionRef<grpc::Status(Stub&, grpc::ClientContext&)> call) {
-    PTC_ASSIGN_OR_RETURN(const std::shared_ptr<Stubs> stubs, Connect(node));
+  absl::Status Invoke(const std::string& node, absl::Duration time,
+                      absl::FunctionRef<grpc::Status(Peer&, grpc::ClientContext&)> call) {
+    PTC_ASSIGN_OR_RETURN(const std::shared_ptr<Peer> peer, Connect(node));
     grpc::ClientContext context;
-    context.set_deadline(absl::ToChronoTime(absl::Now() + kCallTime));
+    context.set_deadline(absl::ToChronoTime(absl::Now() + time));
     context.AddMetadata(kTokenHeader, "Bearer " + token_);
     context.AddMetadata(kNodeHeader, node);
     {
@@ -82,7 +154,7 @@ class PeerClient::Channels {
       if (shut_down_) return absl::CancelledError("this ptcd is shutting down");
       calls_.insert(&context);
     }
-    const grpc::Status status = call(*(*stubs)[turn_++ % kChannelsPerNode], context);
+    const grpc::Status status = call(*peer, context);
 
     absl::MutexLock lock(&mutex_);
     calls_.erase(&context);
@@ -101,7 +173,7 @@ class PeerClient::Channels {
   const std::string token_;
   std::atomic<unsigned> turn_ = 0;
   absl::Mutex mutex_;
-  absl::flat_hash_map<std::string, std::shared_ptr<Stubs>> nodes_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<std::string, std::shared_ptr<Peer>> nodes_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_set<grpc::ClientContext*> calls_ ABSL_GUARDED_BY(mutex_);
   bool shut_down_ ABSL_GUARDED_BY(mutex_) = false;
 };
@@ -112,6 +184,12 @@ PeerClient::PeerClient(Resolver address_of, std::string token)
 PeerClient::~PeerClient() = default;
 
 void PeerClient::Shutdown() { channels_->Shutdown(); }
+
+absl::Status PeerClient::CallWatched(const std::string& node, const std::string& method,
+                                     const google::protobuf::MessageLite& request, Parser parse) {
+  return WithContext(channels_->CallWatched(node, method, request.SerializeAsString(), parse),
+                     "node '" + node + "'");
+}
 
 absl::StatusOr<v1::ReportReply> PeerClient::Call(const std::string& node,
                                                  const v1::ReportRequest& request) {

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "ptc/v1/peer.pb.h"
 
@@ -35,6 +36,13 @@ class PeerClient {
   absl::StatusOr<v1::WorkersReply> Call(const std::string& node, const v1::WorkersRequest& request);
   absl::StatusOr<v1::PrefetchReply> Call(const std::string& node,
                                          const v1::PrefetchRequest& request);
+
+  // Calls `method`, such as "/ptc.v1.Peer/Read", and has `parse` read the reply. While that is
+  // overdue it checks that the node answers at all, and fails with DeadlineExceeded if it does not.
+  // So a slow link gets its time, but a frozen node does not.
+  using Parser = absl::FunctionRef<bool(google::protobuf::io::CodedInputStream&)>;
+  absl::Status CallWatched(const std::string& node, const std::string& method,
+                           const google::protobuf::MessageLite& request, Parser parse);
 
  private:
   class Channels;

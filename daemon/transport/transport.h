@@ -15,17 +15,37 @@ namespace ptc {
 inline constexpr int64_t kSliceBytes = 1 << 20;
 inline constexpr int64_t kChunkBytes = 2 << 20;
 
+struct ChunkRequest {
+  const std::string& source;
+  const v1::SnapshotRef& snapshot;
+  absl::Span<const TensorBox> slices;
+  // The source may itself be receiving them still.
+  bool relayed = false;
+  // Training is paused, so the GPUs at both ends may carry it.
+  bool use_gpu = false;
+};
+
+struct Pulled {
+  // Of the slices, from the first. Fewer than all only if the rest has not reached a relay yet.
+  int count = 0;
+  bool over_nccl = false;
+};
+
 // Carries chunks between nodes. Receivers pull. Thread-safe.
 class Transport {
  public:
   virtual ~Transport() = default;
 
-  // Writes `slices`, packed one after another, to `target`, and returns how many it wrote: all,
-  // unless they are `relayed` and the rest has not reached `source` yet. Returns within seconds.
-  // Fails with DataLoss if the chunk was damaged on its way; it may then be pulled again.
-  virtual absl::StatusOr<int> Pull(const std::string& source, const v1::SnapshotRef& snapshot,
-                                   absl::Span<const TensorBox> slices, bool relayed,
-                                   std::byte* target) = 0;
+  // Gets ready to pull `size_bytes` in all from `sources`, with `use_gpu`. Never blocks, and may be
+  // repeated. Becomes true within half a minute, whether or not it has worked: Pull works anyway.
+  virtual bool Connect(absl::Span<const std::string> /*sources*/, int64_t /*size_bytes*/) {
+    return true;
+  }
+
+  // Writes the slices, packed one after another, to `target`. Returns within seconds. Fails with
+  // DataLoss if the chunk was damaged on its way, Unavailable if the source cannot be reached, and
+  // DeadlineExceeded if it is frozen. What it has written is then unspecified.
+  virtual absl::StatusOr<Pulled> Pull(const ChunkRequest& chunk, std::byte* target) = 0;
 };
 
 }  // namespace ptc

@@ -5,7 +5,7 @@
 #include <map>
 #include <numeric>
 
-#include "daemon/transport/grpc_transport.h"
+#include "daemon/transport/chunk.h"
 #include "tests/status_matchers.h"
 #include "tests/temp_dir.h"
 
@@ -32,14 +32,14 @@ class FetchTest : public testing::Test, public Transport {
     ASSERT_OK(sites["a"].store.Add({{}, 0, block, std::make_shared<Contents>(contents)}));
   }
 
-  absl::StatusOr<int> Pull(const std::string& source, const v1::SnapshotRef& snapshot,
-                           absl::Span<const TensorBox> slices, bool relayed,
-                           std::byte* target) override {
-    Site& site = sites.at(source);
-    PTC_ASSIGN_OR_RETURN(v1::ReadReply reply, ServeChunk(site.store, site.inbox,
-                                                         AskForChunk(snapshot, slices, relayed)));
-    if (!reply.data().empty() && damage-- > 0) reply.mutable_data()->back() ^= 1;
-    return UnpackChunk(reply, slices, target);
+  absl::StatusOr<Pulled> Pull(const ChunkRequest& chunk, std::byte* target) override {
+    Site& site = sites.at(chunk.source);
+    PTC_ASSIGN_OR_RETURN(
+        const PackedChunk packed,
+        PackChunk(site.store, site.inbox, AskForChunk(chunk), [&](int64_t) { return target; }));
+    if (packed.count > 0 && damage-- > 0) target[packed.size_bytes - 1] ^= std::byte{1};
+    PTC_RETURN_IF_ERROR(CheckChunk(chunk, packed, target));
+    return Pulled{packed.count};
   }
 
   absl::StatusOr<StoredPart> Get(const std::string& node, std::vector<Fetch::Item> items) {
@@ -85,7 +85,9 @@ TEST_F(FetchTest, ALinkThatAlwaysDamagesStoresNothing) {
 }
 
 TEST_F(FetchTest, WhatTheSourceLacksIsNamed) {
-  EXPECT_THAT(Get("c", {{"b", high}}), FailsWith(absl::StatusCode::kNotFound, "of 'x'"));
+  const absl::Status status = Get("c", {{"a", low}, {"b", high}}).status();
+  EXPECT_THAT(status, FailsWith(absl::StatusCode::kNotFound, "of 'x'"));
+  EXPECT_EQ(FailedSource(status), "b");
 }
 
 TEST_F(FetchTest, TwoNodesRelayToEachOther) {

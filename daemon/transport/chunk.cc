@@ -1,0 +1,84 @@
+#include "daemon/transport/chunk.h"
+
+#include "absl/strings/str_format.h"
+#include "daemon/store/checksum.h"
+#include "ptc/status.h"
+
+namespace ptc {
+namespace {
+
+// After this the receiver asks again. A relay that waited longer could tie up every stream of a
+// node on which it depends itself.
+constexpr absl::Duration kRelayWait = absl::Milliseconds(200);
+
+bool Pack(absl::Span<const StoredPart> parts, const TensorBox& slice, std::byte* target) {
+  const Located located =
+      Locate(parts, slice.key, PackedView(slice.box, slice.element_bytes), slice.element_bytes);
+  if (!located.missing.empty()) return false;
+  for (const auto& [part, copy] : located.copies) RunCopy(copy, parts[part].block->data(), target);
+  return true;
+}
+
+}  // namespace
+
+v1::ReadRequest AskForChunk(const ChunkRequest& chunk) {
+  v1::ReadRequest request;
+  *request.mutable_snapshot() = chunk.snapshot;
+  request.set_relayed(chunk.relayed);
+  for (const TensorBox& slice : chunk.slices) ToProto(slice, *request.add_slices());
+  return request;
+}
+
+absl::StatusOr<PackedChunk> PackChunk(Store& store, const Inbox& inbox,
+                                      const v1::ReadRequest& request,
+                                      absl::FunctionRef<std::byte*(int64_t)> room) {
+  std::vector<TensorBox> slices;
+  slices.reserve(request.slices_size());
+  int64_t size_bytes = 0;
+  for (const v1::KeyedBox& box : request.slices()) {
+    PTC_ASSIGN_OR_RETURN(slices.emplace_back(), FromProto(box));
+    if (slices.back().SizeBytes() > kChunkBytes - size_bytes) {
+      return absl::InvalidArgumentError("the chunk is too large");
+    }
+    size_bytes += slices.back().SizeBytes();
+  }
+  const SnapshotId snapshot{request.snapshot().generation(), request.snapshot().step()};
+  const std::vector<StoredPart> parts = store.PartsForPeer(snapshot);
+  std::byte* const bytes = room(size_bytes);
+  PackedChunk packed;
+  for (const TensorBox& slice : slices) {
+    std::byte* const target = bytes + packed.size_bytes;
+    if (!Pack(parts, slice, target)) {
+      if (!request.relayed()) {
+        return absl::NotFoundError(absl::StrFormat("it does not hold %s of '%s' at step %d",
+                                                   ToString(slice.box), slice.key, snapshot.step));
+      }
+      const absl::Duration wait = packed.count == 0 ? kRelayWait : absl::ZeroDuration();
+      if (!inbox.Read(snapshot, slice, target, wait)) break;
+    }
+    packed.size_bytes += slice.SizeBytes();
+    ++packed.count;
+  }
+  packed.checksum = Checksum(bytes, packed.size_bytes);
+  return packed;
+}
+
+int64_t SizeBytes(absl::Span<const TensorBox> slices, size_t count) {
+  int64_t size_bytes = 0;
+  for (const TensorBox& slice : slices.subspan(0, count)) size_bytes += slice.SizeBytes();
+  return size_bytes;
+}
+
+absl::Status CheckChunk(const ChunkRequest& chunk, const PackedChunk& packed,
+                        const std::byte* bytes) {
+  const bool count_fits =
+      packed.count == chunk.slices.size() ||
+      (chunk.relayed && packed.count >= 0 && packed.count < chunk.slices.size());
+  if (!count_fits || packed.size_bytes != SizeBytes(chunk.slices, packed.count) ||
+      Checksum(bytes, packed.size_bytes) != packed.checksum) {
+    return absl::DataLossError("node '" + chunk.source + "': a chunk was damaged on its way");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace ptc

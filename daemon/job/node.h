@@ -5,6 +5,7 @@
 namespace ptc {
 
 class Arena;
+class DurableSource;
 class JobCatalog;
 class Membership;
 class PeerClient;
@@ -18,6 +19,8 @@ struct Node {
   Arena& arena;
   PeerClient& peers;
   Transport& transport;
+  // Set before the node joins the cluster.
+  DurableSource* durable = nullptr;
 };
 
 }  // namespace ptc

@@ -102,6 +102,7 @@ class Session {
       case pb::Request::kDetach:
         return std::exchange(attachment_, nullptr)->Flush(patience);
       case pb::Request::kFollow:
+      case pb::Request::kDescribeDataset:
       case pb::Request::CALL_NOT_SET:
         break;
     }

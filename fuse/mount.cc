@@ -10,6 +10,7 @@
 
 #include <array>
 #include <cerrno>
+#include <chrono>
 #include <cstdlib>
 #include <cstring>
 #include <string>
@@ -26,6 +27,8 @@ namespace {
 
 // More than there are cores to spare, since a read may wait for a disk or a peer.
 constexpr int kThreads = 16;
+// A busy reader's next request comes within this, and waking an idle core takes about as long.
+constexpr auto kPollTime = std::chrono::microseconds(100);
 
 bool Unmount(std::string folder) {
   if (umount2(folder.c_str(), MNT_DETACH) == 0) return true;
@@ -124,11 +127,24 @@ absl::StatusOr<std::unique_ptr<Mount>> Mount::Start(const std::filesystem::path&
   return mount;
 }
 
+int Mount::Poll(fuse_buf& buffer) {
+  int received = fuse_session_receive_buf(session_, &buffer);
+  if (received != -EAGAIN || polling_.exchange(true)) return received;
+  const auto deadline = std::chrono::steady_clock::now() + kPollTime;
+  while (received == -EAGAIN && std::chrono::steady_clock::now() < deadline) {
+    std::this_thread::yield();
+    received = fuse_session_receive_buf(session_, &buffer);
+  }
+  polling_ = false;
+  return received;
+}
+
 void Mount::Serve(const UniqueFd& events) {
   // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): no flags means memory.
   fuse_buf buffer = {};
-  while (!fuse_session_exited(session_)) {
-    const int received = fuse_session_receive_buf(session_, &buffer);
+  for (bool answered = false; !fuse_session_exited(session_);) {
+    const int received = answered ? Poll(buffer) : fuse_session_receive_buf(session_, &buffer);
+    answered = received > 0;
     if (received > 0) {
       fuse_session_process_buf(session_, &buffer);
     } else if (received == -EAGAIN || received == -EINTR) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <filesystem>
 #include <memory>
 #include <thread>
@@ -10,6 +11,7 @@
 #include "fuse/tree.h"
 #include "proto/unique_fd.h"
 
+struct fuse_buf;
 struct fuse_session;
 
 namespace ptc::fuse {
@@ -30,10 +32,13 @@ class Mount {
  private:
   Mount(DirectoryPtr root, PageCache page_cache);
   void Serve(const UniqueFd& events);
+  // Receives a request. One thread at a time keeps trying for a moment if there is none.
+  int Poll(fuse_buf& buffer);
 
   std::unique_ptr<Operations> operations_;
   fuse_session* session_ = nullptr;
   UniqueFd stop_;
+  std::atomic<bool> polling_ = false;
   std::vector<std::thread> threads_;
 };
 

@@ -136,7 +136,7 @@ absl::Status Corpus::ReadWhatIsHere(std::vector<SourceRead>& reads) {
   for (absl::Span<const SourceRead> rest = reads; !rest.empty();) {
     const absl::Span<const SourceRead> own = OfFirstFile(rest);
     const auto on_wait = [&] {
-      if (++waits != LocalFile::kWaitsOfColdFile) return;
+      if (++waits != WaitsWhenCold(std::ssize(reads))) return;
       for (auto later = rest; !later.empty(); later.remove_prefix(OfFirstFile(later).size())) {
         storage_.files.Announce(sources_.files(later.front().file), OfFirstFile(later));
       }

@@ -135,7 +135,6 @@ std::string MetaJson(const v1::Dataset& dataset, int64_t number, const Generatio
       {"dp_size", partition.data_size()},
       {"first_step", partition.first_step()},
       {"end_step", std::max(order.end_step(), partition.first_step())},
-      {"steps_per_part", partition.steps_per_part()},
       {"dropped_samples", order.dropped_samples()},
   };
   if (sources.record_bytes() > 0) meta["record_bytes"] = sources.record_bytes();

@@ -166,7 +166,7 @@ absl::Status IndexFile::Find(std::vector<Query> queries) const {
   }
   int waits = 0;
   const auto on_wait = [&] {
-    if (++waits == LocalFile::kWaitsOfColdFile) file_->Announce(reads);
+    if (++waits == WaitsWhenCold(std::ssize(reads))) file_->Announce(reads);
   };
   if (!file_->ReadAll(reads, on_wait).ok()) return Damaged(file_->path());
   for (size_t i = 0; i < queries.size(); ++i) {

@@ -15,8 +15,6 @@ namespace ptc::dataset {
 class LocalFile : public Input {
  public:
   static constexpr int64_t kDigestBlockBytes = 256 << 10;
-  // From this many on, it pays to Announce. A single one may be the scheduler's doing.
-  static constexpr int kWaitsOfColdFile = 3;
 
   // Takes the open file; `path` is for messages.
   static absl::StatusOr<std::shared_ptr<LocalFile>> Adopt(UniqueFd fd, const std::string& path);
@@ -42,6 +40,9 @@ class LocalFile : public Input {
 
   UniqueFd fd_;
 };
+
+// After this many waits in so many reads, it pays to Announce. Fewer may be the scheduler's doing.
+inline int64_t WaitsWhenCold(int64_t reads) { return 3 + reads / 128; }
 
 // FailedPrecondition, with the remedy.
 absl::Status SourceChanged(const std::string& path);

@@ -40,16 +40,23 @@ Partition::Partition(SampleOrder order, int data_size, int64_t start_step,
   const int64_t samples =
       std::min(kPartSamples, kPartBytes / std::max<int64_t>(mean_sample_bytes, 1));
   steps_per_part_ = std::max<int64_t>(samples / largest_share, 1);
+  if (order_.end_step() - first_step_ > steps_per_part_) {
+    first_shortfall_ = steps_per_part_ - std::max<int64_t>(steps_per_part_ / kFirstPartDivisor, 1);
+  }
+}
+
+int64_t Partition::BeginOf(int64_t part) const {
+  return first_step_ + std::max<int64_t>(part * steps_per_part_ - first_shortfall_, 0);
 }
 
 int64_t Partition::parts() const {
   const int64_t steps = std::max<int64_t>(order_.end_step() - first_step_, 0);
-  return (steps + steps_per_part_ - 1) / steps_per_part_;
+  return (steps + first_shortfall_ + steps_per_part_ - 1) / steps_per_part_;
 }
 
 std::string Partition::NameOf(int64_t part) const {
   const int digits = std::max<int>(8, absl::StrCat(order_.end_step() - 1).size());
-  return absl::StrFormat("step-%0*d", digits, first_step_ + part * steps_per_part_);
+  return absl::StrFormat("step-%0*d", digits, BeginOf(part));
 }
 
 std::optional<int64_t> Partition::FindPart(const std::string& name) const {
@@ -58,15 +65,14 @@ std::optional<int64_t> Partition::FindPart(const std::string& name) const {
       step >= order_.end_step()) {
     return std::nullopt;
   }
-  const int64_t part = (step - first_step_) / steps_per_part_;
+  const int64_t part = (step - first_step_ + first_shortfall_) / steps_per_part_;
   return NameOf(part) == name ? std::optional(part) : std::nullopt;
 }
 
 std::vector<int64_t> Partition::Samples(int64_t part, int data_rank) const {
-  const int64_t begin = first_step_ + part * steps_per_part_;
-  const int64_t end = std::min(begin + steps_per_part_, order_.end_step());
+  const int64_t end = std::min(BeginOf(part + 1), order_.end_step());
   std::vector<int64_t> samples;
-  for (int64_t step = begin; step < end; ++step) {
+  for (int64_t step = BeginOf(part); step < end; ++step) {
     order_.AppendSamples(order_.Share(step, data_rank, data_size_), samples);
   }
   return samples;

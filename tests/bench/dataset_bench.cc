@@ -160,7 +160,7 @@ absl::Status MeasureScale(int64_t samples) {
   PTC_ASSIGN_OR_RETURN(const double index, add("d"));
   PTC_ASSIGN_OR_RETURN(const double reuse, add("again"));
 
-  std::vector<double> times;
+  std::vector<double> times, second_times;
   for (int step = 0; step < kRounds; ++step) {
     PTC_ASSIGN_OR_RETURN(times.emplace_back(), Seconds([&] {
                            node.jobs().AddGeneration(2 + step, step);
@@ -170,9 +170,17 @@ absl::Status MeasureScale(int64_t samples) {
                                       ? absl::OkStatus()
                                       : absl::DataLossError("cannot read the first part");
                          }));
+    // Each part has three files, and a listing is in order.
+    const fs::path second = *std::next(fs::directory_iterator(node.Mounted("d/current/dp-1")), 5);
+    // The rest of the wait for a reader who takes no time over the first part.
+    PTC_ASSIGN_OR_RETURN(second_times.emplace_back(), Seconds([&] {
+                           return fs::file_size(second) > 0
+                                      ? absl::OkStatus()
+                                      : absl::DataLossError("the second part is empty");
+                         }));
   }
-  absl::PrintF("%10d  %7.2f  %8.1f  %15.1f  %8.1f\n", samples, index, reuse * 1e3,
-               Median(times) * 1e3, PeakMib());
+  absl::PrintF("%10d  %7.2f  %8.1f  %15.1f  %14.1f  %8.1f\n", samples, index, reuse * 1e3,
+               Median(times) * 1e3, Median(second_times) * 1e3, PeakMib());
   return absl::OkStatus();
 }
 
@@ -198,7 +206,7 @@ absl::Status Run(const std::vector<std::string>& arguments) {
   }
   if (arguments[0] != "scale") return usage;
   if (sizes.empty()) sizes = {0.001, 1, 10, 100};
-  absl::PrintF("   samples  index s  reuse ms  re-partition ms  peak MiB\n");
+  absl::PrintF("   samples  index s  reuse ms  re-partition ms  second part ms  peak MiB\n");
   for (const double millions : sizes)
     PTC_RETURN_IF_ERROR(MeasureScale(std::llround(millions * 1e6)));
   return absl::OkStatus();

@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "absl/strings/str_format.h"
+#include "daemon/dataset/partition.h"
 #include "nlohmann/json.hpp"
 #include "proto/unique_fd.h"
 #include "tests/daemon/dataset/test_node.h"
@@ -122,15 +123,37 @@ TEST_F(DatasetsTest, ServesAFolderOfUntidyTextWithItsNumbersAndOffsets) {
 TEST_F(DatasetsTest, PartsHoldWholeStepsAndTogetherEverySampleOnce) {
   AddLines(50'000, Batch(1000));
   const std::vector<fs::path> parts = PartsIn(Rank(0), ".txt");
-  ASSERT_EQ(parts.size(), 4);
-  EXPECT_EQ(Meta()["steps_per_part"], 16);
-  EXPECT_EQ(parts[1].filename(), "step-00000016.txt");
+  ASSERT_EQ(parts.size(), 5);
+  EXPECT_EQ(parts[1].filename(), "step-00000001.txt");
+  EXPECT_EQ(parts[2].filename(), "step-00000017.txt");
   Ids ids = IdsIn(Rank(0));
   EXPECT_TRUE(Text(0) == Lines(ids));
   std::ranges::sort(ids);
   EXPECT_TRUE(ids == Count(50'000));
-  for (const char* name : {"step-00000001.txt", "step-16.txt", "step-00000064.txt", "step-"}) {
+  for (const char* name : {"step-00000016.txt", "step-17.txt", "step-00000065.txt", "step-"}) {
     EXPECT_FALSE(fs::exists(Rank(0) / name)) << name;
+  }
+}
+
+TEST(PartitionTest, PartsOfAnyLengthCoverTheStepsOnceAndOnlyTheirNamesAreFound) {
+  for (const int64_t steps : {1, 63, 64, 65, 66, 67, 130, 131}) {
+    SCOPED_TRACE(steps);
+    ASSERT_OK_AND_ASSIGN(
+        const SampleOrder order,
+        SampleOrder::Create({.samples = 256 * (steps + 5), .shuffle = false, .global_batch = 256}));
+    const dataset::Partition partition(order, /*data_size=*/1, /*start_step=*/5, 100);
+    EXPECT_EQ(partition.Samples(0, 0).size(), 256 * (steps > 64 ? 2 : steps));
+    int64_t part = 0;
+    int64_t next = int64_t{5} * 256;
+    for (int64_t step = 0; step < steps + 100; ++step) {
+      const std::optional<int64_t> found = partition.FindPart(absl::StrFormat("step-%08d", step));
+      if (!found) continue;
+      ASSERT_EQ(*found, part++);
+      ASSERT_EQ(next, 256 * step);
+      for (const int64_t sample : partition.Samples(*found, 0)) ASSERT_EQ(sample, next++);
+    }
+    EXPECT_EQ(part, partition.parts());
+    EXPECT_EQ(next, 256 * (steps + 5));
   }
 }
 

@@ -46,6 +46,7 @@ struct Daemon::Parts {
   std::optional<JobCatalog> job_catalog;
   std::unique_ptr<Arena> arena;
   std::optional<PeerClient> peers;
+  std::optional<PeerClient> dataset_peers;
   std::optional<GrpcTransport> transport;
   std::optional<Node> node;
   std::unique_ptr<JobTable> jobs;
@@ -85,8 +86,9 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options) {
   parts.arena = *std::move(arena);
   WarnOfStrayArenas(arena_dir, arena_prefix);
 
-  parts.peers.emplace([&parts](const std::string& node) { return parts.membership->Address(node); },
-                      cluster.token());
+  const auto address_of = std::bind_front(&Membership::Address, parts.membership.get());
+  parts.peers.emplace(address_of, cluster.token());
+  parts.dataset_peers.emplace(address_of, cluster.token());
   parts.transport.emplace(*parts.peers);
   parts.node.emplace(Node{options.node, *parts.membership, *parts.job_catalog, *parts.arena,
                           *parts.peers, *parts.transport});
@@ -100,7 +102,8 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options) {
                                     .data_roots = options.data_roots,
                                     .mount = options.mount};
   dataset_options.job_folders = parts.checkpoints->JobFolders();
-  dataset_options.peers = MakeGrpcDatasetPeers(*parts.membership, options.node);
+  dataset_options.peers =
+      MakeGrpcDatasetPeers(*parts.membership, *parts.dataset_peers, options.node);
   auto datasets = Datasets::Start(dataset_options, *parts.mounted_jobs);
   if (!datasets.ok() && options.mount_optional) {
     spdlog::warn("going on without a mount: {}", std::string(datasets.status().message()));

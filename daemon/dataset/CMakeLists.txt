@@ -17,4 +17,5 @@ target_link_libraries(ptc_dataset PUBLIC ptc_core ptc_formats ptc_fuse
   PRIVATE ptc_store nlohmann_json::nlohmann_json PkgConfig::RE2 PkgConfig::XXHASH spdlog::spdlog)
 
 add_library(ptc_dataset_peers STATIC grpc_peers.cc)
-target_link_libraries(ptc_dataset_peers PUBLIC ptc_cluster ptc_dataset PRIVATE ptc_dataset_grpc)
+target_link_libraries(ptc_dataset_peers PUBLIC ptc_cluster ptc_dataset ptc_transport
+  PRIVATE ptc_dataset_grpc)

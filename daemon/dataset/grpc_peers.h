@@ -5,11 +5,13 @@
 
 #include "daemon/cluster/membership.h"
 #include "daemon/dataset/datasets.h"
+#include "daemon/transport/peer_client.h"
 
 namespace ptc {
 
-// Reaches the DatasetPeer service of the nodes other than `self`, on connections of its own, so
-// that training data never queues behind a rescale's chunks. `membership` outlives the result.
-std::shared_ptr<DatasetPeers> MakeGrpcDatasetPeers(const Membership& membership, std::string self);
+// Reaches the DatasetPeer service of the nodes other than `self`. `client` is for this alone, so
+// that training data never queues behind a rescale's chunks. The arguments outlive the result.
+std::shared_ptr<DatasetPeers> MakeGrpcDatasetPeers(const Membership& membership, PeerClient& client,
+                                                   std::string self);
 
 }  // namespace ptc

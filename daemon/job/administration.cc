@@ -97,7 +97,8 @@ absl::Status WatchJob(JobTable& jobs, const std::string& name, const Patience& p
 }
 
 absl::StatusOr<v1::Dataset> AddDataset(JobTable& jobs, Datasets& datasets,
-                                       const v1::AddDatasetRequest& request) {
+                                       const v1::AddDatasetRequest& request,
+                                       const Patience& patience) {
   PTC_RETURN_IF_ERROR(CheckName("dataset", request.name()));
   PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, jobs.Refresh(request.job()));
   const JobView::Record record = job->view().record();
@@ -107,8 +108,9 @@ absl::StatusOr<v1::Dataset> AddDataset(JobTable& jobs, Datasets& datasets,
     const v1::SnapshotRecord* latest = FindSnapshot(*record);
     options.set_first_step(latest != nullptr ? latest->step() : 0);
   }
+  const auto cancelled = [&] { return !patience.Check("indexing").ok(); };
   PTC_ASSIGN_OR_RETURN(Datasets::Registration registered,
-                       datasets.Register(request.name(), options));
+                       datasets.Register(request.name(), options, cancelled));
 
   JobCatalog& catalog = jobs.node().catalog;
   v1::Dataset& dataset = registered.dataset;

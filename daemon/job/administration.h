@@ -17,6 +17,7 @@ absl::StatusOr<v1::ListJobsReply> ListJobs(JobTable& jobs);
 absl::Status WatchJob(JobTable& jobs, const std::string& name, const Patience& patience,
                       absl::FunctionRef<void(const v1::Job&)> send);
 absl::StatusOr<v1::Dataset> AddDataset(JobTable& jobs, Datasets& datasets,
-                                       const v1::AddDatasetRequest& request);
+                                       const v1::AddDatasetRequest& request,
+                                       const Patience& patience);
 
 }  // namespace ptc

@@ -74,8 +74,9 @@ class SchedulerService : public v1::Scheduler::Service {
 
   grpc::Status AddDataset(grpc::ServerContext* context, const v1::AddDatasetRequest* request,
                           v1::Dataset* reply) override {
-    return gate_.Answer(*context, *reply,
-                        [&] { return ptc::AddDataset(jobs_, datasets_, *request); });
+    return gate_.Answer(*context, *reply, [&] {
+      return ptc::AddDataset(jobs_, datasets_, *request, PatienceOf(*context));
+    });
   }
 
   grpc::Status GetIndexingProgress(grpc::ServerContext* context,

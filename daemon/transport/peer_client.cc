@@ -97,6 +97,12 @@ class PeerClient::Channels {
     return parse(input) ? absl::OkStatus() : absl::DataLossError("a reply was damaged on its way");
   }
 
+  absl::Status InvokeAny(const std::string& node, absl::Duration time, Caller call) {
+    return Invoke(node, time, [&](Peer& peer, grpc::ClientContext& context) {
+      return call(peer.channels[turn_++ % kChannelsPerNode], context);
+    });
+  }
+
   void Shutdown() {
     absl::MutexLock lock(&mutex_);
     shut_down_ = true;
@@ -184,6 +190,10 @@ PeerClient::PeerClient(Resolver address_of, std::string token)
 PeerClient::~PeerClient() = default;
 
 void PeerClient::Shutdown() { channels_->Shutdown(); }
+
+absl::Status PeerClient::Invoke(const std::string& node, absl::Duration time, Caller call) {
+  return WithContext(channels_->InvokeAny(node, time, call), "node '" + node + "'");
+}
 
 absl::Status PeerClient::CallWatched(const std::string& node, const std::string& method,
                                      const google::protobuf::MessageLite& request, Parser parse) {

@@ -6,7 +6,14 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "ptc/v1/peer.pb.h"
+
+namespace grpc {
+class Channel;
+class ClientContext;
+class Status;
+}  // namespace grpc
 
 namespace ptc {
 
@@ -43,6 +50,11 @@ class PeerClient {
   using Parser = absl::FunctionRef<bool(google::protobuf::io::CodedInputStream&)>;
   absl::Status CallWatched(const std::string& node, const std::string& method,
                            const google::protobuf::MessageLite& request, Parser parse);
+
+  // Has `call` make one call of any service, which may be a stream, within `time`.
+  using Caller =
+      absl::FunctionRef<grpc::Status(const std::shared_ptr<grpc::Channel>&, grpc::ClientContext&)>;
+  absl::Status Invoke(const std::string& node, absl::Duration time, Caller call);
 
  private:
   class Channels;

@@ -8,6 +8,7 @@ import pty
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -115,7 +116,13 @@ def test_a_billion_records_are_served_without_an_index():
         assert sum(f.stat().st_size for f in (cluster.dir / "n0" / "indexes").iterdir()) < 4096
 
 
-def test_a_terminal_shows_indexing_and_a_stopping_daemon_does_not_finish_it():
+def open_indexes(cluster):
+    descriptors = Path(f"/proc/{cluster.daemons['n0'].pid}/fd").iterdir()
+    return [fd for fd in descriptors if "/indexes/" in os.path.realpath(fd)]
+
+
+@pytest.mark.parametrize("stopped", ["ptcd", "ptcctl"])
+def test_a_terminal_shows_indexing_which_ends_when_either_side_is_stopped(stopped):
     with Cluster() as cluster:
         write_lines(cluster.data / "a.txt", 20_000, width=400)
         cluster.create_job("job", "dp=1", "n0:0")
@@ -129,6 +136,12 @@ def test_a_terminal_shows_indexing_and_a_stopping_daemon_does_not_finish_it():
         with subprocess.Popen(command, stderr=terminal) as ptcctl, open(screen, "rb", 0) as output:
             os.close(terminal)
             wait_until(lambda: b"Indexing [" in output.read(4096), "the progress bar")
-            assert cluster.stop("n0") == 0
+            assert open_indexes(cluster)
+            if stopped == "ptcd":
+                assert cluster.stop("n0") == 0
+            else:
+                ptcctl.send_signal(signal.SIGINT)
+                wait_until(lambda: not open_indexes(cluster), "indexing to end")
+                assert cluster.ctl("job", "show", "job")["datasets"] == []
             assert ptcctl.wait(timeout=30) != 0
         assert not list((cluster.dir / "n0" / "indexes").iterdir())

@@ -1,5 +1,6 @@
 # Each folder may link only to those above it.
 add_subdirectory(store)
+add_subdirectory(access)
 add_subdirectory(catalog)
 add_subdirectory(cluster)
 add_subdirectory(transport)

@@ -101,6 +101,7 @@ absl::StatusOr<std::unique_ptr<Mount>> Mount::Start(const std::filesystem::path&
   fuse_args arguments = {};
   fuse_opt_add_arg(&arguments, "ptcd");
   fuse_opt_add_arg(&arguments, "-oro,noatime,default_permissions,fsname=ptcd,subtype=ptcd");
+  if (geteuid() == 0) fuse_opt_add_arg(&arguments, "-oallow_other");
   const fuse_lowlevel_ops table = Operations::Table();
   mount->session_ = fuse_session_new(&arguments, &table, sizeof(table), mount->operations_.get());
   fuse_opt_free_args(&arguments);

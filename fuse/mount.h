@@ -18,7 +18,8 @@ namespace ptc::fuse {
 
 class Operations;
 
-// A tree, mounted read-only for this process's user and served by threads of its own.
+// A tree, mounted read-only and served by threads of its own. Only this process's user can enter
+// it, unless that is root.
 class Mount {
  public:
   // Creates the folder if need be, and clears a mount there whose server has died. Fails with

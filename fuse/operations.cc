@@ -98,6 +98,11 @@ struct stat Operations::AttributesOf(const Node& node) const {
   attributes.st_nlink = 1;
   attributes.st_uid = geteuid();
   attributes.st_gid = getegid();
+  // The mount of any user but root is closed to all others already.
+  if (node.owner && attributes.st_uid == 0) {
+    attributes.st_uid = *node.owner;
+    attributes.st_mode &= ~(S_IRWXG | S_IRWXO);
+  }
   attributes.st_atime = attributes.st_mtime = attributes.st_ctime = started_;
   attributes.st_blksize = kPreferredReadBytes;
   if (const auto* file = std::get_if<File>(&node.value)) attributes.st_size = file->size;

@@ -1,10 +1,13 @@
 // A read-only tree of files, computed on demand. All of it is called from many threads.
 #pragma once
 
+#include <sys/types.h>
+
 #include <cstdint>
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -52,6 +55,8 @@ struct Node {
   // Empty if the name always stands for this node, which lets the kernel skip later lookups.
   // Otherwise every use of the name is looked up, and another version is another inode.
   std::string version;
+  // Of a directory that no one else may enter.
+  std::optional<uid_t> owner;
 };
 
 enum class Kind { kDirectory, kFile, kLink };

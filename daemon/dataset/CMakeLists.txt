@@ -13,7 +13,7 @@ add_library(ptc_dataset STATIC
   buffer_pool.cc corpus.cc data_roots.cc datasets.cc generation_tree.cc index_file.cc
   index_keeper.cc indexer.cc job_tree.cc local_file.cc part_reader.cc partition.cc peer_reader.cc
   read_ahead.cc source_files.cc)
-target_link_libraries(ptc_dataset PUBLIC ptc_core ptc_formats ptc_fuse
+target_link_libraries(ptc_dataset PUBLIC ptc_access ptc_core ptc_formats ptc_fuse
   PRIVATE ptc_store nlohmann_json::nlohmann_json PkgConfig::RE2 PkgConfig::XXHASH spdlog::spdlog)
 
 add_library(ptc_dataset_peers STATIC grpc_peers.cc)

@@ -1,10 +1,14 @@
 #include "daemon/dataset/corpus.h"
 
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
 #include "daemon/dataset/survey.h"
 #include "ptc/status.h"
+#include "re2/re2.h"
 
 namespace ptc::dataset {
 namespace {
@@ -21,6 +25,27 @@ absl::Status Nowhere(const absl::Status& here, const absl::Status& elsewhere) {
 absl::Span<const SourceRead> OfFirstFile(absl::Span<const SourceRead> sorted) {
   const auto end = std::ranges::upper_bound(sorted, sorted.front().file, {}, &SourceRead::file);
   return sorted.first(end - sorted.begin());
+}
+
+// The list may come from a durable folder, which its owner can edit.
+absl::Status CheckSources(const v1::Sources& sources) {
+  constexpr int64_t kMax = int64_t{1} << 62;
+  bool valid = RE2::FullMatch(sources.index_name(), R"([0-9a-f]{32}\.index)") &&
+               sources.extension().find('/') == std::string::npos && sources.sample_bytes() >= 0;
+  __int128 samples = 0;
+  for (const v1::Source& source : sources.files()) {
+    samples += source.samples();
+    valid = valid && source.samples() >= 0 && samples <= kMax && source.size_bytes() >= 0 &&
+            source.scanned().file() >= 0 && source.scanned().file() < sources.files_size() &&
+            source.scanned().begin() >= 0 && source.scanned().begin() <= source.scanned().end();
+    if (source.has_scanned() || source.samples() == 0) continue;
+    const v1::Source::Strided& layout = source.strided();
+    const __int128 last = __int128{source.samples() - 1} * layout.stride_bytes();
+    valid = valid && source.has_strided() &&
+            std::min({layout.offset_bytes(), layout.stride_bytes(), layout.sample_bytes()}) >= 0 &&
+            last + layout.offset_bytes() + layout.sample_bytes() <= source.size_bytes();
+  }
+  return valid ? absl::OkStatus() : absl::DataLossError("the source list is damaged");
 }
 
 class CorpusInput : public Input {
@@ -41,8 +66,15 @@ class CorpusInput : public Input {
 
 }  // namespace
 
+absl::StatusOr<std::filesystem::path> Storage::IndexFolder(const DataRoots& roots) const {
+  if (roots.uid() == geteuid()) return index_dir;
+  const std::filesystem::path folder = index_dir / absl::StrCat("user-", roots.uid());
+  if (mkdir(folder.c_str(), 0700) == 0 || errno == EEXIST) return folder;
+  return absl::ErrnoToStatus(errno, "cannot create " + folder.string());
+}
+
 absl::StatusOr<std::shared_ptr<Corpus>> Corpus::Create(const std::string& sources,
-                                                       v1::DatasetReadRequest name,
+                                                       v1::DatasetReadRequest name, DataRoots roots,
                                                        const Storage& storage) {
   v1::Sources parsed;
   if (!parsed.ParseFromString(sources)) return absl::DataLossError("the source list is damaged");
@@ -51,15 +83,19 @@ absl::StatusOr<std::shared_ptr<Corpus>> Corpus::Create(const std::string& source
         "the source list has version %d, which needs a newer ptcd", parsed.version()));
   }
   PTC_ASSIGN_OR_RETURN(const Format* format, FindFormat(parsed.format()));
-  return std::shared_ptr<Corpus>(new Corpus(std::move(parsed), *format, std::move(name), storage));
+  PTC_RETURN_IF_ERROR(CheckSources(parsed));
+  PTC_ASSIGN_OR_RETURN(const std::filesystem::path index_folder, storage.IndexFolder(roots));
+  return std::shared_ptr<Corpus>(new Corpus(std::move(parsed), *format, std::move(name),
+                                            std::move(roots), index_folder, storage));
 }
 
 Corpus::Corpus(v1::Sources sources, const Format& format, v1::DatasetReadRequest name,
-               const Storage& storage)
+               DataRoots roots, const std::filesystem::path& index_folder, const Storage& storage)
     : sources_(std::move(sources)),
       format_(format),
       storage_(storage),
-      index_(sources_, storage.files, storage.index_dir),
+      files_(std::move(roots), storage.cache, storage.stopping),
+      index_(sources_, files_, index_folder),
       peers_(storage.peers, std::move(name), storage.stopping) {
   for (const v1::Source& source : sources_.files()) {
     first_sample_.push_back(first_sample_.back() + source.samples());
@@ -138,10 +174,10 @@ absl::Status Corpus::ReadWhatIsHere(std::vector<SourceRead>& reads) {
     const auto on_wait = [&] {
       if (++waits != WaitsWhenCold(std::ssize(reads))) return;
       for (auto later = rest; !later.empty(); later.remove_prefix(OfFirstFile(later).size())) {
-        storage_.files.Announce(sources_.files(later.front().file), OfFirstFile(later));
+        files_.Announce(sources_.files(later.front().file), OfFirstFile(later));
       }
     };
-    const absl::Status status = storage_.files.Read(sources_.files(own.front().file), own, on_wait);
+    const absl::Status status = files_.Read(sources_.files(own.front().file), own, on_wait);
     if (!status.ok()) failed.insert(failed.end(), own.begin(), own.end());
     failure.Update(status);
     rest.remove_prefix(own.size());

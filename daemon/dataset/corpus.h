@@ -20,10 +20,14 @@ namespace ptc::dataset {
 // What all corpora of a node share. It outlives them.
 struct Storage {
   std::filesystem::path index_dir;
-  SourceFiles& files;
+  SourceCache& cache;
   // May be null.
   DatasetPeers* peers;
   const std::atomic<bool>& stopping;
+
+  // Creates the folder of the indexes that are made for the user of `roots`. Users share none,
+  // since a source list that is restored from a user's own file can name any index.
+  absl::StatusOr<std::filesystem::path> IndexFolder(const DataRoots& roots) const;
 };
 
 // The samples of one dataset by number, from this node's files or else from other nodes.
@@ -33,7 +37,7 @@ class Corpus {
   // Takes a serialised source list, and reads no file yet. `name` names the dataset to peers.
   static absl::StatusOr<std::shared_ptr<Corpus>> Create(const std::string& sources,
                                                         v1::DatasetReadRequest name,
-                                                        const Storage& storage);
+                                                        DataRoots roots, const Storage& storage);
 
   const v1::Sources& sources() const { return sources_; }
   const Format& format() const { return format_; }
@@ -51,8 +55,8 @@ class Corpus {
   absl::Status ReadHere(std::vector<SourceRead> reads);
 
  private:
-  Corpus(v1::Sources sources, const Format& format, v1::DatasetReadRequest name,
-         const Storage& storage);
+  Corpus(v1::Sources sources, const Format& format, v1::DatasetReadRequest name, DataRoots roots,
+         const std::filesystem::path& index_folder, const Storage& storage);
   absl::StatusOr<std::vector<Sample>> LocateIn(const IndexFile* index,
                                                absl::Span<const int64_t> numbers) const;
   // Leaves in `reads` those of the files that fail, and returns one's reason.
@@ -64,6 +68,7 @@ class Corpus {
   // For each file and one more: the samples, and the index entries, of the files before it.
   std::vector<int64_t> first_sample_ = {0};
   std::vector<int64_t> first_entry_ = {0};
+  SourceFiles files_;
   IndexKeeper index_;
   PeerReader peers_;
 };

@@ -47,6 +47,12 @@ DataRoots::DataRoots(const std::vector<fs::path>& roots, const fs::path& mount)
   for (const fs::path& root : roots) roots_.push_back(Resolve(root));
 }
 
+absl::StatusOr<DataRoots> DataRoots::For(uid_t uid) const {
+  DataRoots roots = *this;
+  PTC_ASSIGN_OR_RETURN(roots.user_, UnixUser::Of(uid));
+  return roots;
+}
+
 absl::Status DataRoots::CheckResolved(const std::string& path, const fs::path& real) const {
   if (!mount_.empty() && IsWithin(real, mount_)) {
     return absl::PermissionDeniedError(
@@ -68,6 +74,7 @@ absl::Status DataRoots::Check(const std::string& path) const {
 }
 
 absl::StatusOr<std::shared_ptr<LocalFile>> DataRoots::Open(const std::string& path) const {
+  const auto acting = Act();
   // O_PATH pins the file without opening it, so no link can be swapped between check and use.
   const UniqueFd pin(open(path.c_str(), O_PATH | O_CLOEXEC));
   if (!pin.valid()) {
@@ -77,7 +84,12 @@ absl::StatusOr<std::shared_ptr<LocalFile>> DataRoots::Open(const std::string& pa
   }
   const std::string pinned = absl::StrCat("/proc/self/fd/", pin.get());
   std::error_code error;
-  PTC_RETURN_IF_ERROR(CheckResolved(path, fs::read_symlink(pinned, error)));
+  const fs::path real = fs::read_symlink(pinned, error);
+  PTC_RETURN_IF_ERROR(CheckResolved(path, real));
+  // A link through /proc/self/fd leads past the folders on the way, which may be closed.
+  if (!fs::equivalent(real, pinned, error)) {
+    return absl::PermissionDeniedError(absl::StrCat("cannot reach ", path, " by its own name"));
+  }
   if (!fs::is_regular_file(pinned, error)) {
     return absl::InvalidArgumentError(
         absl::StrCat(path, " is not a regular file. Save its data in one"));
@@ -91,6 +103,7 @@ absl::StatusOr<std::vector<std::string>> DataRoots::Expand(const std::string& pa
   if (!path.starts_with('/') || path.find('\0') != std::string::npos) {
     return absl::InvalidArgumentError(absl::StrFormat("'%s' is not an absolute path", path));
   }
+  const auto acting = Act();
   std::vector<std::string> files;
   PTC_RETURN_IF_ERROR(AddMatches(path, files));
   if (files.empty()) return absl::NotFoundError(absl::StrCat("there are no files in ", path));
@@ -99,11 +112,14 @@ absl::StatusOr<std::vector<std::string>> DataRoots::Expand(const std::string& pa
 
 absl::Status DataRoots::AddMatches(const std::string& pattern,
                                    std::vector<std::string>& files) const {
-  if (Exists(pattern)) return AddTree(pattern, 0, files);
+  std::error_code error;
+  if (fs::exists(fs::symlink_status(pattern, error))) return AddTree(pattern, 0, files);
+  const bool access_denied = error == std::errc::permission_denied;
   const size_t wildcard = pattern.find_first_of("*?[{");
   PTC_RETURN_IF_ERROR(Check(wildcard == std::string::npos
                                 ? pattern
                                 : pattern.substr(0, pattern.rfind('/', wildcard) + 1)));
+  if (access_denied) return absl::ErrnoToStatus(EACCES, "cannot open " + pattern);
   if (Exists(pattern + ".idx")) return AddTree(pattern + ".bin", 0, files);
 
   // WebDataset's way to name shards. Each of them must exist.

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "daemon/access/unix_user.h"
 #include "daemon/dataset/local_file.h"
 
 namespace ptc::dataset {
@@ -16,6 +17,12 @@ class DataRoots {
  public:
   // The daemon's own `mount`, if there is one, counts as outside.
   DataRoots(const std::vector<std::filesystem::path>& roots, const std::filesystem::path& mount);
+
+  // The same roots, where only what this user could use is used.
+  absl::StatusOr<DataRoots> For(uid_t uid) const;
+  uid_t uid() const { return user_.uid(); }
+  // To hold around any other system call on a user's path.
+  UnixUser::Acting Act() const { return UnixUser::Acting(user_); }
 
   // Opens a regular file.
   absl::StatusOr<std::shared_ptr<LocalFile>> Open(const std::string& path) const;
@@ -33,6 +40,7 @@ class DataRoots {
 
   std::vector<std::filesystem::path> roots_;
   std::filesystem::path mount_;
+  UnixUser user_;
 };
 
 }  // namespace ptc::dataset

@@ -73,8 +73,7 @@ struct Datasets::State {
       : jobs(jobs),
         peers(options.peers),
         roots(options.data_roots, options.mount),
-        files(roots, stopping),
-        storage{options.index_dir, files, peers.get(), stopping} {}
+        storage{options.index_dir, cache, peers.get(), stopping} {}
 
   absl::StatusOr<std::shared_ptr<Corpus>> CorpusOf(const v1::DatasetReadRequest& name) {
     const auto load = [&]() -> absl::StatusOr<std::shared_ptr<Corpus>> {
@@ -85,7 +84,8 @@ struct Datasets::State {
                                                    name.job(), name.dataset()));
       }
       PTC_ASSIGN_OR_RETURN(const std::string sources, jobs.ReadSources(job, *dataset));
-      return Corpus::Create(sources, NameOf(job, *dataset), storage);
+      PTC_ASSIGN_OR_RETURN(dataset::DataRoots owned, roots.For(job.owner));
+      return Corpus::Create(sources, NameOf(job, *dataset), std::move(owned), storage);
     };
     return corpora.Get(absl::StrCat(name.job_uid(), "/", name.dataset()), load);
   }
@@ -101,19 +101,21 @@ struct Datasets::State {
   }
 
   absl::StatusOr<v1::Sources> Index(const std::string& name, const v1::DatasetOptions& options,
-                                    absl::FunctionRef<bool()> wanted) {
+                                    uid_t owner, absl::FunctionRef<bool()> wanted) {
+    PTC_ASSIGN_OR_RETURN(const dataset::DataRoots owned, roots.For(owner));
+    PTC_ASSIGN_OR_RETURN(const std::filesystem::path folder, storage.IndexFolder(owned));
     std::vector<std::string> paths;
     for (const std::string& path : options.paths()) {
-      PTC_ASSIGN_OR_RETURN(const std::vector<std::string> found, roots.Expand(path));
+      PTC_ASSIGN_OR_RETURN(const std::vector<std::string> found, owned.Expand(path));
       paths.insert(paths.end(), found.begin(), found.end());
     }
     const auto open = [&](const std::string& path) -> absl::StatusOr<dataset::InputPtr> {
       if (!wanted()) return dataset::IndexingCancelled();
-      return roots.Open(path);
+      return owned.Open(path);
     };
     PTC_ASSIGN_OR_RETURN(v1::Sources surveyed, dataset::Survey(paths, options, open));
     const auto reopen = [&](const v1::Source& source) {
-      auto file = roots.Open(source.path());
+      auto file = owned.Open(source.path());
       if (file.ok() && (*file)->stamp() != dataset::StampOf(source)) {
         file = absl::FailedPreconditionError(
             source.path() + " is being changed. Add the dataset when the file is complete");
@@ -132,14 +134,14 @@ struct Datasets::State {
       progress[key].set_total_bytes(total_bytes);
       return true;
     };
-    return dataset::Indexer{storage.index_dir, reopen, report}.Index(std::move(surveyed));
+    return dataset::Indexer{folder, reopen, report}.Index(std::move(surveyed));
   }
 
   JobDirectory& jobs;
   std::shared_ptr<DatasetPeers> peers;
   std::atomic<bool> stopping = false;
   dataset::DataRoots roots;
-  dataset::SourceFiles files;
+  dataset::SourceCache cache;
   dataset::Storage storage;
   dataset::LruCache<Corpus> corpora{kCachedCorpora};
   dataset::PartCache parts;
@@ -161,6 +163,9 @@ void Datasets::Shutdown() {
 absl::StatusOr<std::unique_ptr<Datasets>> Datasets::Start(Options options, JobDirectory& jobs) {
   std::error_code error;
   std::filesystem::create_directories(options.index_dir, error);
+  if (!error) {
+    std::filesystem::permissions(options.index_dir, std::filesystem::perms::owner_all, error);
+  }
   if (error) {
     return absl::ErrnoToStatus(error.value(), "cannot create " + options.index_dir.string());
   }
@@ -178,7 +183,8 @@ absl::StatusOr<std::unique_ptr<Datasets>> Datasets::Start(Options options, JobDi
 
 absl::StatusOr<Datasets::Registration> Datasets::Register(const std::string& name,
                                                           const v1::DatasetOptions& options,
-                                                          const std::function<bool()>& cancelled) {
+                                                          const std::function<bool()>& cancelled,
+                                                          uid_t owner) {
   v1::Dataset dataset;
   dataset.set_name(name);
   dataset.set_order_version(kSampleOrderVersion);
@@ -187,7 +193,7 @@ absl::StatusOr<Datasets::Registration> Datasets::Register(const std::string& nam
   PTC_RETURN_IF_ERROR(CheckRequest(dataset));
 
   const auto wanted = [&] { return !state_->stopping && !(cancelled && cancelled()); };
-  const absl::StatusOr<v1::Sources> indexed = state_->Index(name, options, wanted);
+  const absl::StatusOr<v1::Sources> indexed = state_->Index(name, options, owner, wanted);
   if (!wanted()) return dataset::IndexingCancelled();
   PTC_RETURN_IF_ERROR(indexed.status());
   const v1::Sources& sources = *indexed;

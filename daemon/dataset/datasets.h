@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -31,6 +33,7 @@ struct MountedJob {
   // The last few, ending with the current one. A generation never changes.
   std::vector<Generation> generations;
   std::vector<v1::Dataset> datasets;
+  uid_t owner = geteuid();
 };
 
 // Where the mount learns of jobs. Thread-safe. Answers are fresh from the catalog, or the last
@@ -90,10 +93,11 @@ class Datasets {
   // Makes long calls fail soon: indexing, and waits for other nodes.
   void Shutdown();
 
-  // Checks the options and indexes the files. `options.first_step` is set. `cancelled` is asked
-  // often, by one thread at a time; once it is true, this fails with Cancelled.
+  // Checks the options and indexes the files, as `owner`. `options.first_step` is set. `cancelled`
+  // is asked often, by one thread at a time; once it is true, this fails with Cancelled.
   absl::StatusOr<Registration> Register(const std::string& name, const v1::DatasetOptions& options,
-                                        const std::function<bool()>& cancelled = nullptr);
+                                        const std::function<bool()>& cancelled = nullptr,
+                                        uid_t owner = geteuid());
   // Of a Register in progress with this name and these paths; zeros if there is none.
   v1::IndexingProgress Progress(const std::string& name, const v1::DatasetOptions& options) const;
 

@@ -144,7 +144,7 @@ absl::StatusOr<std::shared_ptr<const IndexFile>> IndexFile::Open(const fs::path&
 void IndexFile::RemoveStale(const fs::path& folder) {
   const auto oldest = fs::file_time_type::clock::now() - kKeepUnused;
   std::error_code error;
-  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
+  for (fs::recursive_directory_iterator entry(folder, error), end; !error && entry != end;
        entry.increment(error)) {
     std::error_code ignored;
     if (entry->path().filename().string().starts_with(kUnfinished) ||

@@ -21,18 +21,21 @@ int64_t MaxOpenFiles() {
   return static_cast<int64_t>(std::clamp<rlim_t>(limit.rlim_cur / 4, 16, 16384));
 }
 
-std::string KeyOf(const std::string& path, const Stamp& stamp) {
+}  // namespace
+
+SourceCache::SourceCache() : open(MaxOpenFiles()), digests(kRememberedDigests) {}
+
+SourceFiles::SourceFiles(DataRoots roots, SourceCache& cache, const std::atomic<bool>& stopping)
+    : roots_(std::move(roots)), cache_(cache), stopping_(stopping) {}
+
+std::string SourceFiles::KeyOf(const std::string& path, const Stamp& stamp) const {
   std::string key = path;
   AppendInteger(key, stamp.size_bytes);
   AppendInteger(key, stamp.modified_ns);
   AppendInteger(key, stamp.changed_ns);
+  AppendInteger(key, roots_.uid());
   return key;
 }
-
-}  // namespace
-
-SourceFiles::SourceFiles(const DataRoots& roots, const std::atomic<bool>& stopping)
-    : roots_(roots), stopping_(stopping), open_(MaxOpenFiles()), digests_(kRememberedDigests) {}
 
 absl::StatusOr<std::shared_ptr<LocalFile>> SourceFiles::Open(const v1::Source& source) {
   PTC_ASSIGN_OR_RETURN(std::shared_ptr<LocalFile> file, roots_.Open(source.path()));
@@ -55,7 +58,8 @@ absl::StatusOr<uint64_t> SourceFiles::DigestOf(const LocalFile& file) {
     PTC_RETURN_IF_ERROR(file.CheckUnchanged());
     return std::make_shared<const uint64_t>(sum);
   };
-  PTC_ASSIGN_OR_RETURN(const auto digest, digests_.Get(KeyOf(file.path(), file.stamp()), hash));
+  PTC_ASSIGN_OR_RETURN(const auto digest,
+                       cache_.digests.Get(KeyOf(file.path(), file.stamp()), hash));
   return *digest;
 }
 
@@ -65,17 +69,18 @@ absl::Status SourceFiles::Read(const v1::Source& source, absl::Span<const Source
   absl::Status status;
   // A new stamp may only mean that the file was touched or linked, which Open finds out.
   for (int attempt = 0; attempt < 2; ++attempt) {
-    PTC_ASSIGN_OR_RETURN(const auto file, open_.Get(key, [&] { return Open(source); }));
+    PTC_ASSIGN_OR_RETURN(const auto file, cache_.open.Get(key, [&] { return Open(source); }));
     status = file->ReadAll(reads, on_wait);
     if (status.ok()) status = file->CheckUnchanged();
     if (status.ok()) break;
-    open_.Erase(key);
+    cache_.open.Erase(key);
   }
   return status;
 }
 
 void SourceFiles::Announce(const v1::Source& source, absl::Span<const SourceRead> reads) {
-  const auto file = open_.Get(KeyOf(source.path(), StampOf(source)), [&] { return Open(source); });
+  const auto file =
+      cache_.open.Get(KeyOf(source.path(), StampOf(source)), [&] { return Open(source); });
   if (file.ok()) (*file)->Announce(reads);
 }
 

@@ -13,12 +13,22 @@
 
 namespace ptc::dataset {
 
-// This node's copies of registered files. It gives the bytes that were indexed, or an error.
-// A file whose stamp is not the registered one, such as a copy, is hashed once. Thread-safe.
+// What the SourceFiles of a node share. Thread-safe.
+struct SourceCache {
+  SourceCache();
+
+  // By user, path and stamp.
+  LruCache<LocalFile> open;
+  LruCache<const uint64_t> digests;
+};
+
+// This node's copies of registered files, as one user can read them. It gives the bytes that were
+// indexed, or an error. A file whose stamp is not the registered one, such as a copy, is hashed
+// once. Thread-safe.
 class SourceFiles {
  public:
-  // `roots` and `stopping`, which ends any hashing, outlive this.
-  SourceFiles(const DataRoots& roots, const std::atomic<bool>& stopping);
+  // `cache` and `stopping`, which ends any hashing, outlive this.
+  SourceFiles(DataRoots roots, SourceCache& cache, const std::atomic<bool>& stopping);
 
   // The caller checks after reading that the file is unchanged.
   absl::StatusOr<std::shared_ptr<LocalFile>> Open(const v1::Source& source);
@@ -30,12 +40,11 @@ class SourceFiles {
 
  private:
   absl::StatusOr<uint64_t> DigestOf(const LocalFile& file);
+  std::string KeyOf(const std::string& path, const Stamp& stamp) const;
 
-  const DataRoots& roots_;
+  const DataRoots roots_;
+  SourceCache& cache_;
   const std::atomic<bool>& stopping_;
-  LruCache<LocalFile> open_;
-  // By path and stamp.
-  LruCache<const uint64_t> digests_;
 };
 
 }  // namespace ptc::dataset

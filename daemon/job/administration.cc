@@ -12,6 +12,7 @@ namespace {
 absl::StatusOr<v1::Job> Show(const v1::JobRecord& record) {
   v1::Job job;
   job.set_name(record.name());
+  job.set_owner_uid(record.owner_uid());
   job.set_generation(record.generation().number());
   job.set_mesh(record.generation().mesh());
   PTC_ASSIGN_OR_RETURN(const auto ranks, ParseDevices(record.generation().devices()));
@@ -57,6 +58,7 @@ absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, const v1::CreateJobRequest& re
   PTC_RETURN_IF_ERROR(jobs.node().membership.CheckAlive(NodesOf(devices)));
   v1::JobRecord record;
   record.set_name(request.job());
+  record.set_owner_uid(request.owner_uid());
   record.set_uid(RandomId().substr(0, 16));
   OpenGeneration(record, mesh, devices);
   PTC_RETURN_IF_ERROR(jobs.node().catalog.Create(record, request.spec()));
@@ -110,7 +112,7 @@ absl::StatusOr<v1::Dataset> AddDataset(JobTable& jobs, Datasets& datasets,
   }
   const auto cancelled = [&] { return !patience.Check("indexing").ok(); };
   PTC_ASSIGN_OR_RETURN(Datasets::Registration registered,
-                       datasets.Register(request.name(), options, cancelled));
+                       datasets.Register(request.name(), options, cancelled, record->owner_uid()));
 
   JobCatalog& catalog = jobs.node().catalog;
   v1::Dataset& dataset = registered.dataset;

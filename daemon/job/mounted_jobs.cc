@@ -15,7 +15,8 @@ std::optional<MountedJob> MountedJobs::FindJob(const std::string& name) {
   const JobView::Record record = (*job)->view().record();
   MountedJob mounted{.name = name,
                      .uid = record->uid(),
-                     .datasets = {record->datasets().begin(), record->datasets().end()}};
+                     .datasets = {record->datasets().begin(), record->datasets().end()},
+                     .owner = record->owner_uid()};
   const auto add = [&](const v1::GenerationRecord& generation) {
     mounted.generations.push_back(
         {generation.number(), generation.data_size(), generation.start_step()});

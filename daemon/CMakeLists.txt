@@ -9,5 +9,5 @@ add_subdirectory(job)
 add_subdirectory(checkpoint)
 add_subdirectory(rpc)
 
-add_executable(ptcd daemon.cc main.cc options.cc)
-target_link_libraries(ptcd PRIVATE ptc_rpc CLI11::CLI11 spdlog::spdlog)
+add_executable(ptcd daemon.cc log.cc main.cc options.cc)
+target_link_libraries(ptcd PRIVATE ptc_rpc ptc_tls CLI11::CLI11 spdlog::spdlog)

@@ -1,5 +1,8 @@
 #include "daemon/daemon.h"
 
+#include <sys/stat.h>
+
+#include "daemon/access/token.h"
 #include "daemon/checkpoint/checkpoints.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/dataset/grpc_peers.h"
@@ -25,6 +28,22 @@ absl::StatusOr<std::string> ReadOrMakeIdentity(const std::filesystem::path& path
   return identity;
 }
 
+// Others reach the socket and the mount through a new folder, but cannot list it.
+absl::StatusOr<UniqueFd> ClaimOwnFolder(const std::filesystem::path& dir, const Roles& roles) {
+  const bool existed = access(dir.c_str(), F_OK) == 0;
+  PTC_ASSIGN_OR_RETURN(UniqueFd lock, ClaimFolder(dir));
+  if (!existed && roles.shared() && fchmod(lock.get(), 0711) != 0) return FileError("share", dir);
+  return lock;
+}
+
+// Leaves a copy for callers in the daemon's folder. Empty if no token is used.
+absl::StatusOr<std::string> LoadToken(const Options& options) {
+  if (options.token_file.empty()) return std::string();
+  PTC_ASSIGN_OR_RETURN(std::string token, ReadOrMakeToken(options.token_file));
+  PTC_RETURN_IF_ERROR(ReplaceFile(options.dir / "token", token + "\n"));
+  return token;
+}
+
 // Another cluster's arena is never freed here: its catalog may only be missing for the moment.
 void WarnOfStrayArenas(const std::filesystem::path& own, const std::string& prefix) {
   std::error_code ignored;
@@ -40,6 +59,7 @@ void WarnOfStrayArenas(const std::filesystem::path& own, const std::string& pref
 
 // Each uses only those above it.
 struct Daemon::Parts {
+  std::optional<Roles> roles;
   UniqueFd dir_lock;
   std::unique_ptr<Catalog> catalog;
   std::unique_ptr<Membership> membership;
@@ -72,11 +92,15 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options) {
   PTC_RETURN_IF_ERROR(LocalSocket::CheckPath(socket));
   std::unique_ptr<Daemon> daemon(new Daemon());
   Parts& parts = *daemon->parts_;
-  PTC_ASSIGN_OR_RETURN(parts.dir_lock, ClaimFolder(options.dir));
-  PTC_ASSIGN_OR_RETURN(parts.catalog, Catalog::Open(options.catalog));
+  const Roles& roles = parts.roles.emplace(options.admins);
+  PTC_ASSIGN_OR_RETURN(parts.dir_lock, ClaimOwnFolder(options.dir, roles));
+  PTC_ASSIGN_OR_RETURN(parts.catalog, Catalog::Open(options.catalog, options.etcd_tls_dir));
+  if (options.catalog.starts_with("etcd:") && options.etcd_tls_dir.empty()) {
+    spdlog::warn("without --etcd-tls-dir, whoever reaches etcd can change any job and its owner");
+  }
   PTC_ASSIGN_OR_RETURN(parts.membership, Membership::Open(*parts.catalog));
   const v1::ClusterRecord& cluster = parts.membership->cluster();
-  PTC_RETURN_IF_ERROR(ReplaceFile(options.dir / "token", cluster.token() + "\n"));
+  PTC_ASSIGN_OR_RETURN(const std::string token, LoadToken(options));
   parts.job_catalog.emplace(*parts.catalog);
 
   const std::string arena_prefix = "ptcd-" + options.node + "@";
@@ -87,8 +111,8 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options) {
   WarnOfStrayArenas(arena_dir, arena_prefix);
 
   const auto address_of = std::bind_front(&Membership::Address, parts.membership.get());
-  parts.peers.emplace(address_of, cluster.token());
-  parts.dataset_peers.emplace(address_of, cluster.token());
+  parts.peers.emplace(address_of, token, options.tls_dir);
+  parts.dataset_peers.emplace(address_of, token, options.tls_dir);
   parts.transport.emplace(*parts.peers);
   parts.node.emplace(Node{options.node, *parts.membership, *parts.job_catalog, *parts.arena,
                           *parts.peers, *parts.transport});
@@ -112,9 +136,9 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options) {
   }
   PTC_ASSIGN_OR_RETURN(parts.datasets, std::move(datasets));
 
-  PTC_ASSIGN_OR_RETURN(parts.server,
-                       GrpcServer::Start(options.listen, options.insecure ? "" : cluster.token(),
-                                         *parts.jobs, *parts.datasets, *parts.checkpoints));
+  const GrpcServer::Options door{options.listen, options.tls_dir, options.insecure ? "" : token};
+  PTC_ASSIGN_OR_RETURN(parts.server, GrpcServer::Start(door, roles, *parts.jobs, *parts.datasets,
+                                                       *parts.checkpoints));
   v1::NodeRecord self;
   self.set_name(options.node);
   self.set_address(options.advertise.ends_with(":0")
@@ -130,10 +154,12 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options) {
 
   // Last, so that whoever can connect finds the node ready.
   LocalSocket::Handlers handlers{
-      .worker = [&parts, mount = dataset_options.mount.string()](
-                    Connection& connection) { ServeWorker(connection, *parts.jobs, mount); },
-      .grpc = [&parts](UniqueFd caller) { parts.server->Adopt(std::move(caller)); }};
-  PTC_ASSIGN_OR_RETURN(parts.socket, LocalSocket::Listen(socket, std::move(handlers)));
+      .worker =
+          [&parts, mount = dataset_options.mount.string()](Connection& connection, uid_t uid) {
+            ServeWorker(connection, parts.roles->OfUser(uid), *parts.jobs, mount);
+          },
+      .grpc = std::bind_front(&GrpcServer::Adopt, parts.server.get())};
+  PTC_ASSIGN_OR_RETURN(parts.socket, LocalSocket::Listen(socket, roles, std::move(handlers)));
   spdlog::info("node '{}' serves unix:{} and {}, with {} of memory", options.node, socket.string(),
                self.address(), FormatBytes(options.memory_bytes));
   return daemon;

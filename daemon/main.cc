@@ -5,7 +5,7 @@
 #include <exception>
 
 #include "daemon/daemon.h"
-#include "spdlog/sinks/stdout_color_sinks.h"
+#include "daemon/log.h"
 #include "spdlog/spdlog.h"
 
 namespace {
@@ -26,8 +26,7 @@ int Run(const ptc::Options& options) {
     setrlimit(RLIMIT_NOFILE, &files);
   }
 
-  spdlog::set_default_logger(spdlog::stderr_color_mt("ptcd"));
-  spdlog::set_pattern("%Y-%m-%d %H:%M:%S.%e %^%l%$ %v");
+  ptc::StartLog();
   const absl::StatusOr<std::unique_ptr<ptc::Daemon>> daemon = ptc::Daemon::Start(options);
   if (!daemon.ok()) {
     std::fprintf(stderr, "ptcd: %s\n", std::string(daemon.status().message()).c_str());

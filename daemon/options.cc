@@ -8,7 +8,12 @@
 #include "CLI/CLI.hpp"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "daemon/access/roles.h"
+#include "daemon/access/unix_user.h"
 #include "proto/default_dir.h"
+#include "proto/tls.h"
 #include "ptc/devices.h"
 #include "ptc/status.h"
 #include <arpa/inet.h>
@@ -43,20 +48,67 @@ std::filesystem::path Absolute(const std::filesystem::path& path) {
   return normal.has_filename() ? normal : normal.parent_path();
 }
 
+absl::Status InTheClear(const std::string& flag, const std::string& address, const char* remedy) {
+  return absl::InvalidArgumentError(
+      absl::StrCat(flag, " ", address,
+                   " is not a loopback address, and traffic to it would be in the clear; give ",
+                   remedy, ", or --insecure if the network is trusted"));
+}
+
+absl::Status SecureListener(Options& options) {
+  PTC_ASSIGN_OR_RETURN(const std::string host, HostOf("--listen", options.listen));
+  PTC_ASSIGN_OR_RETURN(const std::string advertised, HostOf("--advertise", options.advertise));
+  if (options.tls_dir.empty()) {
+    if (options.insecure) return absl::OkStatus();
+    if (!IsLoopback(host)) return InTheClear("--listen", options.listen, "--tls-dir");
+    if (!IsLoopback(advertised)) return InTheClear("--advertise", options.advertise, "--tls-dir");
+    return absl::OkStatus();
+  }
+  if (options.insecure || !options.token_file.empty()) {
+    return absl::InvalidArgumentError(
+        "with --tls-dir every TCP caller needs a certificate; leave out --insecure and "
+        "--token-file");
+  }
+  options.tls_dir = Absolute(options.tls_dir);
+  PTC_ASSIGN_OR_RETURN(const std::string name, CheckServerTls(options.tls_dir, advertised));
+  if (name.starts_with(kDaemonNamePrefix)) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "the certificate in ", options.tls_dir.string(), " is for '", name,
+      "', but a daemon's common name is such as '", kDaemonNamePrefix, options.node, "'"));
+}
+
+absl::Status SecureCatalog(Options& options) {
+  absl::string_view place = options.catalog;
+  const bool sqlite = absl::ConsumePrefix(&place, "sqlite:");
+  // Without TLS or --insecure, all daemons of a cluster are on one machine.
+  if (options.token_file.empty() && options.tls_dir.empty() && (sqlite || !options.insecure)) {
+    std::error_code ignored;  // Opening the catalog reports it.
+    options.token_file = sqlite ? std::filesystem::weakly_canonical(std::string(place), ignored) +=
+                                  "-token"
+                                : DefaultDaemonDir() / "etcd-token";
+  }
+  if (!options.token_file.empty()) options.token_file = Absolute(options.token_file);
+  const bool etcd = !sqlite && absl::ConsumePrefix(&place, "etcd://");
+  if (!options.etcd_tls_dir.empty()) {
+    if (!etcd) return absl::InvalidArgumentError("--etcd-tls-dir needs --catalog etcd://...");
+    options.etcd_tls_dir = Absolute(options.etcd_tls_dir);
+    return CheckCallerTls(options.etcd_tls_dir);
+  }
+  if (!etcd || options.insecure) return absl::OkStatus();
+  for (const absl::string_view member : absl::StrSplit(place, ',')) {
+    PTC_ASSIGN_OR_RETURN(const std::string host, HostOf("the etcd endpoint", std::string(member)));
+    if (!IsLoopback(host)) return InTheClear("etcd at", std::string(member), "--etcd-tls-dir");
+  }
+  return absl::OkStatus();
+}
+
 absl::Status FillDefaults(Options& options) {
   PTC_RETURN_IF_ERROR(CheckName("node", options.node));
   if (!options.rack.empty()) PTC_RETURN_IF_ERROR(CheckName("rack", options.rack));
   PTC_ASSIGN_OR_RETURN(const std::string host, HostOf("--listen", options.listen));
-  if (!IsLoopback(host) && !options.insecure) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("--listen ", options.listen,
-                     " is not a loopback address, and traffic to it would be in the clear; pass "
-                     "--insecure if the network is trusted"));
-  }
   if (options.advertise.empty()) {
     options.advertise = (host == "0.0.0.0" || host == "[::]" ? HostName() : host) + ":0";
   }
-  PTC_RETURN_IF_ERROR(HostOf("--advertise", options.advertise).status());
 
   if (options.dir.empty() || options.shm_dir.empty()) {
     return absl::InvalidArgumentError("--dir and --shm-dir cannot be empty");
@@ -64,6 +116,12 @@ absl::Status FillDefaults(Options& options) {
   options.dir = Absolute(options.dir);
   options.shm_dir = Absolute(options.shm_dir);
   if (options.catalog.empty()) options.catalog = "sqlite:" + (options.dir / "catalog.db").string();
+  PTC_RETURN_IF_ERROR(SecureListener(options));
+  PTC_RETURN_IF_ERROR(SecureCatalog(options));
+  for (const std::string& admin : options.admins) {
+    if (FindUser(admin) || (!admin.empty() && !options.tls_dir.empty())) continue;
+    return absl::InvalidArgumentError("--admin '" + admin + "' is not a Unix user");
+  }
   options.mount_optional = options.mount.empty();
   if (options.mount_optional) options.mount = options.dir / "mnt";
   options.mount = options.mount == "none" ? "" : Absolute(options.mount);
@@ -80,6 +138,7 @@ absl::Status FillDefaults(Options& options) {
     }
     options.memory_bytes = static_cast<int64_t>(space.capacity / 4 * 3);
   }
+  if (options.job_memory_bytes == 0) options.job_memory_bytes = options.memory_bytes;
   return absl::OkStatus();
 }
 
@@ -110,17 +169,33 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
   app.add_option("--shm-dir", options.shm_dir, "Where arenas live, on tmpfs")
       ->type_name("DIR")
       ->default_str(options.shm_dir);
-  app.add_option("--memory", options.memory_bytes,
-                 "The cap on arenas, such as 8GiB; 3/4 of --shm-dir by default")
-      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
-      ->check(CLI::Range(int64_t{4096}, int64_t{1} << 56).description(""))
-      ->type_name("SIZE");
+  const auto add_size = [&](const char* flag, int64_t& bytes, const char* help) {
+    app.add_option(flag, bytes, help)
+        ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+        ->check(CLI::Range(int64_t{4096}, int64_t{1} << 56).description(""))
+        ->type_name("SIZE");
+  };
+  add_size("--memory", options.memory_bytes,
+           "The cap on arenas, such as 8GiB; 3/4 of --shm-dir by default");
+  add_size("--job-memory", options.job_memory_bytes,
+           "The most of that for one job; all by default");
   app.add_option("--data-root", options.data_roots,
                  "Where datasets may be; repeatable; the working folder by default")
       ->type_name("DIR");
-  app.add_flag("--insecure", options.insecure, "Accept TCP callers without a token");
+  app.add_option("--admin", options.admins,
+                 "A user or certificate that may manage any job; repeatable")
+      ->type_name("NAME");
+  app.add_option("--tls-dir", options.tls_dir, "Has ca.crt, tls.crt and tls.key, for mutual TLS")
+      ->type_name("DIR");
+  app.add_option("--etcd-tls-dir", options.etcd_tls_dir, "The same for calling etcd")
+      ->type_name("DIR");
+  app.add_option("--token-file", options.token_file,
+                 "The secret that a machine's daemons share without TLS; made if missing")
+      ->type_name("FILE");
+  app.add_flag("--insecure", options.insecure,
+               "Accept TCP callers without a certificate or token, at any address");
   for (CLI::Option* option : app.get_options()) {
-    if (option->get_name() != "--data-root") option->take_last();
+    if (option->get_name() != "--data-root" && option->get_name() != "--admin") option->take_last();
   }
   try {
     app.parse(argc, argv);

@@ -23,8 +23,14 @@ struct Options {
   bool mount_optional = false;
   std::filesystem::path shm_dir = "/dev/shm";
   int64_t memory_bytes = 0;
+  int64_t job_memory_bytes = 0;
   std::vector<std::filesystem::path> data_roots;
   bool insecure = false;
+  std::vector<std::string> admins;
+  // Each is empty if it is not used.
+  std::filesystem::path tls_dir;
+  std::filesystem::path etcd_tls_dir;
+  std::filesystem::path token_file;
 };
 
 // The options, or an exit status after it has printed help or an error.

@@ -47,3 +47,6 @@ target_link_libraries(ptc_wire PUBLIC ptc_absl protobuf::libprotobuf)
 
 add_library(ptc_plan_message STATIC plan_message.cc)
 target_link_libraries(ptc_plan_message PUBLIC ptc_core ptc_scheduler_proto)
+
+add_library(ptc_tls STATIC tls.cc)
+target_link_libraries(ptc_tls PUBLIC ptc_absl PRIVATE OpenSSL::Crypto PkgConfig::GRPC)

@@ -10,6 +10,7 @@
 namespace ptc {
 namespace {
 
+constexpr size_t kMaxArrays = 1 << 20;
 constexpr size_t kMaxBoxes = 1 << 16;
 constexpr int64_t kMaxTotalBytes = int64_t{1} << 56;
 
@@ -70,6 +71,10 @@ absl::Status CheckArray(const Array& array) {
 }  // namespace
 
 absl::Status CheckArrays(absl::Span<const Array> arrays) {
+  if (arrays.size() > kMaxArrays) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("there are %d arrays; the limit is %d", arrays.size(), kMaxArrays));
+  }
   absl::flat_hash_set<absl::string_view> names;
   names.reserve(arrays.size());
   int64_t total_bytes = 0;

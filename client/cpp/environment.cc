@@ -41,7 +41,7 @@ absl::StatusOr<AttachOptions> WithDefaults(AttachOptions options) {
 
   if (options.endpoint.empty()) options.endpoint = Variable("PTC_ENDPOINT");
   if (options.endpoint.empty()) {
-    options.endpoint = "unix:" + (DefaultDaemonDir() / kSocketName).string();
+    options.endpoint = "unix:" + DefaultSocket().string();
   }
   if (!options.endpoint.starts_with("unix:")) {
     return absl::InvalidArgumentError(absl::StrFormat(

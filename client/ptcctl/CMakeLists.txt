@@ -18,6 +18,7 @@ add_executable(ptcctl
   spec_file.cc
 )
 target_link_libraries(ptcctl PRIVATE
-  ptc_checkpoint_grpc ptc_plan_message ptc_scheduler_grpc CLI11::CLI11 nlohmann_json::nlohmann_json)
+  ptc_checkpoint_grpc ptc_plan_message ptc_scheduler_grpc ptc_tls
+  CLI11::CLI11 nlohmann_json::nlohmann_json)
 # Its time is spent in ptc/ and in waiting; optimising it would only slow the build.
 target_compile_options(ptcctl PRIVATE -O0)

@@ -11,6 +11,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "proto/default_dir.h"
+#include "proto/printable.h"
 
 namespace ptc::ctl {
 namespace {
@@ -100,15 +101,18 @@ CommandLine::CommandLine()
     : root_(std::make_unique<CLI::App>("Manages the jobs of a ptcd cluster.", "ptcctl")) {
   // Commands inherit these. Falling through lets the flags below come after a command too.
   root_->fallthrough()->require_subcommand(0, 1);
-  root_->footer("Every command takes --endpoint, --token-file and --json.");
+  root_->footer("Every command takes --endpoint, --tls-dir, --token-file and --json.");
   root_->set_version_flag("--version", "ptcctl " PTC_VERSION);
-  daemon_.endpoint = "unix:" + (DefaultDaemonDir() / kSocketName).string();
+  daemon_.endpoint = "unix:" + DefaultSocket().string();
   root_->add_option("--endpoint", daemon_.endpoint, "The daemon; by default " + daemon_.endpoint)
       ->type_name("unix:PATH|HOST:PORT")
       ->envname("PTC_ENDPOINT");
   root_->add_option("--token-file", daemon_.token_file, "The cluster's token, for HOST:PORT")
       ->type_name("FILE")
       ->envname("PTC_TOKEN_FILE");
+  root_->add_option("--tls-dir", daemon_.tls_dir, "Has ca.crt, tls.crt and tls.key, for HOST:PORT")
+      ->type_name("DIR")
+      ->envname("PTC_TLS_DIR");
   root_->add_flag("--json", json_, "Print JSON");
 }
 
@@ -143,7 +147,7 @@ int CommandLine::Run(int argc, const char* const* argv) {
     if (!output.ok()) return Fail(kFailed, std::string(output.status().message()));
     // Paths need not be UTF-8.
     std::cout << (json_ ? output->json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n"
-                        : output->text);
+                        : Printable(output->text, "\n"));
     return std::cout.flush() ? 0 : Fail(kFailed, "cannot write to standard output");
   }
   std::vector<std::string> names;

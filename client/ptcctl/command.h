@@ -57,6 +57,8 @@ struct DaemonAddress {
   std::string endpoint;
   // Holds the token for a TCP endpoint; may be empty.
   std::string token_file;
+  // For mutual TLS to a TCP endpoint, as in proto/tls.h; may be empty.
+  std::string tls_dir;
 };
 
 class Command {

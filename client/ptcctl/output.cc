@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "proto/printable.h"
 
 namespace ptc::ctl {
 
@@ -29,6 +30,8 @@ std::string Count(int64_t count, const std::string& noun) {
   return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
 }
 
-void PrintNote(const std::string& message) { std::cerr << "ptcctl: " + message + "\n"; }
+void PrintNote(const std::string& message) {
+  std::cerr << "ptcctl: " + Printable(message, "\n") + "\n";
+}
 
 }  // namespace ptc::ctl

@@ -15,6 +15,7 @@
 #include "client/ptcctl/read_file.h"
 #include "grpc/support/log.h"
 #include "grpcpp/create_channel.h"
+#include "proto/tls.h"
 #include "ptc/status.h"
 #include "ptc/v1/scheduler.grpc.pb.h"
 
@@ -81,13 +82,20 @@ struct SchedulerClient::Channel {
       const grpc_connectivity_state state = channel->GetState(/*try_to_connect=*/true);
       if (state == GRPC_CHANNEL_READY) return absl::OkStatus();
       // A failure from before this call is not final: the channel retries while it is waited for.
-      if (state == GRPC_CHANNEL_TRANSIENT_FAILURE && !first) {
-        return absl::UnavailableError(
-            absl::StrCat("cannot reach ptcd at ", endpoint,
-                         "; start it, or name another with --endpoint or PTC_ENDPOINT"));
-      }
+      if (state == GRPC_CHANNEL_TRANSIENT_FAILURE && !first) return Unreachable();
       if (!channel->WaitForStateChange(state, deadline)) return Silent();
     }
+  }
+
+  // gRPC does not tell a refused connection from a failed handshake.
+  absl::Status Unreachable() const {
+    const char* other_cause =
+        tls ? ". If it runs, it has no TLS, or one side does not trust the other's certificate"
+            : ". If it runs with TLS, give --tls-dir or PTC_TLS_DIR";
+    return absl::UnavailableError(
+        absl::StrCat("cannot reach ptcd at ", endpoint,
+                     "; start it, or name another with --endpoint or PTC_ENDPOINT",
+                     endpoint.starts_with(kUnix) ? "" : other_cause));
   }
 
   absl::Status Silent() const {
@@ -130,6 +138,7 @@ struct SchedulerClient::Channel {
 
   std::string endpoint;
   std::string token;
+  bool tls;
   std::shared_ptr<grpc::Channel> channel;
   std::unique_ptr<Stub> stub = v1::Scheduler::NewStub(channel);
 };
@@ -138,7 +147,11 @@ absl::StatusOr<std::unique_ptr<SchedulerClient>> SchedulerClient::Connect(
     const DaemonAddress& address) {
   PTC_ASSIGN_OR_RETURN(const std::string target, GrpcTarget(address.endpoint));
   std::string token;
-  if (!address.endpoint.starts_with(kUnix) && !address.token_file.empty()) {
+  const bool tcp = !address.endpoint.starts_with(kUnix);
+  const std::string tls_dir = tcp ? address.tls_dir : "";
+  if (!tls_dir.empty()) {
+    PTC_RETURN_IF_ERROR(CheckCallerTls(tls_dir));
+  } else if (tcp && !address.token_file.empty()) {
     PTC_ASSIGN_OR_RETURN(token, ReadToken(address.token_file));
   }
   // A failure is to be one message.
@@ -149,8 +162,8 @@ absl::StatusOr<std::unique_ptr<SchedulerClient>> SchedulerClient::Connect(
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 500);
   auto channel = std::make_unique<Channel>(
-      Channel{address.endpoint, std::move(token),
-              grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments)});
+      Channel{address.endpoint, std::move(token), !tls_dir.empty(),
+              grpc::CreateCustomChannel(target, ChannelCredentialsFrom(tls_dir), arguments)});
   PTC_RETURN_IF_ERROR(channel->Connect());
   return std::unique_ptr<SchedulerClient>(new SchedulerClient(std::move(channel)));
 }

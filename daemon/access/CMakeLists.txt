@@ -1,2 +1,2 @@
-add_library(ptc_access STATIC unix_user.cc)
+add_library(ptc_access STATIC roles.cc token.cc unix_user.cc)
 target_link_libraries(ptc_access PUBLIC ptc_absl)

@@ -65,8 +65,10 @@ class Catalog {
     Revision revision = 0;
   };
 
-  // Opens "sqlite:PATH" or "etcd://HOST:PORT,...".
-  static absl::StatusOr<std::unique_ptr<Catalog>> Open(const std::string& url);
+  // Opens "sqlite:PATH" or "etcd://HOST:PORT,...", the latter with the TLS folder, if any, of
+  // proto/tls.h.
+  static absl::StatusOr<std::unique_ptr<Catalog>> Open(const std::string& url,
+                                                       const std::string& tls_dir = "");
 
   virtual ~Catalog() = default;
 

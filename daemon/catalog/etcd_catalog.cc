@@ -64,7 +64,8 @@ struct OpenWatch {
 
 class EtcdCatalog final : public Catalog {
  public:
-  explicit EtcdCatalog(const std::vector<std::string>& endpoints) : client_(endpoints) {}
+  EtcdCatalog(const std::vector<std::string>& endpoints, const std::string& tls_dir)
+      : client_(endpoints, tls_dir) {}
 
   absl::StatusOr<std::optional<Entry>> Get(const std::string& key) override {
     PTC_ASSIGN_OR_RETURN(Listing listing, Range(key, /*prefix=*/false));
@@ -184,8 +185,8 @@ class EtcdCatalog final : public Catalog {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Catalog>> OpenEtcdCatalog(
-    const std::vector<std::string>& endpoints) {
+absl::StatusOr<std::unique_ptr<Catalog>> OpenEtcdCatalog(const std::vector<std::string>& endpoints,
+                                                         const std::string& tls_dir) {
   if (endpoints.empty()) return absl::InvalidArgumentError("no etcd endpoint was given");
   for (const std::string& endpoint : endpoints) {
     const size_t colon = endpoint.rfind(':');
@@ -196,7 +197,7 @@ absl::StatusOr<std::unique_ptr<Catalog>> OpenEtcdCatalog(
           absl::StrCat("the etcd endpoint '", endpoint, "' is not HOST:PORT"));
     }
   }
-  return std::make_unique<EtcdCatalog>(endpoints);
+  return std::make_unique<EtcdCatalog>(endpoints, tls_dir);
 }
 
 }  // namespace ptc

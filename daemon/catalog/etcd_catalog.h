@@ -11,6 +11,7 @@ namespace ptc {
 // A catalog in the etcd cluster whose members are at `endpoints`, each HOST:PORT. Its keys lie
 // under "/ptcd/". Connects on first use. It never compacts etcd's history, which other programs
 // may share: run etcd with --auto-compaction-retention.
-absl::StatusOr<std::unique_ptr<Catalog>> OpenEtcdCatalog(const std::vector<std::string>& endpoints);
+absl::StatusOr<std::unique_ptr<Catalog>> OpenEtcdCatalog(const std::vector<std::string>& endpoints,
+                                                         const std::string& tls_dir = "");
 
 }  // namespace ptc

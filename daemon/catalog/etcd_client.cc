@@ -9,6 +9,7 @@
 #include "absl/time/clock.h"
 #include "etcd/etcd.grpc.pb.h"
 #include "grpcpp/create_channel.h"
+#include "proto/tls.h"
 #include "ptc/status.h"
 
 namespace ptc {
@@ -47,7 +48,10 @@ bool IsTransient(const grpc::Status& status) {
   }
 }
 
-std::shared_ptr<grpc::Channel> NewChannel(const std::string& endpoint) {
+using Credentials = std::shared_ptr<grpc::ChannelCredentials>;
+
+std::shared_ptr<grpc::Channel> NewChannel(const std::string& endpoint,
+                                          const Credentials& credentials) {
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(-1);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
@@ -61,13 +65,12 @@ std::shared_ptr<grpc::Channel> NewChannel(const std::string& endpoint) {
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 10000);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 5000);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  return grpc::CreateCustomChannel("dns:///" + endpoint, grpc::InsecureChannelCredentials(),
-                                   arguments);
+  return grpc::CreateCustomChannel("dns:///" + endpoint, credentials, arguments);
 }
 
 struct Member {
-  explicit Member(const std::string& endpoint)
-      : endpoint(endpoint), channel(NewChannel(endpoint)) {}
+  Member(const std::string& endpoint, const Credentials& credentials)
+      : endpoint(endpoint), channel(NewChannel(endpoint, credentials)) {}
 
   bool Connect(Deadline deadline) const {
     while (true) {
@@ -95,8 +98,13 @@ class EtcdClient::Members {
  public:
   enum class Repeat { kSafe, kUnsafe };
 
-  explicit Members(const std::vector<std::string>& endpoints)
-      : members_(endpoints.begin(), endpoints.end()) {}
+  Members(const std::vector<std::string>& endpoints, const std::string& tls_dir)
+      : no_connection_(tls_dir.empty()
+                           ? "cannot connect"
+                           : "cannot connect, or one side does not trust the other's certificate") {
+    const Credentials credentials = ChannelCredentialsFrom(tls_dir);
+    for (const std::string& endpoint : endpoints) members_.emplace_back(endpoint, credentials);
+  }
 
   const Member& current() const { return members_[current_]; }
 
@@ -108,7 +116,7 @@ class EtcdClient::Members {
       const Member& member = members_[index];
       const Deadline turn_end =
           members_.size() == 1 ? deadline : std::min(deadline, DeadlineIn(kMemberTimeout));
-      grpc::Status status(grpc::UNAVAILABLE, "cannot connect");
+      grpc::Status status(grpc::UNAVAILABLE, no_connection_);
       bool may_repeat = true;
       if (member.Connect(turn_end)) {
         grpc::ClientContext context;
@@ -134,7 +142,8 @@ class EtcdClient::Members {
   }
 
  private:
-  const std::vector<Member> members_;
+  const std::string no_connection_;
+  std::vector<Member> members_;
   std::atomic<size_t> current_ = 0;
 };
 
@@ -197,8 +206,8 @@ class EtcdClient::MemberStream final : public Stream {
   Phase phase_ = Phase::kStarting;
 };
 
-EtcdClient::EtcdClient(const std::vector<std::string>& endpoints)
-    : members_(std::make_unique<Members>(endpoints)) {}
+EtcdClient::EtcdClient(const std::vector<std::string>& endpoints, const std::string& tls_dir)
+    : members_(std::make_unique<Members>(endpoints, tls_dir)) {}
 
 EtcdClient::~EtcdClient() = default;
 

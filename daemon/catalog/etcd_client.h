@@ -24,7 +24,7 @@ class EtcdClient {
   };
 
   // `endpoints` are one or more HOST:PORT. Connects on first use.
-  explicit EtcdClient(const std::vector<std::string>& endpoints);
+  explicit EtcdClient(const std::vector<std::string>& endpoints, const std::string& tls_dir = "");
   ~EtcdClient();
 
   absl::StatusOr<etcdserverpb::RangeResponse> Range(const etcdserverpb::RangeRequest& request);

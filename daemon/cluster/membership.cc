@@ -29,7 +29,6 @@ Membership::Membership(Catalog& catalog, v1::ClusterRecord cluster)
 absl::StatusOr<std::unique_ptr<Membership>> Membership::Open(Catalog& catalog) {
   v1::ClusterRecord founded;
   founded.set_id(RandomId().substr(0, 12));
-  founded.set_token(RandomId());
   PTC_RETURN_IF_ERROR(
       catalog.Commit({.conditions = {{kClusterKey}}, .puts = {{kClusterKey, Encode(founded)}}})
           .status());

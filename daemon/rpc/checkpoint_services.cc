@@ -46,12 +46,14 @@ class CheckpointService : public v1::Checkpoint::Service {
 
   grpc::Status Import(grpc::ServerContext* context, const v1::ImportRequest* request,
                       grpc::ServerWriter<v1::CheckpointProgress>* writer) override {
-    return Stream(gate_, *context, checkpoints_, &Checkpoints::Import, *request, *writer);
+    return Stream(gate_.OrOwnerOf(request->job()), *context, checkpoints_, &Checkpoints::Import,
+                  *request, *writer);
   }
 
   grpc::Status Export(grpc::ServerContext* context, const v1::ExportRequest* request,
                       grpc::ServerWriter<v1::CheckpointProgress>* writer) override {
-    return Stream(gate_, *context, checkpoints_, &Checkpoints::Export, *request, *writer);
+    return Stream(gate_.OrOwnerOf(request->job()), *context, checkpoints_, &Checkpoints::Export,
+                  *request, *writer);
   }
 
  private:

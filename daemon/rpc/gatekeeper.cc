@@ -1,6 +1,12 @@
 #include "daemon/rpc/gatekeeper.h"
 
+#include "absl/strings/str_format.h"
+#include "daemon/access/token.h"
+#include "daemon/access/unix_user.h"
+#include "daemon/job/job_table.h"
 #include "daemon/transport/peer_client.h"
+#include "grpc/grpc_security_constants.h"
+#include "ptc/status.h"
 
 namespace ptc {
 namespace {
@@ -11,26 +17,76 @@ std::string Header(const grpc::ServerContext& context, const char* name) {
   return {it->second.data(), it->second.size()};
 }
 
-// In a time that does not tell where they differ.
-bool SecretsEqual(const std::string& a, const std::string& b) {
-  if (a.size() != b.size()) return false;
-  int difference = 0;
-  for (size_t i = 0; i < a.size(); ++i) difference |= a[i] ^ b[i];
-  return difference == 0;
+std::string CommonName(const grpc::ServerContext& context) {
+  const std::shared_ptr<const grpc::AuthContext> known = context.auth_context();
+  if (known == nullptr) return "";
+  const std::vector<grpc::string_ref> names = known->FindPropertyValues(GRPC_X509_CN_PROPERTY_NAME);
+  return names.size() == 1 ? std::string(names[0].data(), names[0].size()) : "";
+}
+
+absl::Status NotAdmin(const Caller& caller, const char* deed) {
+  return absl::PermissionDeniedError(
+      absl::StrFormat("only an administrator may %s, and ptcd's --admin does not name %s", deed,
+                      DescribeUser(caller.uid)));
 }
 
 }  // namespace
 
+absl::Status CheckMayUse(JobTable& jobs, const Caller& caller, const std::string& job) {
+  PTC_RETURN_IF_ERROR(CheckName("job", job));
+  if (caller.admin) return absl::OkStatus();
+  PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> found, jobs.Find(job));
+  const uid_t owner = found->view().record()->owner_uid();
+  if (owner == caller.uid) return absl::OkStatus();
+  return absl::PermissionDeniedError(absl::StrFormat(
+      "job '%s' belongs to %s, not to %s", job, DescribeUser(owner), DescribeUser(caller.uid)));
+}
+
+absl::StatusOr<uid_t> OwnerOfNewJob(const Caller& caller, std::optional<uid_t> wanted) {
+  const uid_t owner = wanted.value_or(caller.uid);
+  if (owner != caller.uid && !caller.admin)
+    return NotAdmin(caller, "create a job for another user");
+  PTC_RETURN_IF_ERROR(UnixUser::Of(owner).status());
+  return owner;
+}
+
+Gatekeeper Gatekeeper::OrOwnerOf(const std::string& job) const {
+  Gatekeeper wider = *this;
+  wider.job_ = job;
+  return wider;
+}
+
+Gatekeeper Gatekeeper::OrOwnerOfOperation(const std::string& id) const {
+  // An id is "JOB/UID/NUMBER". The handler refuses any other.
+  const std::string job = id.substr(0, id.find('/'));
+  return job != id && CheckName("job", job).ok() ? OrOwnerOf(job) : *this;
+}
+
+Gatekeeper Gatekeeper::OrAnyUser() const {
+  Gatekeeper wider = *this;
+  wider.any_user_ = true;
+  return wider;
+}
+
+absl::StatusOr<Caller> Gatekeeper::Identify(const grpc::ServerContext& context) const {
+  if (door_.kind == Door::kUnixSocket) return roles_.OfUser(door_.uid);
+  if (door_.kind == Door::kCertificate) return roles_.OfCertificate(CommonName(context));
+  if (door_.kind == Door::kOpen ||
+      SecretsEqual(Header(context, kTokenHeader), "Bearer " + door_.token)) {
+    return Roles::Daemon();
+  }
+  return absl::UnauthenticatedError(
+      "a TCP caller needs the cluster's token, which is in the file `token` in a daemon's --dir");
+}
+
 absl::Status Gatekeeper::Admit(const grpc::ServerContext& context) const {
-  if (!token_.empty() && !context.peer().starts_with("fd:") &&
-      !SecretsEqual(Header(context, kTokenHeader), "Bearer " + token_)) {
-    return absl::UnauthenticatedError(
-        "a TCP caller needs the cluster's token, which is in the file `token` in a daemon's --dir");
+  PTC_ASSIGN_OR_RETURN(const Caller caller, Identify(context));
+  const std::string& node = jobs_.node().name;
+  if (const std::string meant = Header(context, kNodeHeader); !meant.empty() && meant != node) {
+    return absl::UnavailableError("its address is now that of node '" + node + "'");
   }
-  if (const std::string meant = Header(context, kNodeHeader); !meant.empty() && meant != node_) {
-    return absl::UnavailableError("its address is now that of node '" + node_ + "'");
-  }
-  return absl::OkStatus();
+  if (job_) return CheckMayUse(jobs_, caller, *job_);
+  return caller.admin || any_user_ ? absl::OkStatus() : NotAdmin(caller, "make this call");
 }
 
 grpc::Status Gatekeeper::Run(const grpc::ServerContext& context,

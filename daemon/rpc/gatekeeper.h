@@ -1,21 +1,43 @@
-// What every gRPC handler shares: who may call, and how results become gRPC's.
+// What every handler shares: who may call, and how results become gRPC's.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "daemon/access/roles.h"
 #include "grpcpp/server_context.h"
 
 namespace ptc {
 
+class JobTable;
+
+// Lets in administrators, among them other daemons. A handler that is for anyone else says so.
 class Gatekeeper {
  public:
-  // With an empty token, anyone may call.
-  Gatekeeper(std::string node, std::string token)
-      : node_(std::move(node)), token_(std::move(token)) {}
+  // How callers are known.
+  struct Door {
+    enum Kind { kUnixSocket, kCertificate, kToken, kOpen };
+    Kind kind = kCertificate;
+    // Of all callers at a Unix socket.
+    uid_t uid = -1;
+    std::string token;
+  };
 
-  // Runs `handler` if the caller came through the Unix socket or has the token.
+  // `jobs` and `roles` outlive it.
+  Gatekeeper(JobTable& jobs, const Roles& roles, Door door)
+      : jobs_(jobs), roles_(roles), door_(std::move(door)) {}
+
+  // One that also lets in the owner of a job, or of an operation's job.
+  Gatekeeper OrOwnerOf(const std::string& job) const;
+  Gatekeeper OrOwnerOfOperation(const std::string& id) const;
+  // One that lets in every user. The handler then tells them apart, with Identify.
+  Gatekeeper OrAnyUser() const;
+
+  absl::StatusOr<Caller> Identify(const grpc::ServerContext& context) const;
+
+  // Runs `handler` if the caller is let in.
   grpc::Status Run(const grpc::ServerContext& context,
                    absl::FunctionRef<absl::Status()> handler) const;
 
@@ -32,8 +54,17 @@ class Gatekeeper {
  private:
   absl::Status Admit(const grpc::ServerContext& context) const;
 
-  const std::string node_;
-  const std::string token_;
+  JobTable& jobs_;
+  const Roles& roles_;
+  Door door_;
+  std::optional<std::string> job_;
+  bool any_user_ = false;
 };
+
+// Fails unless the caller is an administrator or the job's owner.
+absl::Status CheckMayUse(JobTable& jobs, const Caller& caller, const std::string& job);
+
+// The owner of a job that `caller` creates, for itself or for the `wanted` user.
+absl::StatusOr<uid_t> OwnerOfNewJob(const Caller& caller, std::optional<uid_t> wanted);
 
 }  // namespace ptc

@@ -1,64 +1,128 @@
 #include "daemon/rpc/grpc_server.h"
 
+#include <map>
 #include <vector>
 
 #include "daemon/rpc/services.h"
+#include "daemon/rpc/tcp_listener.h"
 #include "daemon/transport/peer_client.h"
 #include "grpc/support/log.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/health_check_service_interface.h"
+#include "grpcpp/resource_quota.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
 #include "grpcpp/server_posix.h"
+#include "proto/tls.h"
+#include "ptc/status.h"
 #include "spdlog/spdlog.h"
 
 namespace ptc {
+namespace {
 
-struct GrpcServer::State {
-  Gatekeeper gate;
+using Door = Gatekeeper::Door;
+
+// A call in progress takes a thread.
+constexpr int kMaxCalls = 4096;
+constexpr int kMaxCallsOfUser = 256;
+constexpr int kHandshakeMilliseconds = 10'000;
+
+// The services behind one door.
+struct Entrance {
+  explicit Entrance(Gatekeeper gate) : gate(std::move(gate)) {}
+  ~Entrance() {
+    if (server) server->Shutdown(std::chrono::system_clock::now() + std::chrono::milliseconds(100));
+  }
+
+  void Start(grpc::ServerBuilder& builder, int max_calls) {
+    builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
+    // One more waits for the next call.
+    builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(max_calls + 1));
+    for (const auto& service : services) builder.RegisterService(service.get());
+    server = builder.BuildAndStart();
+  }
+
+  const Gatekeeper gate;
   std::vector<std::unique_ptr<grpc::Service>> services;
   std::unique_ptr<grpc::Server> server;
-  int port = 0;
+};
+
+}  // namespace
+
+struct GrpcServer::State {
+  std::unique_ptr<Entrance> NewEntrance(Door door) const {
+    auto entrance = std::make_unique<Entrance>(Gatekeeper(jobs, roles, std::move(door)));
+    entrance->services.push_back(MakeSchedulerService(entrance->gate, jobs, datasets, checkpoints));
+    entrance->services.push_back(MakeCheckpointService(entrance->gate, checkpoints));
+    return entrance;
+  }
+
+  const Roles& roles;
+  JobTable& jobs;
+  Datasets& datasets;
+  Checkpoints& checkpoints;
+  std::unique_ptr<Entrance> tcp;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor;
+  std::unique_ptr<TcpListener> listener;
+  absl::Mutex mutex;
+  // A server for each connected user. All that gRPC tells a handler of a socket is its number,
+  // which a later connection may have by then. Nor can one user take another's threads.
+  std::map<uid_t, std::weak_ptr<Entrance>> local ABSL_GUARDED_BY(mutex);
 };
 
 GrpcServer::GrpcServer(std::unique_ptr<State> state) : state_(std::move(state)) {}
 
-absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const std::string& listen,
-                                                              const std::string& token,
-                                                              JobTable& jobs, Datasets& datasets,
+GrpcServer::~GrpcServer() = default;
+
+absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const Options& options,
+                                                              const Roles& roles, JobTable& jobs,
+                                                              Datasets& datasets,
                                                               Checkpoints& checkpoints) {
   // What matters of gRPC's own complaints comes back as a status.
   gpr_set_log_function([](gpr_log_func_args* line) { spdlog::debug("gRPC: {}", line->message); });
-  auto state = std::make_unique<State>(Gatekeeper(jobs.node().name, token));
-  state->services.push_back(MakeSchedulerService(state->gate, jobs, datasets, checkpoints));
-  state->services.push_back(MakePeerService(state->gate, jobs));
-  state->services.push_back(MakeDatasetPeerService(state->gate, datasets));
-  state->services.push_back(MakeCheckpointService(state->gate, checkpoints));
-  state->services.push_back(MakeCheckpointPeerService(state->gate, checkpoints));
-
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+
+  std::unique_ptr<State> state(new State{roles, jobs, datasets, checkpoints});
+  Door door{.kind = Door::kCertificate, .token = options.token};
+  if (options.tls_dir.empty()) door.kind = options.token.empty() ? Door::kOpen : Door::kToken;
+  state->tcp = state->NewEntrance(std::move(door));
+  Entrance& tcp = *state->tcp;
+  tcp.services.push_back(MakePeerService(tcp.gate, jobs));
+  tcp.services.push_back(MakeDatasetPeerService(tcp.gate, datasets));
+  tcp.services.push_back(MakeCheckpointPeerService(tcp.gate, checkpoints));
+
   grpc::ServerBuilder builder;
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-  builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  builder.AddListeningPort(listen, grpc::InsecureServerCredentials(), &state->port);
-  for (const auto& service : state->services) builder.RegisterService(service.get());
-  state->server = builder.BuildAndStart();
-  if (state->server == nullptr) {
-    return absl::UnavailableError("cannot listen on " + listen +
-                                  ": the port is in use, or the address is not this machine's");
-  }
+  builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, kHandshakeMilliseconds);
+  state->acceptor = builder.experimental().AddExternalConnectionAcceptor(
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+      ServerCredentialsFrom(options.tls_dir));
+  tcp.Start(builder, kMaxCalls);
+  if (tcp.server == nullptr) return absl::InternalError("cannot start the gRPC server");
+  const auto hand_over = [acceptor = state->acceptor.get()](UniqueFd socket) {
+    grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
+    connection.fd = socket.Release();
+    acceptor->HandleNewConnection(&connection);
+  };
+  PTC_ASSIGN_OR_RETURN(state->listener, TcpListener::Listen(options.listen, hand_over));
   return std::unique_ptr<GrpcServer>(new GrpcServer(std::move(state)));
 }
 
-GrpcServer::~GrpcServer() {
-  state_->server->Shutdown(std::chrono::system_clock::now() + std::chrono::milliseconds(100));
-}
+int GrpcServer::port() const { return state_->listener->port(); }
 
-int GrpcServer::port() const { return state_->port; }
-
-void GrpcServer::Adopt(UniqueFd socket) {
-  grpc::AddInsecureChannelFromFd(state_->server.get(), socket.Release());
+std::shared_ptr<void> GrpcServer::Adopt(UniqueFd socket, uid_t uid) {
+  const absl::MutexLock lock(&state_->mutex);
+  std::erase_if(state_->local, [](const auto& user) { return user.second.expired(); });
+  std::shared_ptr<Entrance> entrance = state_->local[uid].lock();
+  if (entrance == nullptr) {
+    entrance = state_->NewEntrance({.kind = Door::kUnixSocket, .uid = uid});
+    grpc::ServerBuilder builder;
+    entrance->Start(builder, state_->roles.IsAdmin(uid) ? kMaxCalls : kMaxCallsOfUser);
+    if (entrance->server == nullptr) return nullptr;
+    state_->local[uid] = entrance;
+  }
+  grpc::AddInsecureChannelFromFd(entrance->server.get(), socket.Release());
+  return entrance;
 }
 
 }  // namespace ptc

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "daemon/access/roles.h"
 #include "daemon/checkpoint/checkpoints.h"
 #include "daemon/dataset/datasets.h"
 #include "daemon/job/job_table.h"
@@ -11,20 +12,27 @@
 
 namespace ptc {
 
-// Serves the Scheduler and Peer services over TCP, and on sockets that it is handed.
+// Serves all services over TCP, and the public ones on Unix sockets that it is handed.
 class GrpcServer {
  public:
-  // With an empty token, any TCP caller is served.
-  static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(const std::string& listen,
-                                                           const std::string& token, JobTable& jobs,
+  struct Options {
+    std::string listen;
+    // TCP callers need a certificate if this is set, else the token unless that is empty.
+    std::string tls_dir;
+    std::string token;
+  };
+
+  static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(const Options& options,
+                                                           const Roles& roles, JobTable& jobs,
                                                            Datasets& datasets,
                                                            Checkpoints& checkpoints);
   // Cancels the calls in progress, and waits for them.
   ~GrpcServer();
 
   int port() const;
-  // Serves a non-blocking socket whose caller is trusted.
-  void Adopt(UniqueFd socket);
+  // Serves a non-blocking socket, at whose other end is the user `uid`, while the result is held.
+  // That must not be for longer than this lives.
+  std::shared_ptr<void> Adopt(UniqueFd socket, uid_t uid);
 
  private:
   struct State;

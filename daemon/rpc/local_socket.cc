@@ -6,24 +6,41 @@
 #include <sys/stat.h>
 #include <sys/un.h>
 
+#include <algorithm>
 #include <array>
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "daemon/access/unix_user.h"
 #include "daemon/store/files.h"
 #include "ptc/status.h"
+#include "ptc/v1/worker.pb.h"
 #include "spdlog/spdlog.h"
 
 namespace ptc {
 namespace {
 
-constexpr size_t kMaxCallers = 1024;
+constexpr int kMaxOfAdmin = 1024;
+constexpr int kMaxOfUser = 256;
+// Beyond this, only administrators get in.
+constexpr size_t kMaxGuests = 4096;
+constexpr absl::Duration kWarningPause = absl::Seconds(10);
+
+// A worker finds its first call answered, for which the socket must stay open a little longer.
+void TurnAway(UniqueFd socket, const absl::Status& reason) {
+  v1::worker::Reply reply;
+  reply.mutable_error()->set_code(static_cast<int>(absl::StatusCode::kUnavailable));
+  reply.mutable_error()->set_message(std::string(reason.message()));
+  Connection(std::move(socket)).Send(reply, {}, absl::Now()).IgnoreError();
+}
 
 }  // namespace
 
-LocalSocket::LocalSocket(std::filesystem::path path, UniqueFd listener, Handlers handlers)
+LocalSocket::LocalSocket(std::filesystem::path path, UniqueFd listener, const Roles& roles,
+                         Handlers handlers)
     : path_(std::move(path)),
       listener_(std::move(listener)),
+      roles_(roles),
       handlers_(std::move(handlers)),
       acceptor_(&LocalSocket::Accept, this) {}
 
@@ -36,6 +53,7 @@ absl::Status LocalSocket::CheckPath(const std::filesystem::path& path) {
 }
 
 absl::StatusOr<std::unique_ptr<LocalSocket>> LocalSocket::Listen(const std::filesystem::path& path,
+                                                                 const Roles& roles,
                                                                  Handlers handlers) {
   PTC_RETURN_IF_ERROR(CheckPath(path));
   sockaddr_un address{.sun_family = AF_UNIX};
@@ -44,11 +62,12 @@ absl::StatusOr<std::unique_ptr<LocalSocket>> LocalSocket::Listen(const std::file
   UniqueFd listener(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   if (!listener.valid() ||
       bind(listener.get(), reinterpret_cast<sockaddr*>(&address), sizeof(address)) != 0 ||
-      chmod(path.c_str(), 0600) != 0 || listen(listener.get(), SOMAXCONN) != 0) {
+      chmod(path.c_str(), roles.shared() ? 0666 : 0600) != 0 ||
+      listen(listener.get(), SOMAXCONN) != 0) {
     return FileError("listen on", path);
   }
   return std::unique_ptr<LocalSocket>(
-      new LocalSocket(path, std::move(listener), std::move(handlers)));
+      new LocalSocket(path, std::move(listener), roles, std::move(handlers)));
 }
 
 LocalSocket::~LocalSocket() {
@@ -57,30 +76,59 @@ LocalSocket::~LocalSocket() {
   acceptor_.join();
 }
 
+absl::Status LocalSocket::CheckRoom(const std::list<Guest>& guests, uid_t uid) const {
+  const bool admin = roles_.IsAdmin(uid);
+  const int limit = admin ? kMaxOfAdmin : kMaxOfUser;
+  if (std::ranges::count(guests, uid, &Guest::uid) >= limit) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "%s has %d connections to ptcd, which is the limit", DescribeUser(uid), limit));
+  }
+  if (admin || guests.size() < kMaxGuests) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrFormat("ptcd has %d connections, which is the limit", kMaxGuests));
+}
+
 void LocalSocket::Accept() {
-  std::list<Caller> callers;
+  std::list<Guest> guests;
+  std::array<UniqueFd, 16> turned_away;
+  size_t turn = 0;
+  absl::Time warned = absl::InfinitePast();
   while (!closing_) {
     pollfd request{.fd = listener_.get(), .events = POLLIN};
     const bool ready = poll(&request, 1, 100) > 0;
-    callers.remove_if([](const Caller& caller) { return caller.done.load(); });
+    guests.remove_if([](const Guest& guest) { return guest.done.load(); });
     if (!ready) continue;
     UniqueFd socket(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
     UniqueFd copy(socket.valid() ? fcntl(socket.get(), F_DUPFD_CLOEXEC, 0) : -1);
-    if (!copy.valid() || callers.size() == kMaxCallers) {
-      spdlog::warn("refusing a connection: too many are open");
-      absl::SleepFor(absl::Milliseconds(100));
+    ucred peer{};
+    socklen_t size = sizeof(peer);
+    const bool known =
+        copy.valid() && getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0;
+    const absl::Status room = known ? CheckRoom(guests, peer.uid) : FileError("accept at", path_);
+    if (!room.ok()) {
+      if (absl::Now() > warned + kWarningPause) {
+        spdlog::warn("refusing connections: {}", std::string(room.message()));
+        warned = absl::Now();
+      }
+      if (known) {
+        TurnAway(std::move(socket), room);
+        shutdown(copy.get(), SHUT_WR);
+        turned_away[turn++ % turned_away.size()] = std::move(copy);
+      } else {
+        absl::SleepFor(absl::Milliseconds(100));
+      }
       continue;
     }
-    Caller& caller = callers.emplace_back(std::move(copy));
-    caller.thread = std::jthread([this, &caller, socket = std::move(socket)]() mutable {
-      Serve(std::move(socket));
-      caller.done = true;
+    Guest& guest = guests.emplace_back(std::move(copy), peer.uid);
+    guest.thread = std::jthread([this, &guest, socket = std::move(socket)]() mutable {
+      Serve(std::move(socket), guest);
+      guest.done = true;
     });
   }
-  for (const Caller& caller : callers) shutdown(caller.socket.get(), SHUT_RDWR);
+  for (const Guest& guest : guests) shutdown(guest.socket.get(), SHUT_RDWR);
 }
 
-void LocalSocket::Serve(UniqueFd socket) const {
+void LocalSocket::Serve(UniqueFd socket, const Guest& guest) const {
   const timeval limit{.tv_sec = 60};
   setsockopt(socket.get(), SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof(limit));
   std::array<char, kWorkerGreeting.size()> greeting{};
@@ -88,12 +136,15 @@ void LocalSocket::Serve(UniqueFd socket) const {
   if (recv(socket.get(), greeting.data(), greeting.size(), MSG_PEEK) <= 0) return;
   if (std::string_view(greeting.data(), greeting.size()) != kWorkerGreeting) {
     fcntl(socket.get(), F_SETFL, O_NONBLOCK);
-    handlers_.grpc(std::move(socket));
+    const std::shared_ptr<void> served = handlers_.grpc(std::move(socket), guest.uid);
+    pollfd closed{.fd = guest.socket.get(), .events = POLLRDHUP};
+    while (served != nullptr && poll(&closed, 1, -1) < 0 && errno == EINTR) {
+    }
     return;
   }
   recv(socket.get(), greeting.data(), greeting.size(), 0);
   Connection connection(std::move(socket));
-  handlers_.worker(connection);
+  handlers_.worker(connection, guest.uid);
 }
 
 }  // namespace ptc

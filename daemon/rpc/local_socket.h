@@ -8,42 +8,47 @@
 #include <thread>
 
 #include "absl/status/statusor.h"
+#include "daemon/access/roles.h"
 #include "proto/connection.h"
 
 namespace ptc {
 
-// The daemon's Unix socket, which only its own user and root can reach. It tells workers from gRPC
+// The daemon's Unix socket. It asks the kernel who each caller is, and tells workers from gRPC
 // callers by their first bytes.
 class LocalSocket {
  public:
   struct Handlers {
     // Runs in a thread of its own, and returns once the connection has closed.
-    std::function<void(Connection&)> worker;
-    std::function<void(UniqueFd)> grpc;
+    std::function<void(Connection&, uid_t)> worker;
+    // The result is held until the connection has closed.
+    std::function<std::shared_ptr<void>(UniqueFd, uid_t)> grpc;
   };
 
   // Fails if the path is too long for a socket.
   static absl::Status CheckPath(const std::filesystem::path& path);
-  // Replaces a socket that a dead daemon left.
+  // Replaces a socket that a dead daemon left. `roles` outlives the result.
   static absl::StatusOr<std::unique_ptr<LocalSocket>> Listen(const std::filesystem::path& path,
-                                                             Handlers handlers);
+                                                             const Roles& roles, Handlers handlers);
   // Closes the workers' connections, and waits for their handlers.
   ~LocalSocket();
 
  private:
-  struct Caller {
+  struct Guest {
     // Shares the socket with the handler, to shut it down.
     UniqueFd socket;
+    uid_t uid = -1;
     std::atomic<bool> done = false;
     std::jthread thread;
   };
 
-  LocalSocket(std::filesystem::path path, UniqueFd listener, Handlers handlers);
+  LocalSocket(std::filesystem::path path, UniqueFd listener, const Roles& roles, Handlers handlers);
   void Accept();
-  void Serve(UniqueFd socket) const;
+  absl::Status CheckRoom(const std::list<Guest>& guests, uid_t uid) const;
+  void Serve(UniqueFd socket, const Guest& guest) const;
 
   const std::filesystem::path path_;
   const UniqueFd listener_;
+  const Roles& roles_;
   const Handlers handlers_;
   std::atomic<bool> closing_ = false;
   std::thread acceptor_;

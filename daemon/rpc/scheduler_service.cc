@@ -21,23 +21,28 @@ class SchedulerService : public v1::Scheduler::Service {
 
   grpc::Status Rescale(grpc::ServerContext* context, const v1::RescaleRequest* request,
                        v1::Operation* reply) override {
-    return gate_.Answer(*context, *reply, [&] { return StartRescale(jobs_, *request); });
+    return gate_.OrOwnerOf(request->job()).Answer(*context, *reply, [&] {
+      return StartRescale(jobs_, *request);
+    });
   }
 
   grpc::Status GetOperation(grpc::ServerContext* context, const v1::OperationRequest* request,
                             v1::Operation* reply) override {
-    return gate_.Answer(*context, *reply, [&] { return ptc::GetOperation(jobs_, request->id()); });
+    return gate_.OrOwnerOfOperation(request->id()).Answer(*context, *reply, [&] {
+      return ptc::GetOperation(jobs_, request->id());
+    });
   }
 
   grpc::Status CancelOperation(grpc::ServerContext* context, const v1::OperationRequest* request,
                                v1::Operation* reply) override {
-    return gate_.Answer(*context, *reply,
-                        [&] { return ptc::CancelOperation(jobs_, request->id()); });
+    return gate_.OrOwnerOfOperation(request->id()).Answer(*context, *reply, [&] {
+      return ptc::CancelOperation(jobs_, request->id());
+    });
   }
 
   grpc::Status WatchOperation(grpc::ServerContext* context, const v1::OperationRequest* request,
                               grpc::ServerWriter<v1::Operation>* writer) override {
-    return gate_.Run(*context, [&] {
+    return gate_.OrOwnerOfOperation(request->id()).Run(*context, [&] {
       return ptc::WatchOperation(jobs_, request->id(), PatienceOf(*context),
                                  [&](const v1::Operation& state) { writer->Write(state); });
     });
@@ -45,7 +50,7 @@ class SchedulerService : public v1::Scheduler::Service {
 
   grpc::Status WatchJob(grpc::ServerContext* context, const v1::JobRequest* request,
                         grpc::ServerWriter<v1::Job>* writer) override {
-    return gate_.Run(*context, [&] {
+    return gate_.OrOwnerOf(request->job()).Run(*context, [&] {
       return ptc::WatchJob(jobs_, request->job(), PatienceOf(*context),
                            [&](const v1::Job& state) { writer->Write(state); });
     });
@@ -53,28 +58,46 @@ class SchedulerService : public v1::Scheduler::Service {
 
   grpc::Status CreateJob(grpc::ServerContext* context, const v1::CreateJobRequest* request,
                          v1::Job* reply) override {
-    return gate_.Answer(*context, *reply,
-                        [&] { return checkpoints_.CreateJob(*request, PatienceOf(*context)); });
+    return gate_.OrAnyUser().Answer(*context, *reply, [&]() -> absl::StatusOr<v1::Job> {
+      PTC_ASSIGN_OR_RETURN(const Caller caller, gate_.Identify(*context));
+      const auto wanted =
+          request->has_owner_uid() ? std::optional(request->owner_uid()) : std::nullopt;
+      PTC_ASSIGN_OR_RETURN(const uid_t owner, OwnerOfNewJob(caller, wanted));
+      v1::CreateJobRequest owned = *request;
+      owned.set_owner_uid(owner);
+      return checkpoints_.CreateJob(owned, PatienceOf(*context));
+    });
   }
 
   grpc::Status GetJob(grpc::ServerContext* context, const v1::JobRequest* request,
                       v1::Job* reply) override {
-    return gate_.Answer(*context, *reply, [&] { return ptc::GetJob(jobs_, request->job()); });
+    return gate_.OrOwnerOf(request->job()).Answer(*context, *reply, [&] {
+      return ptc::GetJob(jobs_, request->job());
+    });
   }
 
   grpc::Status ListJobs(grpc::ServerContext* context, const v1::ListJobsRequest* /*request*/,
                         v1::ListJobsReply* reply) override {
-    return gate_.Answer(*context, *reply, [&] { return ptc::ListJobs(jobs_); });
+    return gate_.OrAnyUser().Run(*context, [&]() -> absl::Status {
+      PTC_ASSIGN_OR_RETURN(const Caller caller, gate_.Identify(*context));
+      PTC_ASSIGN_OR_RETURN(const v1::ListJobsReply all, ptc::ListJobs(jobs_));
+      for (const v1::Job& job : all.jobs()) {
+        if (caller.admin || job.owner_uid() == caller.uid) *reply->add_jobs() = job;
+      }
+      return absl::OkStatus();
+    });
   }
 
   grpc::Status DeleteJob(grpc::ServerContext* context, const v1::JobRequest* request,
                          v1::DeleteJobReply* /*reply*/) override {
-    return gate_.Run(*context, [&] { return jobs_.node().catalog.Delete(request->job()); });
+    return gate_.OrOwnerOf(request->job()).Run(*context, [&] {
+      return jobs_.node().catalog.Delete(request->job());
+    });
   }
 
   grpc::Status AddDataset(grpc::ServerContext* context, const v1::AddDatasetRequest* request,
                           v1::Dataset* reply) override {
-    return gate_.Answer(*context, *reply, [&] {
+    return gate_.OrOwnerOf(request->job()).Answer(*context, *reply, [&] {
       return ptc::AddDataset(jobs_, datasets_, *request, PatienceOf(*context));
     });
   }
@@ -82,13 +105,14 @@ class SchedulerService : public v1::Scheduler::Service {
   grpc::Status GetIndexingProgress(grpc::ServerContext* context,
                                    const v1::AddDatasetRequest* request,
                                    v1::IndexingProgress* reply) override {
-    return gate_.Answer(*context, *reply,
-                        [&] { return datasets_.Progress(request->name(), request->options()); });
+    return gate_.OrOwnerOf(request->job()).Answer(*context, *reply, [&] {
+      return datasets_.Progress(request->name(), request->options());
+    });
   }
 
   grpc::Status ListNodes(grpc::ServerContext* context, const v1::ListNodesRequest* /*request*/,
                          v1::ListNodesReply* reply) override {
-    return gate_.Run(*context, [&]() -> absl::Status {
+    return gate_.OrAnyUser().Run(*context, [&]() -> absl::Status {
       PTC_ASSIGN_OR_RETURN(const std::vector<v1::Node> nodes, jobs_.node().membership.Nodes());
       reply->mutable_nodes()->Assign(nodes.begin(), nodes.end());
       return absl::OkStatus();

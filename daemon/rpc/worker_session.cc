@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "daemon/job/attachment.h"
+#include "daemon/rpc/gatekeeper.h"
 #include "ptc/status.h"
 #include "ptc/v1/worker.pb.h"
 
@@ -55,7 +56,8 @@ std::optional<int64_t> StepOf(const Call& call) {
 // Translates between one worker's messages and its attachment.
 class Session {
  public:
-  Session(JobTable& jobs, const std::string& mount) : jobs_(jobs), mount_(mount) {}
+  Session(const absl::StatusOr<Caller>& caller, JobTable& jobs, const std::string& mount)
+      : caller_(caller), jobs_(jobs), mount_(mount) {}
 
   // Fills `reply`, and `loans` with the descriptors that go with it.
   void Answer(const pb::Request& request, const Patience& patience, pb::Reply& reply,
@@ -73,8 +75,18 @@ class Session {
   bool attached() const { return attachment_ != nullptr; }
 
  private:
+  // A call names its job, or is on the one that the connection has attached to.
+  absl::Status Admit(const pb::Request& request) const {
+    PTC_RETURN_IF_ERROR(caller_.status());
+    if (request.has_attach()) return CheckMayUse(jobs_, *caller_, request.attach().job());
+    if (request.has_follow()) return CheckMayUse(jobs_, *caller_, request.follow().job());
+    if (attached() || caller_->admin) return absl::OkStatus();
+    return absl::PermissionDeniedError("this call needs an attachment to a job");
+  }
+
   absl::Status Dispatch(const pb::Request& request, const Patience& patience, pb::Reply& reply,
                         std::vector<UniqueFd>& loans) {
+    PTC_RETURN_IF_ERROR(Admit(request));
     if (request.has_attach() == attached()) {
       return absl::FailedPreconditionError("a connection attaches once, before all else");
     }
@@ -215,6 +227,7 @@ class Session {
     return absl::OkStatus();
   }
 
+  const absl::StatusOr<Caller>& caller_;
   JobTable& jobs_;
   const std::string& mount_;
   std::unique_ptr<Attachment> attachment_;
@@ -222,8 +235,9 @@ class Session {
 
 }  // namespace
 
-void ServeWorker(Connection& connection, JobTable& jobs, const std::string& mount) {
-  Session session(jobs, mount);
+void ServeWorker(Connection& connection, const absl::StatusOr<Caller>& caller, JobTable& jobs,
+                 const std::string& mount) {
+  Session session(caller, jobs, mount);
   while (true) {
     pb::Request request;
     // An attached worker may train for any time between two calls.

@@ -5,4 +5,4 @@ add_library(ptc_transport STATIC
   inbox.cc
   peer_client.cc
 )
-target_link_libraries(ptc_transport PUBLIC ptc_store PRIVATE ptc_peer_grpc spdlog::spdlog)
+target_link_libraries(ptc_transport PUBLIC ptc_store PRIVATE ptc_peer_grpc ptc_tls spdlog::spdlog)

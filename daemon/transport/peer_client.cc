@@ -10,6 +10,7 @@
 #include "grpcpp/create_channel.h"
 #include "grpcpp/generic/generic_stub.h"
 #include "grpcpp/support/proto_buffer_reader.h"
+#include "proto/tls.h"
 #include "ptc/status.h"
 #include "ptc/v1/peer.grpc.pb.h"
 
@@ -58,8 +59,10 @@ class PendingCall {
 
 class PeerClient::Channels {
  public:
-  Channels(Resolver address_of, std::string token)
-      : address_of_(std::move(address_of)), token_(std::move(token)) {}
+  Channels(Resolver address_of, std::string token, const std::string& tls_dir)
+      : address_of_(std::move(address_of)),
+        token_(std::move(token)),
+        credentials_(ChannelCredentialsFrom(tls_dir)) {}
 
   template <typename Request, typename Reply>
   absl::StatusOr<Reply> Call(const std::string& node,
@@ -140,7 +143,7 @@ class PeerClient::Channels {
     arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
     auto peer = std::make_shared<Peer>();
     for (Channel& channel : peer->channels) {
-      channel = grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
+      channel = grpc::CreateCustomChannel(address, credentials_, arguments);
     }
     for (int i = 0; i < kChannelsPerNode; ++i)
       peer->stubs[i] = v1::Peer::NewStub(peer->channels[i]);
@@ -153,7 +156,7 @@ class PeerClient::Channels {
     PTC_ASSIGN_OR_RETURN(const std::shared_ptr<Peer> peer, Connect(node));
     grpc::ClientContext context;
     context.set_deadline(absl::ToChronoTime(absl::Now() + time));
-    context.AddMetadata(kTokenHeader, "Bearer " + token_);
+    if (!token_.empty()) context.AddMetadata(kTokenHeader, "Bearer " + token_);
     context.AddMetadata(kNodeHeader, node);
     {
       absl::MutexLock lock(&mutex_);
@@ -177,6 +180,7 @@ class PeerClient::Channels {
 
   const Resolver address_of_;
   const std::string token_;
+  const std::shared_ptr<grpc::ChannelCredentials> credentials_;
   std::atomic<unsigned> turn_ = 0;
   absl::Mutex mutex_;
   absl::flat_hash_map<std::string, std::shared_ptr<Peer>> nodes_ ABSL_GUARDED_BY(mutex_);
@@ -184,8 +188,8 @@ class PeerClient::Channels {
   bool shut_down_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
-PeerClient::PeerClient(Resolver address_of, std::string token)
-    : channels_(std::make_unique<Channels>(std::move(address_of), std::move(token))) {}
+PeerClient::PeerClient(Resolver address_of, std::string token, const std::string& tls_dir)
+    : channels_(std::make_unique<Channels>(std::move(address_of), std::move(token), tls_dir)) {}
 
 PeerClient::~PeerClient() = default;
 

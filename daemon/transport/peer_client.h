@@ -28,7 +28,8 @@ class PeerClient {
  public:
   using Resolver = std::function<absl::StatusOr<std::string>(const std::string& node)>;
 
-  PeerClient(Resolver address_of, std::string token);
+  // With a `tls_dir`, as in proto/tls.h, the token is empty.
+  PeerClient(Resolver address_of, std::string token, const std::string& tls_dir = "");
   ~PeerClient();
 
   // Fails the calls in progress and all later ones, with Cancelled.

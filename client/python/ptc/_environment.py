@@ -10,7 +10,7 @@ def socket_path(endpoint: str | None) -> str:
     """The socket that `endpoint` names, else PTC_ENDPOINT, else that of a plain `ptcd`."""
     endpoint = endpoint or os.environ.get("PTC_ENDPOINT")
     if not endpoint:
-        return str(_default_daemon_dir() / "ptcd.sock")
+        return _default_socket()
     if not isinstance(endpoint, str) or not endpoint.startswith("unix:"):
         raise Error(
             f"a worker shares memory with its own node's ptcd, so its endpoint must be unix:PATH, "
@@ -29,7 +29,10 @@ def number(variable: str) -> int | None:
     return int(text)
 
 
-def _default_daemon_dir() -> Path:
+def _default_socket() -> str:
+    """That of this user's own daemon, unless there is only root's, which serves all users."""
+    system = "/var/lib/ptcd/ptcd.sock"
     if os.geteuid() == 0:
-        return Path("/var/lib/ptcd")
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "ptcd"
+        return system
+    own = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "ptcd/ptcd.sock"
+    return system if not os.path.exists(own) and os.path.exists(system) else str(own)

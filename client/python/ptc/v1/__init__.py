@@ -1,1 +1,1 @@
-"""Generated stubs of the Scheduler API. `scheduler_pb2_grpc` needs grpcio."""
+"""Generated stubs of the Scheduler API. `scheduler_pb2_grpc` and `channel` need grpcio."""

@@ -108,6 +108,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options) {
   auto arena = Arena::Open(arena_dir, options.memory_bytes);
   PTC_RETURN_IF_ERROR(WithContext(arena.status(), "node '" + options.node + "'"));
   parts.arena = *std::move(arena);
+  parts.arena->LimitJobs(options.job_memory_bytes);
   WarnOfStrayArenas(arena_dir, arena_prefix);
 
   const auto address_of = std::bind_front(&Membership::Address, parts.membership.get());

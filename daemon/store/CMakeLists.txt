@@ -5,5 +5,6 @@ add_library(ptc_store STATIC
   contents.cc
   files.cc
   store.cc
+  truncation_guard.cc
 )
 target_link_libraries(ptc_store PUBLIC ptc_core ptc_daemon_proto PRIVATE PkgConfig::XXHASH)

@@ -31,7 +31,8 @@ absl::StatusOr<std::unique_ptr<Arena>> Arena::Open(const std::filesystem::path& 
     if (entry.path().extension() == ".draft") std::filesystem::remove(entry, ignored);
     if (entry.path().extension() != ".block") continue;
     PTC_ASSIGN_OR_RETURN(std::unique_ptr<Block> block, Block::Open(entry));
-    arena->used_bytes_ += block->size_bytes();
+    const absl::MutexLock guard(&arena->mutex_);
+    arena->Charge(block->job_uid(), block->size_bytes());
     arena->adopted_.push_back(arena->Share(std::move(block), -1));
   }
   arena->maintainer_ = std::thread(&Arena::Maintain, arena.get());
@@ -105,17 +106,30 @@ absl::StatusOr<std::shared_ptr<Block>> Arena::Take(const std::string& job_uid, i
     const int64_t growth_bytes =
         size_bytes - (best == spares_.end() ? 0 : best->block->size_bytes());
     int64_t free_bytes = capacity_bytes_ - used_bytes_;
+    int64_t allowed_bytes = Quota(job_uid) - Used(job_uid);
     std::vector<std::list<Spare>::iterator> victims;
-    for (auto it = spares_.begin(); it != spares_.end() && free_bytes < growth_bytes; ++it) {
-      if (it == best || it->block->OnLoan()) continue;
+    for (auto it = spares_.begin(); it != spares_.end(); ++it) {
+      const bool own = it->block->job_uid() == job_uid;
+      const bool helps = free_bytes < growth_bytes || (own && allowed_bytes < growth_bytes);
+      if (!helps || it == best || it->block->OnLoan()) continue;
       free_bytes += it->block->size_bytes();
+      if (own) allowed_bytes += it->block->size_bytes();
       victims.push_back(it);
     }
     if (growth_bytes > 0 && free_bytes < growth_bytes) {
       return full(free_bytes + size_bytes - growth_bytes);
     }
-    for (const auto& victim : victims) evicted.splice(evicted.end(), spares_, victim);
-    used_bytes_ = capacity_bytes_ - free_bytes + growth_bytes;
+    if (growth_bytes > 0 && allowed_bytes < growth_bytes) {
+      return absl::ResourceExhaustedError(absl::StrFormat(
+          "the job's quota is used up: %s are needed, and %s of %s are free",
+          FormatBytes(size_bytes), FormatBytes(allowed_bytes + size_bytes - growth_bytes),
+          FormatBytes(Quota(job_uid))));
+    }
+    for (const auto& victim : victims) {
+      Charge(victim->block->job_uid(), -victim->block->size_bytes());
+      evicted.splice(evicted.end(), spares_, victim);
+    }
+    Charge(job_uid, growth_bytes);
     if (best != spares_.end()) {
       block = std::move(best->block);
       spares_.erase(best);
@@ -129,8 +143,8 @@ absl::StatusOr<std::shared_ptr<Block>> Arena::Take(const std::string& job_uid, i
     Trim(/*all=*/true);
     {
       absl::MutexLock lock(&mutex_);
-      if (used_bytes_ + size_bytes > capacity_bytes_) return full(capacity_bytes_ - used_bytes_);
-      used_bytes_ += size_bytes;
+      if (size_bytes > Room(job_uid)) return full(Room(job_uid));
+      Charge(job_uid, size_bytes);
     }
     fitted = Fit(nullptr, job_uid, size_bytes);
   }
@@ -148,7 +162,7 @@ absl::StatusOr<std::unique_ptr<Block>> Arena::Fit(std::unique_ptr<Block> block,
   if (status.ok()) return result;
   if (result.ok()) (*result)->Remove();
   absl::MutexLock lock(&mutex_);
-  used_bytes_ -= size_bytes;
+  Charge(job_uid, -size_bytes);
   return status;
 }
 
@@ -156,8 +170,8 @@ void Arena::Warm(const std::string& job_uid, int64_t size_bytes) {
   if (size_bytes > capacity_bytes_) return;
   size_bytes = WholePages(size_bytes);
   absl::MutexLock lock(&mutex_);
-  if (used_bytes_ + size_bytes > capacity_bytes_) return;
-  used_bytes_ += size_bytes;
+  if (size_bytes > Room(job_uid)) return;
+  Charge(job_uid, size_bytes);
   warmups_.push_back({job_uid, size_bytes});
 }
 
@@ -184,6 +198,55 @@ int64_t Arena::used_bytes() const {
   return used_bytes_;
 }
 
+void Arena::LimitJobs(int64_t bytes) {
+  absl::MutexLock lock(&mutex_);
+  job_limit_bytes_ = std::min(bytes, capacity_bytes_);
+}
+
+void Arena::LimitJob(const std::string& job_uid, int64_t bytes) {
+  absl::MutexLock lock(&mutex_);
+  if (bytes <= 0) {
+    job_limits_.erase(job_uid);
+  } else {
+    job_limits_[job_uid] = bytes;
+  }
+}
+
+int64_t Arena::quota_bytes(const std::string& job_uid) const {
+  absl::MutexLock lock(&mutex_);
+  return Quota(job_uid);
+}
+
+int64_t Arena::used_bytes(const std::string& job_uid) const {
+  absl::MutexLock lock(&mutex_);
+  return Used(job_uid);
+}
+
+std::string Arena::DescribeQuota(const std::string& job_uid) const {
+  const int64_t bytes = quota_bytes(job_uid);
+  return (bytes < capacity_bytes_ ? "the job's quota is " : "--memory is ") + FormatBytes(bytes);
+}
+
+int64_t Arena::Quota(const std::string& job_uid) const {
+  const auto own = job_limits_.find(job_uid);
+  return own == job_limits_.end() ? job_limit_bytes_ : std::min(own->second, job_limit_bytes_);
+}
+
+int64_t Arena::Used(const std::string& job_uid) const {
+  const auto used = used_by_job_.find(job_uid);
+  return used == used_by_job_.end() ? 0 : used->second;
+}
+
+int64_t Arena::Room(const std::string& job_uid) const {
+  return std::min(capacity_bytes_ - used_bytes_, Quota(job_uid) - Used(job_uid));
+}
+
+void Arena::Charge(const std::string& job_uid, int64_t bytes) {
+  used_bytes_ += bytes;
+  used_by_job_[job_uid] += bytes;
+  if (Used(job_uid) == 0) used_by_job_.erase(job_uid);
+}
+
 void Arena::Trim(bool all) {
   std::list<Spare> removed;
   {
@@ -196,7 +259,7 @@ void Arena::Trim(bool all) {
         next = it;
         continue;
       }
-      used_bytes_ -= it->block->size_bytes();
+      Charge(it->block->job_uid(), -it->block->size_bytes());
       removed.splice(removed.end(), spares_, it);
     }
   }

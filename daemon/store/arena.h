@@ -16,7 +16,7 @@
 
 namespace ptc {
 
-// A node's shared memory: blocks under one cap. Thread-safe.
+// A node's shared memory: blocks under one cap, and a quota for each job. Thread-safe.
 //
 // First touching a page costs many times more than copying into it, so a block whose last
 // reference goes becomes a spare of its job, and never of another. Spares give way when memory is
@@ -48,6 +48,14 @@ class Arena {
   // Spares included.
   int64_t used_bytes() const;
 
+  // Lowers the quota of every job, or of one. For one job, 0 undoes that. What is in use stays.
+  void LimitJobs(int64_t bytes);
+  void LimitJob(const std::string& job_uid, int64_t bytes);
+  int64_t quota_bytes(const std::string& job_uid) const;
+  int64_t used_bytes(const std::string& job_uid) const;
+  // For messages: "--memory is 8.0 GiB", or "the job's quota is 1.0 GiB" if that is less.
+  std::string DescribeQuota(const std::string& job_uid) const;
+
  private:
   struct Spare {
     std::unique_ptr<Block> block;
@@ -63,6 +71,11 @@ class Arena {
   std::shared_ptr<Block> Share(std::unique_ptr<Block> block, int user);
   std::list<Spare>::iterator BestSpare(const std::string& job_uid, int64_t size_bytes, int user)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  int64_t Quota(const std::string& job_uid) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  int64_t Used(const std::string& job_uid) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  // What the job may take more, within both the cap and its quota.
+  int64_t Room(const std::string& job_uid) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  void Charge(const std::string& job_uid, int64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool IsWarming(const std::string& job_uid) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   // Makes `block`, or a new one, this size. `used_bytes_` counts it at that size already.
   absl::StatusOr<std::unique_ptr<Block>> Fit(std::unique_ptr<Block> block,
@@ -77,6 +90,9 @@ class Arena {
 
   mutable absl::Mutex mutex_;
   int64_t used_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::flat_hash_map<std::string, int64_t> used_by_job_ ABSL_GUARDED_BY(mutex_);
+  int64_t job_limit_bytes_ ABSL_GUARDED_BY(mutex_) = capacity_bytes_;
+  absl::flat_hash_map<std::string, int64_t> job_limits_ ABSL_GUARDED_BY(mutex_);
   // Oldest first.
   std::list<Spare> spares_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<std::string, int> spare_limits_ ABSL_GUARDED_BY(mutex_);

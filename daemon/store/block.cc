@@ -14,6 +14,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "daemon/store/files.h"
+#include "daemon/store/truncation_guard.h"
 #include "ptc/status.h"
 
 namespace ptc {
@@ -68,7 +69,10 @@ absl::Status Block::Resize(int64_t size_bytes) {
 }
 
 absl::Status Block::Map(int64_t size_bytes) {
-  if (data_ != nullptr) munmap(data_, size_bytes_);
+  if (data_ != nullptr) {
+    Unguard(data_);
+    munmap(data_, size_bytes_);
+  }
   data_ = nullptr;
   size_bytes_ = 0;
   if (size_bytes == 0) return absl::OkStatus();
@@ -77,6 +81,7 @@ absl::Status Block::Map(int64_t size_bytes) {
   if (data == MAP_FAILED) return FileError("map", path_);
   data_ = static_cast<std::byte*>(data);
   size_bytes_ = size_bytes;
+  GuardAgainstTruncation(data_, size_bytes_, fd_.get());
   return absl::OkStatus();
 }
 

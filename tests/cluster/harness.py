@@ -42,16 +42,22 @@ class CtlError(Exception):
 
 
 class Etcd:
-    """One etcd member with its files in `folder`."""
+    """One etcd member with its files in `folder`. With a `tls_dir`, callers need certificates."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, tls_dir=None):
         self.folder = folder
+        self.tls_dir = tls_dir
         self.port, self.peer_port = free_port(), free_port()
         self.url = f"etcd://127.0.0.1:{self.port}"
         self.start()
 
     def start(self):
         client, peer = (f"http://127.0.0.1:{port}" for port in (self.port, self.peer_port))
+        tls = []
+        if self.tls_dir:
+            client = client.replace("http:", "https:")
+            tls = ["--client-cert-auth", f"--trusted-ca-file={self.tls_dir}/ca.crt"]
+            tls += [f"--cert-file={self.tls_dir}/tls.crt", f"--key-file={self.tls_dir}/tls.key"]
         with open(self.folder / "etcd.log", "a") as log:
             self.process = subprocess.Popen(
                 [
@@ -62,6 +68,7 @@ class Etcd:
                     f"--listen-peer-urls={peer}",
                     f"--initial-advertise-peer-urls={peer}",
                     f"--initial-cluster=default={peer}",
+                    *tls,
                 ],
                 stdout=log,
                 stderr=log,
@@ -88,6 +95,7 @@ class Cluster:
         try:
             if catalog == "etcd":
                 self.etcd = Etcd(self.dir)
+                self._flags = [f"--token-file={self.dir}/token", *flags]
             self.catalog = self.etcd.url if self.etcd else f"sqlite:{self.dir}/catalog.db"
             for index in range(nodes):
                 self.start(f"n{index}")

@@ -24,7 +24,7 @@ def test_a_daemon_with_only_a_folder_is_a_cluster_and_sigterm_leaves_no_mount(tm
             (node,) = json.loads(subprocess.check_output(command))["nodes"]
             assert (node["name"], node["alive"]) == (os.uname().nodename, True)
             assert os.path.ismount(tmp_path / "mnt")
-            assert [(tmp_path / n).stat().st_mode & 0o77 for n in ("ptcd.sock", "token")] == [0, 0]
+            assert (tmp_path / "token").stat().st_mode & 0o77 == 0
         finally:
             daemon.terminate()
     assert daemon.returncode == 0
@@ -41,6 +41,10 @@ def test_a_daemon_with_only_a_folder_is_a_cluster_and_sigterm_leaves_no_mount(tm
         ("--listen={address}", "cannot listen on"),
         ("--listen=7000", "is not HOST:PORT"),
         ("--listen=0.0.0.0:0", "not a loopback address"),
+        ("--advertise=0.0.0.0:0", "not a loopback address"),
+        ("--admin=no such user", "is not a Unix user"),
+        ("--etcd-tls-dir={dir}", "needs --catalog etcd"),
+        ("--token-file={dir}/n0.log", "is open to another user"),
         ("--memory=lots", "--memory"),
         ("--catalog=redis://x", "redis://x"),
     ],

@@ -66,6 +66,31 @@ TEST_F(StoreTest, ABlockOnLoanIsNeitherReusedNorEvicted) {
   EXPECT_OK(arena->Take("job", 3 * kMiB));
 }
 
+TEST_F(StoreTest, AQuotaTakesOnlyTheJobsOwnSparesAndLeavesOthersTheRest) {
+  arena->KeepSpares("other", 8);
+  arena->LimitJobs(3 * kMiB);
+  arena->LimitJob("job", 2 * kMiB);
+  EXPECT_OK(arena->Take("other", kMiB));
+  EXPECT_OK(arena->Take("job", kMiB / 4));
+  ASSERT_OK_AND_ASSIGN(const auto block, arena->Take("job", 2 * kMiB));
+  EXPECT_THAT(arena->Take("job", 1), FailsWith(StatusCode::kResourceExhausted, "quota"));
+  arena->Warm("job", kMiB);
+  EXPECT_EQ(arena->used_bytes("job"), 2 * kMiB);
+  EXPECT_EQ(arena->used_bytes("other"), kMiB);
+  arena->LimitJob("job", 4 * kMiB);
+  EXPECT_EQ(arena->quota_bytes("job"), 3 * kMiB);
+  EXPECT_OK(arena->Take("job", kMiB));
+}
+
+TEST_F(StoreTest, ABlockThatItsWorkerShortensReadsAsZerosAndStaysShared) {
+  ASSERT_OK_AND_ASSIGN(const auto block, arena->Take("job", kMiB));
+  ASSERT_OK_AND_ASSIGN(const UniqueFd loan, block->Lend(/*writable=*/true));
+  ASSERT_EQ(ftruncate(loan.get(), 0), 0);
+  EXPECT_EQ(std::count(block->data(), block->data() + kMiB, std::byte{0}), kMiB);
+  ASSERT_EQ(pwrite(loan.get(), "x", 1, kMiB - 1), 1);
+  EXPECT_EQ(block->data()[kMiB - 1], std::byte{'x'});
+}
+
 TEST_F(StoreTest, AWarmedBlockIsTheNextOneTaken) {
   arena->Warm("job", 3 * kMiB);
   EXPECT_OK(arena->Take("job", 3 * kMiB));

@@ -25,6 +25,11 @@ mode_t ModeOf(Kind kind) {
   return kind == Kind::kLink ? S_IFLNK | 0777 : S_IFDIR | 0555;
 }
 
+int ErrorNumberOf(const absl::Status& status) {
+  if (absl::IsAborted(status)) return ESTALE;
+  return absl::IsResourceExhausted(status) ? EBUSY : EIO;
+}
+
 // Aligned, since the kernel copies a reply page by page.
 absl::Span<char> ThreadBuffer(size_t size) {
   constexpr size_t kPageBytes = 4096;
@@ -242,7 +247,7 @@ void Operations::Fail(fuse_req_t request, const std::string& path, const absl::S
     const absl::MutexLock lock(&mutex_);
     if (std::exchange(last_failure_, message) != message) spdlog::error("{}", message);
   }
-  fuse_reply_err(request, EIO);
+  fuse_reply_err(request, ErrorNumberOf(status));
 }
 
 }  // namespace ptc::fuse

@@ -75,8 +75,8 @@ struct Listing {
 class Directory {
  public:
   virtual ~Directory() = default;
-  // NotFound means that there is no such name, and is never cached. Readers see any other
-  // failure in the tree as EIO, and its message is logged.
+  // NotFound means that there is no such name, and is never cached. Any other failure in the
+  // tree is logged. Readers see Aborted as ESTALE, ResourceExhausted as EBUSY, and the rest as EIO.
   virtual absl::StatusOr<Node> Lookup(const std::string& name) const = 0;
   virtual absl::StatusOr<Listing> List() const = 0;
 };

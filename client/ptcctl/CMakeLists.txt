@@ -1,6 +1,7 @@
 add_executable(ptcctl
   checkpoint_client.cc
   checkpoint_commands.cc
+  checkpoint_progress.cc
   command.cc
   dataset_command.cc
   dataset_output.cc

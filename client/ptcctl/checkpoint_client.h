@@ -1,4 +1,4 @@
-// The calls of checkpoint.proto. They draw a bar if standard error is a terminal, and give up on a
+// The calls of checkpoint.proto. They show their progress on standard error, and give up on a
 // daemon that has gone quiet. The daemon stops when this process ends, as on Ctrl-C.
 #pragma once
 

@@ -26,8 +26,8 @@ using Stub = v1::Scheduler::Stub;
 
 constexpr absl::Duration kConnectTimeout = absl::Seconds(5);
 constexpr absl::Duration kCallTimeout = absl::Minutes(2);
-// Adding a dataset reads all of it.
-constexpr absl::Duration kIndexTimeout = absl::Hours(24);
+// For calls that read or write a whole dataset or snapshot.
+constexpr absl::Duration kFilesTimeout = absl::Hours(24);
 constexpr absl::Duration kWatchTimeout = absl::Seconds(15);
 constexpr std::string_view kUnix = "unix:";
 
@@ -177,7 +177,8 @@ absl::StatusOr<v1::ListNodesReply> SchedulerClient::ListNodes() {
 }
 
 absl::StatusOr<v1::Job> SchedulerClient::CreateJob(const v1::CreateJobRequest& request) {
-  return channel_->Call(&Stub::CreateJob, request);
+  return channel_->Call(&Stub::CreateJob, request,
+                        request.from_dir().empty() ? kCallTimeout : kFilesTimeout);
 }
 
 absl::StatusOr<v1::Job> SchedulerClient::GetJob(const std::string& job) {
@@ -193,7 +194,7 @@ absl::Status SchedulerClient::DeleteJob(const std::string& job) {
 }
 
 absl::StatusOr<v1::Dataset> SchedulerClient::AddDataset(const v1::AddDatasetRequest& request) {
-  return channel_->Call(&Stub::AddDataset, request, kIndexTimeout);
+  return channel_->Call(&Stub::AddDataset, request, kFilesTimeout);
 }
 
 absl::StatusOr<v1::IndexingProgress> SchedulerClient::GetIndexingProgress(
@@ -225,6 +226,13 @@ absl::Status SchedulerClient::WatchOperation(const std::string& id,
   for (v1::Operation operation; reader->Read(&operation);) on_state(operation);
   ended.Notify();
   return channel_->Translate(reader->Finish(), context);
+}
+
+absl::Status SchedulerClient::CallOther(OtherCall call) {
+  PTC_RETURN_IF_ERROR(channel_->Connect());
+  grpc::ClientContext context;
+  channel_->Prepare(context, kFilesTimeout);
+  return channel_->Translate(call(channel_->channel, context), context);
 }
 
 bool SchedulerClient::connected() const { return channel_->Connected(); }

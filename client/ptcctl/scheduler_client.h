@@ -8,6 +8,12 @@
 #include "client/ptcctl/command.h"
 #include "ptc/v1/scheduler.pb.h"
 
+namespace grpc {
+class Channel;
+class ClientContext;
+class Status;
+}  // namespace grpc
+
 namespace ptc::ctl {
 
 // The calls of scheduler.proto, each with a deadline and with errors that are fit to print.
@@ -34,6 +40,11 @@ class SchedulerClient {
   absl::Status WatchOperation(const std::string& id,
                               absl::FunctionRef<void(const v1::Operation&)> on_state,
                               absl::FunctionRef<bool()> stop);
+
+  // Lets `call` make one call of another service, which may take hours.
+  using OtherCall =
+      absl::FunctionRef<grpc::Status(const std::shared_ptr<grpc::Channel>&, grpc::ClientContext&)>;
+  absl::Status CallOther(OtherCall call);
 
   // After a call has failed, tells the daemon's refusal from a lost connection. The next call
   // connects again.

@@ -1,50 +1,88 @@
 #include "daemon/checkpoint/checkpoints.h"
 
-#include "daemon/job/administration.h"
+#include <optional>
+
+#include "daemon/checkpoint/export.h"
+#include "daemon/checkpoint/fill.h"
+#include "daemon/checkpoint/import.h"
+#include "daemon/checkpoint/persister.h"
+#include "daemon/checkpoint/restore.h"
+#include "daemon/checkpoint/state_tree.h"
+#include "daemon/checkpoint/write_part.h"
+#include "ptc/status.h"
 
 namespace ptc {
-namespace {
-
-absl::Status NotYet() { return absl::UnimplementedError("this ptcd has no checkpoint files yet"); }
-
-}  // namespace
 
 struct Checkpoints::State {
+  // Also ends with the daemon. `patience` outlives the result.
+  Patience UntilClosing(const Patience& patience) const {
+    return {patience.deadline, [&] { return closing.HasBeenNotified() || patience.abandoned(); }};
+  }
+
+  Node& node;
   JobTable& jobs;
-  dataset::DataRoots roots;
+  checkpoint::UserFiles files;
+  absl::Notification closing;
+  checkpoint::StateTrees trees{jobs};
+  checkpoint::FolderSource source{node, files};
+  std::optional<checkpoint::Persister> persister;
 };
 
-Checkpoints::Checkpoints(Node&, JobTable& jobs, dataset::DataRoots roots)
-    : state_(new State{jobs, std::move(roots)}) {}
-Checkpoints::~Checkpoints() = default;
-void Checkpoints::StartPersisting() {}
-void Checkpoints::Shutdown() {}
-JobFolders Checkpoints::JobFolders() { return {}; }
+Checkpoints::Checkpoints(Node& node, JobTable& jobs, dataset::DataRoots roots)
+    : state_(new State{node, jobs, checkpoint::UserFiles(std::move(roots))}) {
+  node.durable = &state_->source;
+}
+
+Checkpoints::~Checkpoints() { Shutdown(); }
+
+void Checkpoints::StartPersisting() {
+  state_->persister.emplace(state_->jobs, state_->files, state_->closing);
+}
+
+void Checkpoints::Shutdown() {
+  if (!state_->closing.HasBeenNotified()) state_->closing.Notify();
+}
+
+JobFolders Checkpoints::JobFolders() {
+  return {{"state", [this](const MountedJob& job) { return state_->trees.Of(job.name, job.uid); }}};
+}
 
 absl::StatusOr<v1::Job> Checkpoints::CreateJob(const v1::CreateJobRequest& request,
-                                               const Patience&) {
-  if (!request.from_dir().empty()) return NotYet();
-  return ptc::CreateJob(state_->jobs, request);
+                                               const Patience& patience) {
+  return checkpoint::CreateJob(state_->jobs, state_->files, request,
+                               state_->UntilClosing(patience));
 }
 
-absl::StatusOr<v1::CheckpointSummary> Checkpoints::Import(const v1::ImportRequest&, const Patience&,
-                                                          const Progress&) {
-  return NotYet();
+absl::StatusOr<v1::CheckpointSummary> Checkpoints::Import(const v1::ImportRequest& request,
+                                                          const Patience& patience,
+                                                          Progress& progress) {
+  return checkpoint::Import(state_->jobs, state_->files, request, state_->UntilClosing(patience),
+                            progress);
 }
-absl::StatusOr<v1::CheckpointSummary> Checkpoints::Export(const v1::ExportRequest&, const Patience&,
-                                                          const Progress&) {
-  return NotYet();
+
+absl::StatusOr<v1::CheckpointSummary> Checkpoints::Export(const v1::ExportRequest& request,
+                                                          const Patience& patience,
+                                                          Progress& progress) {
+  return checkpoint::Export(state_->jobs, state_->files, request, state_->UntilClosing(patience),
+                            progress);
 }
-absl::StatusOr<v1::TaskProgress> Checkpoints::Fill(const v1::FillRequest&, const Patience&,
-                                                   const Progress&) {
-  return NotYet();
+
+absl::StatusOr<v1::TaskProgress> Checkpoints::Fill(const v1::FillRequest& request,
+                                                   const Patience& patience, Progress& progress) {
+  PTC_RETURN_IF_ERROR(checkpoint::Fill(state_->jobs, state_->files, request,
+                                       state_->UntilClosing(patience), progress));
+  return v1::TaskProgress();
 }
-absl::StatusOr<v1::TaskProgress> Checkpoints::WritePart(const v1::WritePartRequest&,
-                                                        const Patience&, const Progress&) {
-  return NotYet();
+
+absl::StatusOr<v1::TaskProgress> Checkpoints::WritePart(const v1::WritePartRequest& request,
+                                                        const Patience& patience,
+                                                        Progress& progress) {
+  return checkpoint::WritePart(state_->jobs, state_->files, request, state_->UntilClosing(patience),
+                               progress);
 }
-absl::StatusOr<v1::ReadFileReply> Checkpoints::ReadFile(const v1::ReadFileRequest&) {
-  return NotYet();
+
+absl::StatusOr<v1::ReadFileReply> Checkpoints::ReadFile(const v1::ReadFileRequest& request) {
+  return checkpoint::ServeFile(state_->files, request);
 }
 
 }  // namespace ptc

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 
 #include "absl/status/statusor.h"
+#include "daemon/checkpoint/work.h"
 #include "daemon/dataset/data_roots.h"
 #include "daemon/dataset/datasets.h"
 #include "daemon/job/job_table.h"
@@ -16,8 +16,7 @@ namespace ptc {
 // the contracts. Thread-safe.
 class Checkpoints {
  public:
-  // Told how far a call has got, by one thread at a time.
-  using Progress = std::function<void(int64_t done_bytes, int64_t total_bytes)>;
+  using Progress = checkpoint::Progress;
 
   // `node` and `jobs` outlive it.
   Checkpoints(Node& node, JobTable& jobs, dataset::DataRoots roots);
@@ -34,15 +33,15 @@ class Checkpoints {
   // Creates a job, with what its request says of durable folders.
   absl::StatusOr<v1::Job> CreateJob(const v1::CreateJobRequest& request, const Patience& patience);
   absl::StatusOr<v1::CheckpointSummary> Import(const v1::ImportRequest& request,
-                                               const Patience& patience, const Progress& progress);
+                                               const Patience& patience, Progress& progress);
   absl::StatusOr<v1::CheckpointSummary> Export(const v1::ExportRequest& request,
-                                               const Patience& patience, const Progress& progress);
+                                               const Patience& patience, Progress& progress);
 
   // For other nodes.
   absl::StatusOr<v1::TaskProgress> Fill(const v1::FillRequest& request, const Patience& patience,
-                                        const Progress& progress);
+                                        Progress& progress);
   absl::StatusOr<v1::TaskProgress> WritePart(const v1::WritePartRequest& request,
-                                             const Patience& patience, const Progress& progress);
+                                             const Patience& patience, Progress& progress);
   absl::StatusOr<v1::ReadFileReply> ReadFile(const v1::ReadFileRequest& request);
 
  private:

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <glob.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -33,6 +34,11 @@ fs::path Resolve(const fs::path& path) {
 bool IsWithin(const fs::path& path, const fs::path& folder) {
   return std::mismatch(folder.begin(), folder.end(), path.begin(), path.end()).first ==
          folder.end();
+}
+
+absl::Status CheckAbsolute(const std::string& path) {
+  if (path.starts_with('/') && path.find('\0') == std::string::npos) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrFormat("'%s' is not an absolute path", path));
 }
 
 bool Exists(const std::string& path) {
@@ -99,10 +105,30 @@ absl::StatusOr<std::shared_ptr<LocalFile>> DataRoots::Open(const std::string& pa
   return LocalFile::Adopt(std::move(fd), path);
 }
 
-absl::StatusOr<std::vector<std::string>> DataRoots::Expand(const std::string& path) const {
-  if (!path.starts_with('/') || path.find('\0') != std::string::npos) {
-    return absl::InvalidArgumentError(absl::StrFormat("'%s' is not an absolute path", path));
+absl::StatusOr<UniqueFd> DataRoots::OpenFolder(const std::string& path, bool create) const {
+  PTC_RETURN_IF_ERROR(CheckAbsolute(path));
+  const auto acting = Act();
+  PTC_RETURN_IF_ERROR(Check(path));
+  constexpr int kFlags = O_RDONLY | O_DIRECTORY | O_CLOEXEC;
+  UniqueFd fd(open(path.c_str(), kFlags));
+  if (!fd.valid() && errno == ENOENT && create) {
+    const fs::path real = Resolve(path);
+    PTC_ASSIGN_OR_RETURN(const UniqueFd parent, OpenFolder(real.parent_path(), true));
+    if (mkdirat(parent.get(), real.filename().c_str(), 0777) != 0 && errno != EEXIST) {
+      return absl::ErrnoToStatus(errno, "cannot create " + path);
+    }
+    fsync(parent.get());
+    fd = UniqueFd(openat(parent.get(), real.filename().c_str(), kFlags));
   }
+  if (!fd.valid()) return absl::ErrnoToStatus(errno, "cannot open the folder " + path);
+  std::error_code error;
+  const fs::path opened = fs::read_symlink(absl::StrCat("/proc/self/fd/", fd.get()), error);
+  PTC_RETURN_IF_ERROR(CheckResolved(path, opened));
+  return fd;
+}
+
+absl::StatusOr<std::vector<std::string>> DataRoots::Expand(const std::string& path) const {
+  PTC_RETURN_IF_ERROR(CheckAbsolute(path));
   const auto acting = Act();
   std::vector<std::string> files;
   PTC_RETURN_IF_ERROR(AddMatches(path, files));

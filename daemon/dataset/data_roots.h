@@ -27,6 +27,9 @@ class DataRoots {
   // Opens a regular file.
   absl::StatusOr<std::shared_ptr<LocalFile>> Open(const std::string& path) const;
 
+  // Opens the folder at an absolute path. With `create`, makes it and its parents where needed.
+  absl::StatusOr<UniqueFd> OpenFolder(const std::string& path, bool create) const;
+
   // The files that an absolute path stands for, sorted by name: itself, those in and below a
   // folder, the matches of a pattern (*, ?, [a-z], {a,b} and {08..11}), or the .bin of a Megatron
   // prefix. Folders' hidden files and READMEs are left out. Fails if there is none.

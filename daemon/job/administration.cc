@@ -60,7 +60,8 @@ absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, const v1::CreateJobRequest& re
   record.set_name(request.job());
   record.set_owner_uid(request.owner_uid());
   record.set_uid(RandomId().substr(0, 16));
-  OpenGeneration(record, mesh, devices);
+  // A job that is restored gets its devices with its snapshot, so no worker starts without it.
+  OpenGeneration(record, mesh, request.from_dir().empty() ? devices : std::vector<Device>());
   PTC_RETURN_IF_ERROR(jobs.node().catalog.Create(record, request.spec()));
   return Show(record);
 }

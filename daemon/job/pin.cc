@@ -67,6 +67,22 @@ absl::StatusOr<std::unique_ptr<Pin>> Pin::Take(const Node& node, std::shared_ptr
   return pin;
 }
 
+absl::StatusOr<std::unique_ptr<Pin>> Pin::Reserve(const Node& node, std::shared_ptr<LocalJob> job,
+                                                  const v1::SnapshotRecord& snapshot) {
+  std::unique_ptr<Pin> pin(new Pin(node, std::move(job), v1::PinRecord::READING));
+  *pin->record_.mutable_snapshot() = snapshot;
+  PTC_RETURN_IF_ERROR(pin->job_->Update([&](JobCatalog::Edit& edit) {
+    if (snapshot.generation() == 0) {
+      if (edit.record.has_rescale()) return absl::AbortedError("the job is being rescaled");
+      edit.record.set_last_generation(edit.record.last_generation() + 1);
+      pin->record_.mutable_snapshot()->set_generation(edit.record.last_generation());
+    }
+    *edit.record.add_pins() = pin->record_;
+    return absl::OkStatus();
+  }));
+  return pin;
+}
+
 Pin::~Pin() {
   job_->SetPinHeld(id(), false);
   DropPins(*job_, [&](const v1::PinRecord& pin) { return pin.id() == id(); }).IgnoreError();

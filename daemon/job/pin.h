@@ -23,6 +23,11 @@ class Pin {
   static absl::StatusOr<std::unique_ptr<Pin>> Take(const Node& node, std::shared_ptr<LocalJob> job,
                                                    std::optional<SnapshotId> id,
                                                    v1::PinRecord::Purpose purpose);
+  // Pins a snapshot that is about to be read from files, so that its holders keep their blocks
+  // until it commits. With generation 0, it gets a number that nothing else has or will have.
+  static absl::StatusOr<std::unique_ptr<Pin>> Reserve(const Node& node,
+                                                      std::shared_ptr<LocalJob> job,
+                                                      const v1::SnapshotRecord& snapshot);
   Pin(const Pin&) = delete;
   Pin& operator=(const Pin&) = delete;
   // Writes to the catalog. If that fails, DropStalePins does it later.

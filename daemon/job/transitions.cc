@@ -183,6 +183,8 @@ bool MustKeep(const v1::JobRecord& job, const std::string& node, SnapshotId snap
     // What a rescale has brought here so far, the record names only when it commits.
     return in_use || job.has_rescale() || Contains(kept.holders(), node);
   }
+  // A number that was given out and opened no generation: only a pin keeps what came under it.
+  if (snapshot.generation > job.generation().number()) return MayBegin(job, snapshot.generation);
   return MayCommit(job, snapshot);
 }
 

@@ -1,3 +1,6 @@
+#include <thread>
+
+#include "absl/synchronization/notification.h"
 #include "daemon/rpc/services.h"
 #include "ptc/status.h"
 #include "ptc/v1/checkpoint.grpc.pb.h"
@@ -6,13 +9,15 @@
 namespace ptc {
 namespace {
 
-void SetProgress(int64_t done_bytes, int64_t total_bytes, v1::CheckpointProgress& message) {
-  message.set_done_bytes(done_bytes);
-  message.set_total_bytes(total_bytes);
+constexpr absl::Duration kProgressPeriod = absl::Milliseconds(200);
+
+void SetProgress(const Checkpoints::Progress& progress, v1::CheckpointProgress& message) {
+  message.set_done_bytes(progress.done_bytes);
+  message.set_total_bytes(progress.total_bytes);
 }
 
-void SetProgress(int64_t done_bytes, int64_t /*total_bytes*/, v1::TaskProgress& message) {
-  message.set_done_bytes(done_bytes);
+void SetProgress(const Checkpoints::Progress& progress, v1::TaskProgress& message) {
+  message.set_done_bytes(progress.done_bytes);
 }
 
 void SetResult(v1::CheckpointSummary summary, v1::CheckpointProgress& message) {
@@ -28,12 +33,20 @@ grpc::Status Stream(const Gatekeeper& gate, grpc::ServerContext& context, Checkp
   return gate.Run(context, [&]() -> absl::Status {
     Message message;
     const Patience patience{absl::InfiniteFuture(), [&] { return context.IsCancelled(); }};
-    const Checkpoints::Progress progress = [&](int64_t done_bytes, int64_t total_bytes) {
-      SetProgress(done_bytes, total_bytes, message);
-      writer.Write(message);
-    };
-    PTC_ASSIGN_OR_RETURN(auto result, (checkpoints.*method)(request, patience, progress));
-    SetResult(std::move(result), message);
+    Checkpoints::Progress progress;
+    absl::Notification ended;
+    std::jthread reporter([&] {
+      while (!ended.WaitForNotificationWithTimeout(kProgressPeriod)) {
+        SetProgress(progress, message);
+        writer.Write(message);
+      }
+    });
+    auto result = (checkpoints.*method)(request, patience, progress);
+    ended.Notify();
+    reporter.join();
+    PTC_RETURN_IF_ERROR(result.status());
+    SetResult(*std::move(result), message);
+    SetProgress(progress, message);
     writer.Write(message);
     return absl::OkStatus();
   });

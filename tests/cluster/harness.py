@@ -155,12 +155,11 @@ class Cluster:
             raise CtlError(result.stderr)
         return json.loads(result.stdout)
 
-    def create_job(self, job, mesh, devices, spec=None):
-        flags = []
+    def create_job(self, job, mesh, devices, spec=None, *flags):
         if spec is not None:
             path = self.dir / f"{job}.spec.json"
             path.write_text(json.dumps(spec))
-            flags = ["--spec", path]
+            flags += ("--spec", path)
         return self.ctl("job", "create", job, "--mesh", mesh, "--devices", devices, *flags)
 
     def close(self):

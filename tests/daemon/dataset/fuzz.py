@@ -1,4 +1,4 @@
-"""Builds the dataset parsers with libFuzzer and sanitizers, and fuzzes each for some seconds.
+"""Builds the parsers of users' files with libFuzzer and sanitizers, and fuzzes each in turn.
 
 Needs Debian's clang and libclang-rt-dev. What it finds is left in the build folder as crash-*.
 """
@@ -12,6 +12,7 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 from tfrecord import TFRecordWriter
 
 ROOT = Path(__file__).resolve().parents[3]
@@ -52,7 +53,9 @@ def seeds():
         "index": [b"2\na.bin 2\n0 1\n5 9\n/a.bin 1\n1 2\n"],
     }
     # Without a format, detection runs too.
-    return {**by_format, "": [files[0] for files in by_format.values()]}
+    by_format[""] = [files[0] for files in by_format.values()]
+    tensors = {"a": np.ones((2, 3), "f2"), "b": np.array(1), "é": np.ones((0, 2), "?")}
+    return {**by_format, "safetensors": [safetensors.numpy.save(tensors, {"format": "pt"})]}
 
 
 def main():
@@ -60,18 +63,22 @@ def main():
     parser.add_argument("--build", type=Path, default=ROOT / "build" / "fuzz")
     parser.add_argument("--seconds", type=int, default=60, help="for each parser")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="of the build")
+    parser.add_argument("--only", choices=seeds(), help="one parser")
     args = parser.parse_args()
     flags = ["-DCMAKE_CXX_COMPILER=clang++", f"-DCMAKE_CXX_FLAGS={SANITIZE}"]
     flags += ["-DPTC_BUILD_TESTS=ON"]
     subprocess.run(["cmake", "-S", ROOT, "-B", args.build, "-G", "Ninja", *flags], check=True)
-    subprocess.run(["ninja", "-C", args.build, f"-j{args.jobs}", "parser_fuzzer"], check=True)
     for name, files in seeds().items():
+        if args.only not in (None, name):
+            continue
+        fuzzer = "safetensors_fuzzer" if name == "safetensors" else "parser_fuzzer"
+        subprocess.run(["ninja", "-C", args.build, f"-j{args.jobs}", fuzzer], check=True)
         corpus = args.build / "corpus" / (name or "detected")
         corpus.mkdir(parents=True, exist_ok=True)
         for number, data in enumerate(files):
             (corpus / f"seed-{number}").write_bytes(data)
         print(f"fuzzing {corpus.name}", flush=True)
-        command = [args.build / "bin" / "parser_fuzzer", corpus, f"-artifact_prefix={args.build}/"]
+        command = [args.build / "bin" / fuzzer, corpus, f"-artifact_prefix={args.build}/"]
         command += [f"-max_total_time={args.seconds}", "-max_len=8192", "-timeout=10"]
         subprocess.run(command, env={**os.environ, "PTC_FUZZ_FORMAT": name}, check=True)
 

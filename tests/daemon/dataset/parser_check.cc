@@ -1,31 +1,15 @@
 #include "tests/daemon/dataset/parser_check.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "daemon/dataset/survey.h"
 #include "ptc/status.h"
+#include "tests/daemon/dataset/memory_input.h"
 
 namespace ptc::dataset {
 namespace {
 
 constexpr int64_t kMaxSamples = 256;
-
-class MemoryInput : public Input {
- public:
-  MemoryInput(const std::string& path, std::string_view bytes)
-      : Input(path, {.size_bytes = std::ssize(bytes)}), bytes_(bytes) {}
-
-  absl::Status ReadAt(int64_t offset, absl::Span<char> out) const override {
-    // On a real file this would be reported as a change of the file, and so be hidden.
-    if (offset < 0 || offset + std::ssize(out) > size()) std::abort();
-    bytes_.copy(out.data(), out.size(), offset);
-    return absl::OkStatus();
-  }
-
- private:
-  std::string_view bytes_;
-};
 
 // The file "/a.idx", and "/a.bin" for it to refer to.
 struct Files {

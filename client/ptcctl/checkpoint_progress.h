@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/time/clock.h"
+
+namespace ptc::ctl {
+
+// Shows on standard error how far a transfer has got, its rate and the time left: on a terminal as
+// a bar that erases itself at the end, otherwise as a line every few seconds.
+class TransferProgress {
+ public:
+  // `label` is such as "Importing".
+  explicit TransferProgress(std::string label);
+  ~TransferProgress();
+
+  void Show(int64_t done_bytes, int64_t total_bytes);
+
+ private:
+  const std::string label_;
+  const bool terminal_;
+  const absl::Time start_ = absl::Now();
+  absl::Time last_line_ = start_;
+};
+
+}  // namespace ptc::ctl

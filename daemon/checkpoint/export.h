@@ -1,0 +1,16 @@
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "daemon/checkpoint/user_files.h"
+#include "daemon/checkpoint/work.h"
+#include "daemon/job/job_table.h"
+#include "ptc/v1/checkpoint.pb.h"
+
+namespace ptc::checkpoint {
+
+// Checkpoint.Export.
+absl::StatusOr<v1::CheckpointSummary> Export(JobTable& jobs, const UserFiles& files,
+                                             const v1::ExportRequest& request,
+                                             const Patience& patience, Progress& progress);
+
+}  // namespace ptc::checkpoint

@@ -1,0 +1,113 @@
+#include "daemon/checkpoint/file_snapshot.h"
+
+#include <map>
+
+#include "absl/strings/str_format.h"
+#include "daemon/checkpoint/peer_tasks.h"
+#include "daemon/job/inventory.h"
+#include "daemon/job/transitions.h"
+#include "daemon/store/checksum.h"
+#include "ptc/overlay.h"
+#include "ptc/status.h"
+
+namespace ptc::checkpoint {
+namespace {
+
+// By node and tensor.
+using Shares = std::map<std::string, std::map<int, std::vector<Box>>>;
+
+// To the planner the files are a node that holds everything, and is about to leave.
+absl::StatusOr<Shares> Deal(const Manifest& manifest, const Spec& spec, const Target& target) {
+  Holdings files{.node = "(files)"};
+  for (int tensor = 0; tensor < manifest.tensors().size(); ++tensor) {
+    files.regions.push_back({tensor, WholeBox(manifest.tensors()[tensor].shape)});
+  }
+  PTC_ASSIGN_OR_RETURN(const Plan plan, PlanRescale(spec, manifest, {files}, target));
+  Shares shares;
+  for (const Transfer& transfer : plan.transfers) {
+    shares[plan.nodes[transfer.receiver].name][transfer.region.tensor].push_back(
+        transfer.region.box);
+  }
+  for (auto& [node, tensors] : shares) {
+    for (auto& [tensor, boxes] : tensors) boxes = Coalesce(std::move(boxes));
+  }
+  return shares;
+}
+
+v1::FillRequest RequestFor(const FileSnapshot& source, const std::map<int, std::vector<Box>>& share,
+                           Progress& progress) {
+  v1::FillRequest request;
+  request.mutable_files()->Add(source.files.begin(), source.files.end());
+  for (const auto& [tensor, boxes] : share) {
+    for (const Box& box : boxes) {
+      const TensorBox wanted = BoxOf(source.manifest, {tensor, box});
+      ToProto(wanted, *request.add_boxes());
+      progress.total_bytes += wanted.SizeBytes();
+    }
+  }
+  for (const FileSnapshot::Extent& extent : source.extents) {
+    const auto boxes = share.find(extent.region.tensor);
+    const auto meets = [&](const Box& box) {
+      return Intersect(box, extent.region.box).has_value();
+    };
+    if (boxes == share.end() || std::ranges::none_of(boxes->second, meets)) continue;
+    v1::FillRequest::Extent& out = *request.add_extents();
+    ToProto(BoxOf(source.manifest, extent.region), *out.mutable_box());
+    out.set_file(extent.file);
+    out.set_offset_bytes(extent.offset_bytes);
+    if (extent.checksum) out.set_checksum(*extent.checksum);
+  }
+  return request;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Pin>> LoadFromFiles(const Node& node,
+                                                   const std::shared_ptr<LocalJob>& job,
+                                                   const FileSnapshot& source, const Spec& spec,
+                                                   Target target, const Patience& patience,
+                                                   Progress& progress) {
+  target.placement = Placement::kFixed;
+  PTC_ASSIGN_OR_RETURN(const Shares shares, Deal(source.manifest, spec, target));
+
+  const std::string manifest = source.manifest.Serialize();
+  v1::SnapshotRecord snapshot = source.record;
+  snapshot.set_manifest_hash(ContentHash(manifest));
+  snapshot.set_copies(1);
+  for (const std::string& holder : NodesOf(target.devices)) snapshot.add_holders(holder);
+  PTC_ASSIGN_OR_RETURN(std::unique_ptr<Pin> pin, Pin::Reserve(node, job, snapshot));
+  const JobView::Record record = job->view().record();
+  PTC_RETURN_IF_ERROR(node.catalog.PutBlob(record->uid(), manifest).status());
+
+  std::map<std::string, v1::FillRequest> tasks;
+  for (const auto& [holder, share] : shares) {
+    v1::FillRequest& request = tasks[holder] = RequestFor(source, share, progress);
+    *request.mutable_snapshot() = RefOf(*record, pin->snapshot());
+    request.set_origin(node.name);
+  }
+  const Patience while_job_lasts{patience.deadline,
+                                 [&] { return job->view().deleted() || patience.abandoned(); }};
+  PTC_RETURN_IF_ERROR(RunTasks(node, tasks, while_job_lasts, progress).status());
+  return pin;
+}
+
+absl::Status CheckHasNoSnapshot(const v1::JobRecord& job) {
+  const v1::SnapshotRecord* latest = FindSnapshot(job);
+  if (latest == nullptr) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "job '%s' already has a snapshot, of step %d; create a new job", job.name(), latest->step()));
+}
+
+absl::Status CommitFirstSnapshot(v1::JobRecord& job, const Pin& loaded, const Target& target) {
+  PTC_RETURN_IF_ERROR(CheckHasNoSnapshot(job));
+  if (job.last_generation() != loaded.snapshot().generation() ||
+      std::ranges::count(job.pins(), loaded.id(), &v1::PinRecord::id) == 0) {
+    return absl::AbortedError(absl::StrFormat(
+        "job '%s' was restarted or rescaled, or lost this node, meanwhile; try again", job.name()));
+  }
+  *job.add_snapshots() = loaded.snapshot();
+  OpenGeneration(job, target.mesh, target.devices);
+  return absl::OkStatus();
+}
+
+}  // namespace ptc::checkpoint

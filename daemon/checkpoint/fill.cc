@@ -1,0 +1,157 @@
+#include "daemon/checkpoint/fill.h"
+
+#include "absl/strings/str_format.h"
+#include "daemon/checkpoint/peer_tasks.h"
+#include "daemon/store/arena.h"
+#include "daemon/store/checksum.h"
+#include "ptc/status.h"
+
+namespace ptc::checkpoint {
+namespace {
+
+constexpr int64_t kAlignmentBytes = 64;
+
+absl::Status Changed(const std::string& path) {
+  return absl::FailedPreconditionError(path + " changed while it was read");
+}
+
+absl::StatusOr<std::shared_ptr<dataset::LocalFile>> Open(const UserFiles& files,
+                                                         const v1::FileVersion& version) {
+  PTC_ASSIGN_OR_RETURN(auto file, files.OpenFile(version.path()));
+  const dataset::Stamp wanted{version.size_bytes(), version.modified_ns(), version.changed_ns()};
+  if (file->stamp() != wanted) return Changed(version.path());
+  return file;
+}
+
+absl::Status Read(const dataset::LocalFile& file, int64_t offset, absl::Span<char> out) {
+  const absl::Status status = file.ReadAt(offset, out);
+  return file.CheckUnchanged().ok() ? status : Changed(file.path());
+}
+
+class Filler {
+ public:
+  Filler(const Node& node, const UserFiles& files, const v1::FillRequest& request,
+         const Contents& contents, std::byte* block)
+      : node_(node), files_(files), request_(request), contents_(contents), block_(block) {}
+
+  // Returns the number of bytes that it has put into the block.
+  absl::StatusOr<int64_t> Place(const v1::FillRequest::Extent& extent, std::byte* buffer) const {
+    PTC_ASSIGN_OR_RETURN(const TensorBox box, FromProto(extent.box()));
+    if (box.SizeBytes() > kExtentBytes || extent.file() < 0 ||
+        extent.file() >= request_.files_size()) {
+      return absl::InvalidArgumentError("an extent is malformed");
+    }
+    const View packed = PackedView(box.box, box.element_bytes);
+    std::vector<Copy> copies;
+    int64_t placed_bytes = 0;
+    for (const int index : contents_.Find(box.key)) {
+      const Contents::Piece& piece = contents_.pieces()[index];
+      if (piece.element_bytes != box.element_bytes || piece.view.box.size() != box.box.size()) {
+        return absl::InvalidArgumentError("an extent does not match its tensor");
+      }
+      if (const std::optional<Box> shared = Intersect(piece.view.box, box.box)) {
+        copies.push_back(MakeCopy(packed, piece.view, *shared, box.element_bytes));
+        placed_bytes += Volume(*shared) * box.element_bytes;
+      }
+    }
+    if (copies.size() == 1 && copies[0].run_bytes == box.SizeBytes()) {
+      PTC_RETURN_IF_ERROR(ReadExtent(extent, box, block_ + copies[0].target_offset_bytes));
+    } else {
+      PTC_RETURN_IF_ERROR(ReadExtent(extent, box, buffer));
+      for (const Copy& copy : copies) RunCopy(copy, buffer, block_);
+    }
+    return placed_bytes;
+  }
+
+ private:
+  absl::Status ReadExtent(const v1::FillRequest::Extent& extent, const TensorBox& box,
+                          std::byte* target) const {
+    const v1::FileVersion& version = request_.files(extent.file());
+    const absl::Span<char> out = AsChars(target, box.SizeBytes());
+    // Opened anew each time, as there may be more files than descriptors.
+    if (const auto file = Open(files_, version); file.ok()) {
+      PTC_RETURN_IF_ERROR(Read(**file, extent.offset_bytes(), out));
+    } else if (request_.origin() == node_.name) {
+      return file.status();
+    } else {
+      v1::ReadFileRequest question;
+      *question.mutable_job() = request_.snapshot().job();
+      *question.mutable_file() = version;
+      question.set_offset_bytes(extent.offset_bytes());
+      question.set_size_bytes(box.SizeBytes());
+      PTC_RETURN_IF_ERROR(ReadRemoteFile(node_, request_.origin(), question, out));
+    }
+    if (extent.has_checksum() && Checksum(target, out.size()) != extent.checksum()) {
+      return absl::DataLossError(absl::StrFormat("%s is damaged: %s of '%s' fails its checksum",
+                                                 version.path(), ToString(box.box), box.key));
+    }
+    return absl::OkStatus();
+  }
+
+  const Node& node_;
+  const UserFiles& files_;
+  const v1::FillRequest& request_;
+  const Contents& contents_;
+  std::byte* const block_;
+};
+
+}  // namespace
+
+v1::FileVersion VersionOf(const std::string& path, const dataset::Stamp& stamp) {
+  v1::FileVersion version;
+  version.set_path(path);
+  version.set_size_bytes(stamp.size_bytes);
+  version.set_modified_ns(stamp.modified_ns);
+  version.set_changed_ns(stamp.changed_ns);
+  return version;
+}
+
+absl::Status Fill(JobTable& jobs, const UserFiles& files, const v1::FillRequest& request,
+                  const Patience& patience, Progress& progress) {
+  const v1::SnapshotRef& snapshot = request.snapshot();
+  PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, FindJobOfTask(jobs, snapshot));
+  std::vector<Contents::Piece> pieces;
+  int64_t block_bytes = 0;
+  for (const v1::KeyedBox& keyed : request.boxes()) {
+    PTC_ASSIGN_OR_RETURN(TensorBox box, FromProto(keyed));
+    if (box.SizeBytes() > kMaxTensorBytes - block_bytes) {
+      return absl::ResourceExhaustedError("its share is larger than any memory");
+    }
+    pieces.push_back(
+        {box.key, PackedView(box.box, box.element_bytes, block_bytes), box.element_bytes});
+    progress.total_bytes += box.SizeBytes();
+    block_bytes += (box.SizeBytes() + kAlignmentBytes - 1) / kAlignmentBytes * kAlignmentBytes;
+  }
+  StoredPart part{.snapshot = {snapshot.generation(), snapshot.step()},
+                  .contents = std::make_shared<Contents>(std::move(pieces))};
+  PTC_ASSIGN_OR_RETURN(part.block, jobs.node().arena.Take(snapshot.job().uid(), block_bytes));
+
+  const Filler filler(jobs.node(), files, request, *part.contents, part.block->data());
+  PTC_RETURN_IF_ERROR(
+      ForEachExtent(request.extents_size(), [&](size_t index, std::byte* buffer) -> absl::Status {
+        PTC_RETURN_IF_ERROR(patience.Check("the files"));
+        PTC_ASSIGN_OR_RETURN(const int64_t placed, filler.Place(request.extents(index), buffer));
+        progress.done_bytes += placed;
+        return absl::OkStatus();
+      }));
+  if (progress.done_bytes != progress.total_bytes) {
+    return absl::DataLossError("the files do not cover every tensor exactly once");
+  }
+  return job->store().Add(std::move(part));
+}
+
+absl::StatusOr<v1::ReadFileReply> ServeFile(const UserFiles& files,
+                                            const v1::ReadFileRequest& request) {
+  if (request.size_bytes() < 0 || request.size_bytes() > kExtentBytes) {
+    return absl::InvalidArgumentError("the read is too large");
+  }
+  PTC_ASSIGN_OR_RETURN(const auto file, Open(files, request.file()));
+  v1::ReadFileReply reply;
+  std::string& data = *reply.mutable_data();
+  data.resize(request.size_bytes());
+  PTC_RETURN_IF_ERROR(Read(*file, request.offset_bytes(), absl::MakeSpan(data)));
+  reply.set_checksum(Checksum(data.data(), data.size()));
+  return reply;
+}
+
+}  // namespace ptc::checkpoint

@@ -1,0 +1,35 @@
+// The calls of checkpoint_peer.proto.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "daemon/checkpoint/work.h"
+#include "daemon/job/job_table.h"
+#include "ptc/v1/checkpoint_peer.pb.h"
+
+namespace ptc::checkpoint {
+
+// By node.
+using TaskResults = std::map<std::string, v1::TaskProgress>;
+
+// Runs each node's task, side by side, and adds what they have done to `progress`. The first
+// failure ends the others. A node that is silent for seconds, or stuck for minutes, has failed.
+absl::StatusOr<TaskResults> RunTasks(const Node& node,
+                                     const std::map<std::string, v1::FillRequest>& tasks,
+                                     const Patience& patience, Progress& progress);
+absl::StatusOr<TaskResults> RunTasks(const Node& node,
+                                     const std::map<std::string, v1::WritePartRequest>& tasks,
+                                     const Patience& patience, Progress& progress);
+
+// Fills `out`, which has the request's size, from a file of the node `origin`.
+absl::Status ReadRemoteFile(const Node& node, const std::string& origin,
+                            const v1::ReadFileRequest& request, absl::Span<char> out);
+
+// The job that a task is for. Fails unless the snapshot is pinned, as it is while the task counts.
+absl::StatusOr<std::shared_ptr<LocalJob>> FindJobOfTask(JobTable& jobs,
+                                                        const v1::SnapshotRef& snapshot);
+
+}  // namespace ptc::checkpoint

@@ -1,0 +1,234 @@
+#include "daemon/checkpoint/persister.h"
+
+#include <algorithm>
+#include <set>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_format.h"
+#include "daemon/checkpoint/durable_folder.h"
+#include "daemon/checkpoint/peer_tasks.h"
+#include "daemon/checkpoint/snapshot_reader.h"
+#include "daemon/cluster/membership.h"
+#include "daemon/job/transitions.h"
+#include "ptc/status.h"
+#include "spdlog/spdlog.h"
+
+namespace ptc::checkpoint {
+namespace {
+
+constexpr absl::Duration kTick = absl::Milliseconds(100);
+constexpr absl::Duration kFirstRetry = absl::Milliseconds(500);
+constexpr int kMaxDoublings = 6;
+constexpr int kDefaultKeep = 2;
+constexpr size_t kMaxErrorBytes = 1000;
+
+// The latest snapshot, unless it is in the folder already.
+const v1::SnapshotRecord* Pending(const v1::JobRecord& job) {
+  const v1::SnapshotRecord* latest = FindSnapshot(job);
+  if (latest == nullptr || job.policy().durable_dir().empty()) return nullptr;
+  const v1::DurableRecord& durable = job.durable();
+  const bool written =
+      durable.has_step() && IdOf(*latest) == SnapshotId{durable.generation(), durable.step()};
+  return written ? nullptr : latest;
+}
+
+// Only the one that has this pin may write. Null if no one has.
+const v1::PinRecord* WritersPin(const v1::JobRecord& job) {
+  const auto pin =
+      std::ranges::find(job.pins(), v1::PinRecord::PERSISTING, &v1::PinRecord::purpose);
+  return pin == job.pins().end() ? nullptr : &*pin;
+}
+
+bool MayWrite(const v1::JobRecord& job, const Pin& pin) {
+  return WritersPin(job) != nullptr && WritersPin(job)->id() == pin.id();
+}
+
+bool IsInCharge(const Node& node, const v1::SnapshotRecord& snapshot) {
+  const auto alive = node.membership.AliveNodes();
+  if (!alive.ok() || alive->empty()) return false;
+  for (const std::string& holder : snapshot.holders()) {
+    if (alive->contains(holder)) return holder == node.name;
+  }
+  // Someone has to report that it cannot be written.
+  return *std::ranges::min_element(*alive) == node.name;
+}
+
+// Whether saves may have had to wait for the pinned snapshot's memory: beside it a node holds the
+// latest one, the protected one, and the one that is being saved.
+bool IsMemoryShort(const Node& node, const SnapshotReader& snapshot) {
+  std::map<std::string, int64_t> held_bytes = snapshot.held_bytes();
+  return std::ranges::any_of(
+      node.membership.Nodes().value_or(std::vector<v1::Node>()),
+      [&](const v1::Node& each) { return 4 * held_bytes[each.name()] > each.memory_bytes(); });
+}
+
+// Takes a folder that is new or has been emptied.
+absl::Status CheckOwner(const UserFiles& files, const Folder& folder, const v1::JobRecord& job) {
+  PTC_ASSIGN_OR_RETURN(const std::optional<v1::DurableOwner> owner, ReadOwner(files, folder));
+  if (!owner) return WriteOwner(folder, job);
+  if (owner->job_uid() == job.uid()) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrFormat("another job, '%s', has taken over %s", owner->job(), folder.path()));
+}
+
+// All but the parts.
+absl::StatusOr<v1::DurableManifest> Describe(const Node& node, const v1::JobRecord& job,
+                                             const SnapshotReader& snapshot) {
+  const v1::SnapshotRecord& record = snapshot.pin().snapshot();
+  v1::DurableManifest manifest;
+  manifest.set_job(job.name());
+  manifest.set_job_uid(job.uid());
+  manifest.set_generation(record.generation());
+  manifest.set_step(record.step());
+  PTC_ASSIGN_OR_RETURN(*manifest.mutable_spec(), node.catalog.GetBlob(job.uid(), job.spec_hash()));
+  manifest.set_tensors(snapshot.manifest().Serialize());
+  for (const v1::Dataset& dataset : job.datasets()) {
+    v1::DurableManifest::SavedDataset& saved = *manifest.add_datasets();
+    *saved.mutable_dataset() = dataset;
+    PTC_ASSIGN_OR_RETURN(*saved.mutable_sources(),
+                         node.catalog.GetBlob(job.uid(), dataset.sources_hash()));
+  }
+  *manifest.mutable_unequal_replicas() = record.unequal_replicas();
+  manifest.set_more_unequal(record.more_unequal());
+  return manifest;
+}
+
+// Has the holders write into `folder`, and lists their parts in `manifest`.
+absl::Status WriteParts(const Node& node, const SnapshotReader& snapshot, const std::string& folder,
+                        const Patience& patience, v1::DurableManifest& manifest) {
+  PTC_ASSIGN_OR_RETURN(const auto shares, snapshot.Divide());
+  const std::vector<Tensor>& tensors = snapshot.manifest().tensors();
+  std::map<std::string, v1::WritePartRequest> tasks;
+  for (const auto& [holder, regions] : shares) {
+    v1::DurableManifest::Part& part = *manifest.add_parts();
+    part.set_file("part-" + holder + ".safetensors");
+    v1::WritePartRequest& task = tasks[holder];
+    *task.mutable_snapshot() = snapshot.ref();
+    task.set_folder(folder);
+    task.set_file(part.file());
+    for (const auto& [tensor, box] : regions) {
+      const DType dtype = tensors[tensor].dtype;
+      for (const Box& slice : Slice(box, kExtentBytes / ElementBytes(dtype))) {
+        v1::WritePartRequest::Entry& asked = *task.add_entries();
+        ToProto(BoxOf(snapshot.manifest(), {tensor, slice}), *asked.mutable_box());
+        asked.set_dtype(ToString(dtype));
+        v1::DurableManifest::Entry& listed = *part.add_entries();
+        listed.set_tensor(tensor);
+        *listed.mutable_bounds() = asked.box().bounds();
+      }
+    }
+  }
+
+  Progress progress;
+  PTC_ASSIGN_OR_RETURN(const TaskResults results, RunTasks(node, tasks, patience, progress));
+  auto part = manifest.mutable_parts()->begin();
+  for (const auto& [holder, result] : results) {
+    const int count = part->entries_size();
+    if (result.offsets_bytes_size() != count || result.checksums_size() != count) {
+      return absl::InternalError("node '" + holder + "' did not report its whole part");
+    }
+    for (int index = 0; index < count; ++index) {
+      part->mutable_entries(index)->set_offset_bytes(result.offsets_bytes(index));
+      part->mutable_entries(index)->set_xxh3(result.checksums(index));
+    }
+    part->set_size_bytes(std::ranges::min(result.offsets_bytes()) + result.done_bytes());
+    ++part;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Persist(const Node& node, const UserFiles& files, LocalJob& job,
+                     const SnapshotReader& snapshot, const Patience& patience) {
+  const JobView::Record record = job.view().record();
+  const auto check_office = [&](JobCatalog::Edit& edit) {
+    if (MayWrite(edit.record, snapshot.pin())) return absl::OkStatus();
+    return absl::CancelledError("another node writes the folder");
+  };
+  PTC_RETURN_IF_ERROR(job.Update(check_office));
+  PTC_ASSIGN_OR_RETURN(const Folder folder, files.MakeFolder(record->policy().durable_dir()));
+  PTC_RETURN_IF_ERROR(CheckOwner(files, folder, *record));
+  PTC_ASSIGN_OR_RETURN(const auto draft, Draft::Begin(folder, snapshot.ref().step()));
+  PTC_ASSIGN_OR_RETURN(v1::DurableManifest manifest, Describe(node, *record, snapshot));
+  PTC_RETURN_IF_ERROR(WriteParts(node, snapshot, draft->path(), patience, manifest));
+
+  PTC_RETURN_IF_ERROR(job.Update(check_office));
+  PTC_RETURN_IF_ERROR(CheckOwner(files, folder, *record));
+  PTC_RETURN_IF_ERROR(draft->Commit(std::move(manifest)));
+  const int keep = record->policy().durable_keep();
+  const absl::Status pruned = Prune(folder, keep > 0 ? keep : kDefaultKeep);
+  return job.Update([&](JobCatalog::Edit& edit) {
+    v1::DurableRecord& durable = *edit.record.mutable_durable();
+    durable.set_generation(snapshot.ref().generation());
+    durable.set_step(snapshot.ref().step());
+    durable.set_error(std::string(WithContext(pruned, "old snapshots remain").message()));
+    return check_office(edit);
+  });
+}
+
+void Report(LocalJob& job, int64_t step, const absl::Status& failure) {
+  std::string error =
+      absl::StrCat("step ", step, " is not in it: ", failure.message().substr(0, kMaxErrorBytes));
+  // A record that is not UTF-8 could not be read again, and a path may have any bytes.
+  std::ranges::replace_if(error, [](char c) { return !absl::ascii_isprint(c); }, '?');
+  spdlog::warn("job '{}': the durable folder: {}", job.view().record()->name(), error);
+  job.Update([&](JobCatalog::Edit& edit) {
+       edit.record.mutable_durable()->set_error(error);
+       return absl::OkStatus();
+     })
+      .IgnoreError();
+}
+
+}  // namespace
+
+Persister::Persister(JobTable& jobs, const UserFiles& files, const absl::Notification& closing)
+    : jobs_(jobs), files_(files), closing_(closing), watcher_([this] { Watch(); }) {}
+
+void Persister::Watch() {
+  // By job uid.
+  std::map<std::string, Writer> writers;
+  while (!closing_.WaitForNotificationWithTimeout(kTick)) {
+    std::set<std::string> uids;
+    for (const std::shared_ptr<LocalJob>& job : jobs_.All()) {
+      const JobView::Record record = job->view().record();
+      uids.insert(record->uid());
+      if (Pending(*record) == nullptr || WritersPin(*record) != nullptr) continue;
+      Writer& writer = writers[record->uid()];
+      if (writer.busy || absl::Now() < writer.next_attempt) continue;
+      writer.busy = true;
+      writer.thread = std::jthread([this, job, &writer] {
+        Attempt(job, writer);
+        writer.busy = false;
+      });
+    }
+    std::erase_if(writers, [&](const auto& entry) {
+      return !uids.contains(entry.first) && !entry.second.busy;
+    });
+  }
+}
+
+void Persister::Attempt(const std::shared_ptr<LocalJob>& job, Writer& writer) {
+  const Node& node = jobs_.node();
+  const JobView::Record record = job->view().record();
+  const v1::SnapshotRecord* pending = Pending(*record);
+  const absl::Time start = absl::Now();
+  writer.next_attempt = start + kFirstRetry;
+  if (pending == nullptr || !IsInCharge(node, *pending)) return;
+
+  const Patience patience{absl::InfiniteFuture(),
+                          [&] { return closing_.HasBeenNotified() || job->view().deleted(); }};
+  const auto snapshot = SnapshotReader::Open(node, job, std::nullopt, v1::PinRecord::PERSISTING);
+  const absl::Status status =
+      snapshot.ok() ? Persist(node, files_, *job, **snapshot, patience) : snapshot.status();
+  // Where the pin can hold up saves, it does so for at most a tenth of the time.
+  const absl::Time end = absl::Now();
+  writer.next_attempt =
+      snapshot.ok() && IsMemoryShort(node, **snapshot) ? end + 9 * (end - start) : end;
+  if (status.ok()) {
+    writer.failures = 0;
+  } else if (!absl::IsCancelled(status) && !patience.abandoned()) {
+    Report(*job, snapshot.ok() ? (*snapshot)->ref().step() : pending->step(), status);
+    writer.next_attempt = end + kFirstRetry * (1 << std::min(writer.failures++, kMaxDoublings));
+  }
+}
+
+}  // namespace ptc::checkpoint

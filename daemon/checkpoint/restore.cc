@@ -1,0 +1,218 @@
+#include "daemon/checkpoint/restore.h"
+
+#include <filesystem>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "daemon/checkpoint/durable_folder.h"
+#include "daemon/job/administration.h"
+#include "daemon/job/transitions.h"
+#include "ptc/status.h"
+#include "spdlog/spdlog.h"
+
+namespace ptc::checkpoint {
+namespace {
+
+struct Candidate {
+  DurableSnapshot snapshot;
+  // DurableEntry::number.
+  int64_t number = 0;
+  // Why newer ones were passed over.
+  std::vector<std::string> skipped;
+};
+
+// Offers `use` the snapshots in `folder`, newest first, for as long as they turn out damaged.
+absl::Status UseNewestWhole(const UserFiles& files, const Folder& folder,
+                            absl::FunctionRef<absl::Status(Candidate&)> use) {
+  PTC_ASSIGN_OR_RETURN(std::vector<DurableEntry> entries, ListSnapshots(folder));
+  if (IsSnapshot(folder)) entries = {{.name = "."}};
+  if (entries.empty()) return absl::NotFoundError(folder.path() + " holds no snapshot");
+  std::vector<std::string> skipped;
+  for (const DurableEntry& entry : entries) {
+    absl::StatusOr<DurableSnapshot> snapshot =
+        ReadSnapshot(files, entry.name == "." ? folder.path() : folder.PathOf(entry.name));
+    absl::Status status = snapshot.status();
+    if (status.ok()) {
+      Candidate candidate{*std::move(snapshot), entry.number, skipped};
+      status = use(candidate);
+    }
+    if (!absl::IsDataLoss(status)) return status;
+    spdlog::warn("passing over a durable snapshot: {}", skipped.emplace_back(status.message()));
+  }
+  return absl::DataLossError(
+      absl::StrCat("no snapshot in ", folder.path(), " is whole: ", absl::StrJoin(skipped, "; ")));
+}
+
+bool IsSameFolder(const std::string& a, const std::string& b) {
+  std::error_code ignored;
+  return std::filesystem::equivalent(a, b, ignored);
+}
+
+// A job removes old snapshots from its folder, so they must not be those of another.
+absl::Status CheckMayTakeOver(JobTable& jobs, const UserFiles& files, const Folder& folder,
+                              const v1::CreateJobRequest& request) {
+  if (IsSnapshot(folder)) {
+    return absl::InvalidArgumentError(folder.path() + " is one snapshot, not a durable folder");
+  }
+  const absl::StatusOr<std::optional<v1::DurableOwner>> owner = ReadOwner(files, folder);
+  if (!absl::IsDataLoss(owner.status())) PTC_RETURN_IF_ERROR(owner.status());
+  if (owner.ok() && *owner) {
+    PTC_ASSIGN_OR_RETURN(const auto writer, jobs.node().catalog.Get((*owner)->job()));
+    if (writer && writer->record.uid() == (*owner)->job_uid()) {
+      return absl::FailedPreconditionError(absl::StrFormat(
+          "%s is the durable folder of job '%s'; delete that job, or choose another folder",
+          folder.path(), (*owner)->job()));
+    }
+  }
+  PTC_ASSIGN_OR_RETURN(const std::vector<DurableEntry> entries, ListSnapshots(folder));
+  if (entries.empty() || IsSameFolder(folder.path(), request.from_dir())) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "%s holds snapshots of another job, up to %s; pass it as --from too to go on from them, or "
+      "choose an empty folder",
+      folder.path(), entries[0].name));
+}
+
+absl::Status AddDatasets(JobCatalog& catalog, const v1::DurableManifest& manifest, const Mesh& mesh,
+                         v1::JobRecord& job) {
+  for (const v1::DurableManifest::SavedDataset& saved : manifest.datasets()) {
+    const std::string& name = saved.dataset().name();
+    PTC_RETURN_IF_ERROR(CheckName("dataset", name));
+    if (std::ranges::count(job.datasets(), name, &v1::Dataset::name) > 0) {
+      return absl::AlreadyExistsError("a dataset '" + name + "' was added meanwhile");
+    }
+    PTC_RETURN_IF_ERROR(CheckBatchesFit(saved.dataset(), mesh.DataSize(), manifest.step()));
+    v1::Dataset& dataset = *job.add_datasets() = saved.dataset();
+    PTC_ASSIGN_OR_RETURN(*dataset.mutable_sources_hash(),
+                         catalog.PutBlob(job.uid(), saved.sources()));
+  }
+  return absl::OkStatus();
+}
+
+// The steps of creating one job. Until the last, a job that is restored has no devices.
+class Creation {
+ public:
+  Creation(JobTable& jobs, const v1::CreateJobRequest& request, const Folder* durable,
+           const Patience& patience)
+      : jobs_(jobs), request_(request), durable_(durable), patience_(patience) {}
+
+  // `start` is null for a job that starts with nothing.
+  absl::Status Run(const Candidate* start) const {
+    v1::CreateJobRequest request = request_;
+    if (start != nullptr && request.spec().empty())
+      request.set_spec(start->snapshot.manifest.spec());
+    PTC_RETURN_IF_ERROR(ptc::CreateJob(jobs_, request).status());
+    const absl::Status status = Finish(start);
+    if (!status.ok()) jobs_.node().catalog.Delete(request.job()).IgnoreError();
+    return status;
+  }
+
+ private:
+  absl::Status Finish(const Candidate* start) const {
+    PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, jobs_.Refresh(request_.job()));
+    return start != nullptr ? Restore(job, *start) : TakeOverFolder(*job->view().record());
+  }
+
+  absl::Status TakeOverFolder(const v1::JobRecord& job) const {
+    return durable_ != nullptr ? WriteOwner(*durable_, job) : absl::OkStatus();
+  }
+
+  absl::Status Restore(const std::shared_ptr<LocalJob>& job, const Candidate& start) const {
+    const Node& node = jobs_.node();
+    const v1::DurableManifest& manifest = start.snapshot.manifest;
+    const JobView::Record record = job->view().record();
+    PTC_ASSIGN_OR_RETURN(const Spec spec, job->view().spec(record->spec_hash()));
+    Target target;
+    PTC_ASSIGN_OR_RETURN(target.mesh, ParseMesh(spec, request_.mesh()));
+    PTC_ASSIGN_OR_RETURN(target.devices, ParseDevices(request_.devices()));
+    // What can be refused is refused before the long part.
+    PTC_RETURN_IF_ERROR(node.catalog.CheckFree(request_.job(), request_.devices()));
+    v1::JobRecord trial = *record;
+    PTC_RETURN_IF_ERROR(AddDatasets(node.catalog, manifest, target.mesh, trial));
+
+    Progress progress;
+    PTC_ASSIGN_OR_RETURN(
+        const std::unique_ptr<Pin> loaded,
+        LoadFromFiles(node, job, start.snapshot.files, spec, target, patience_, progress));
+    PTC_RETURN_IF_ERROR(TakeOverFolder(*record));
+    std::string story = absl::StrFormat("restored step %d of job '%s' from %s", manifest.step(),
+                                        manifest.job(), request_.from_dir());
+    if (!start.skipped.empty())
+      story += ", since a newer snapshot is not whole: " + start.skipped[0];
+    const bool is_durable = durable_ != nullptr && start.skipped.empty() &&
+                            IsSameFolder(durable_->path(), request_.from_dir());
+    return job->Update([&](JobCatalog::Edit& edit) {
+      PTC_RETURN_IF_ERROR(CommitFirstSnapshot(edit.record, *loaded, target));
+      edit.claimed_devices = request_.devices();
+      edit.record.mutable_generation()->set_recovery(story);
+      if (is_durable) {
+        edit.record.mutable_durable()->set_generation(loaded->snapshot().generation());
+        edit.record.mutable_durable()->set_step(manifest.step());
+      }
+      return AddDatasets(node.catalog, manifest, target.mesh, edit.record);
+    });
+  }
+
+  JobTable& jobs_;
+  const v1::CreateJobRequest& request_;
+  // Null if the job is to have none.
+  const Folder* const durable_;
+  const Patience& patience_;
+};
+
+}  // namespace
+
+absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, const UserFiles& files,
+                                  const v1::CreateJobRequest& request, const Patience& patience) {
+  const std::string& durable_dir = request.policy().durable_dir();
+  if (durable_dir.empty() && request.from_dir().empty()) return ptc::CreateJob(jobs, request);
+
+  std::optional<Folder> from;
+  if (!request.from_dir().empty()) {
+    PTC_ASSIGN_OR_RETURN(from, files.OpenFolder(request.from_dir()));
+  }
+  std::optional<Folder> durable;
+  if (!durable_dir.empty()) {
+    PTC_ASSIGN_OR_RETURN(durable, files.MakeFolder(durable_dir));
+    PTC_RETURN_IF_ERROR(CheckMayTakeOver(jobs, files, *durable, request));
+  }
+  const Creation creation(jobs, request, durable ? &*durable : nullptr, patience);
+  const auto start_from = [&](const Candidate& start) { return creation.Run(&start); };
+  PTC_RETURN_IF_ERROR(from ? UseNewestWhole(files, *from, start_from) : creation.Run(nullptr));
+  return GetJob(jobs, request.job());
+}
+
+absl::StatusOr<std::unique_ptr<Pin>> FolderSource::Restore(const std::shared_ptr<LocalJob>& job,
+                                                           const Spec& spec, const Target& target,
+                                                           SnapshotId newer_than,
+                                                           const Patience& patience) {
+  const JobView::Record record = job->view().record();
+  const std::string& path = record->policy().durable_dir();
+  if (path.empty()) return absl::NotFoundError("the job has no durable folder");
+  PTC_ASSIGN_OR_RETURN(const Folder folder, files_.OpenFolder(path));
+  const std::optional<v1::DurableOwner> owner = ReadOwner(files_, folder).value_or(std::nullopt);
+  if (owner && owner->job_uid() != record->uid()) {
+    return absl::NotFoundError(
+        absl::StrFormat("another job, '%s', has taken over %s", owner->job(), path));
+  }
+
+  std::unique_ptr<Pin> loaded;
+  PTC_RETURN_IF_ERROR(UseNewestWhole(files_, folder, [&](Candidate& candidate) -> absl::Status {
+    auto& [manifest, source] = candidate.snapshot;
+    // What the job that this one was restored from wrote is older than all of its own, and needs an
+    // identity that none of those has.
+    const bool own = manifest.job_uid() == record->uid();
+    source.record.set_generation(own ? manifest.generation() : -candidate.number);
+    const bool has_none = newer_than <= SnapshotId();
+    if (!has_none && IdOf(source.record) <= newer_than) {
+      return absl::NotFoundError(
+          absl::StrFormat("%s has nothing newer than step %d", path, newer_than.step));
+    }
+    Progress progress;
+    PTC_ASSIGN_OR_RETURN(loaded,
+                         LoadFromFiles(node_, job, source, spec, target, patience, progress));
+    return absl::OkStatus();
+  }));
+  return loaded;
+}
+
+}  // namespace ptc::checkpoint

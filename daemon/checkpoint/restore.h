@@ -1,0 +1,32 @@
+// Taking up a durable folder: for a new job, or for one that has lost its state.
+#pragma once
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "daemon/checkpoint/user_files.h"
+#include "daemon/job/durable_source.h"
+#include "daemon/job/job_table.h"
+
+namespace ptc::checkpoint {
+
+// Creates a job, with what its request says of durable folders. If that fails there is no job.
+absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, const UserFiles& files,
+                                  const v1::CreateJobRequest& request, const Patience& patience);
+
+class FolderSource : public DurableSource {
+ public:
+  // Both outlive it.
+  FolderSource(const Node& node, const UserFiles& files) : node_(node), files_(files) {}
+
+  absl::StatusOr<std::unique_ptr<Pin>> Restore(const std::shared_ptr<LocalJob>& job,
+                                               const Spec& spec, const Target& target,
+                                               SnapshotId newer_than,
+                                               const Patience& patience) override;
+
+ private:
+  const Node& node_;
+  const UserFiles& files_;
+};
+
+}  // namespace ptc::checkpoint

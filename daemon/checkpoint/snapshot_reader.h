@@ -1,0 +1,73 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "daemon/job/inventory.h"
+#include "daemon/job/pin.h"
+#include "ptc/manifest.h"
+
+namespace ptc::checkpoint {
+
+// Reads any boxes of a snapshot from wherever they are, and takes no room in the arena. It pins the
+// snapshot. Thread-safe.
+class SnapshotReader {
+ public:
+  // A box of a tensor, and its place in a buffer.
+  struct Wanted {
+    int tensor = 0;
+    View view;
+  };
+
+  // The snapshot `id`, or the latest. Fails as Pin::Take does.
+  static absl::StatusOr<std::unique_ptr<SnapshotReader>> Open(const Node& node,
+                                                              std::shared_ptr<LocalJob> job,
+                                                              std::optional<SnapshotId> id,
+                                                              v1::PinRecord::Purpose purpose);
+
+  const Pin& pin() const { return *pin_; }
+  const v1::SnapshotRef& ref() const { return ref_; }
+  const Manifest& manifest() const { return *manifest_; }
+
+  // These two fail with DataLoss, naming the tensor and the range, if no live holder has some.
+  absl::Status Read(absl::Span<const Wanted> wanted, std::byte* buffer);
+  // Gives every byte of the snapshot to one node that holds it, in even shares where there is a
+  // choice.
+  absl::StatusOr<std::map<std::string, std::vector<Region>>> Divide() const;
+
+  // The memory that the snapshot takes, by node.
+  std::map<std::string, int64_t> held_bytes() const;
+
+ private:
+  // Who holds what.
+  struct Supply;
+  // By holder, how much it has been given.
+  using Loads = std::vector<int64_t>;
+
+  SnapshotReader(const Node& node, std::shared_ptr<LocalJob> job, std::unique_ptr<Pin> pin,
+                 std::shared_ptr<const Manifest> manifest);
+
+  void AskHolders();
+  std::shared_ptr<const Supply> supply() const;
+  absl::Status Assign(const Supply& supply, const Region& region, Loads& loads,
+                      absl::FunctionRef<void(const std::string& holder, const Box&)> give) const;
+  // Fills the boxes of `missing`, whose `tensor` is an index into `wanted`, from other nodes.
+  absl::Status Pull(absl::Span<const Wanted> wanted, absl::Span<const Region> missing,
+                    std::byte* buffer) const;
+
+  const Node& node_;
+  const std::shared_ptr<LocalJob> job_;
+  const std::unique_ptr<Pin> pin_;
+  const v1::SnapshotRef ref_;
+  const std::shared_ptr<const Manifest> manifest_;
+
+  mutable absl::Mutex mutex_;
+  std::shared_ptr<const Supply> supply_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace ptc::checkpoint

@@ -1,0 +1,82 @@
+#include "daemon/checkpoint/write_part.h"
+
+#include "absl/strings/str_format.h"
+#include "daemon/checkpoint/peer_tasks.h"
+#include "daemon/checkpoint/safetensors.h"
+#include "daemon/store/checksum.h"
+#include "ptc/status.h"
+
+namespace ptc::checkpoint {
+namespace {
+
+absl::Status Pack(absl::Span<const StoredPart> parts, const TensorBox& box, std::byte* target) {
+  const Located located =
+      Locate(parts, box.key, PackedView(box.box, box.element_bytes), box.element_bytes);
+  if (!located.missing.empty()) {
+    return absl::NotFoundError(
+        absl::StrFormat("it no longer holds %s of '%s'", ToString(box.box), box.key));
+  }
+  for (const auto& [part, copy] : located.copies) RunCopy(copy, parts[part].block->data(), target);
+  return absl::OkStatus();
+}
+
+// Such as "wte.weight[0:64, 0:768]", and for a per-rank value "rng[0:16]@3".
+std::string NameOf(const TensorBox& box) {
+  const size_t tab = box.key.find('\t');
+  return absl::StrCat(box.key.substr(0, tab), ToString(box.box),
+                      tab == std::string::npos ? "" : "@" + box.key.substr(tab + 1));
+}
+
+}  // namespace
+
+absl::StatusOr<v1::TaskProgress> WritePart(JobTable& jobs, const UserFiles& files,
+                                           const v1::WritePartRequest& request,
+                                           const Patience& patience, Progress& progress) {
+  const v1::SnapshotRef& snapshot = request.snapshot();
+  PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, FindJobOfTask(jobs, snapshot));
+  const std::vector<StoredPart> parts =
+      job->store().Parts({snapshot.generation(), snapshot.step()});
+  if (request.file().find('/') != std::string::npos) {
+    return absl::InvalidArgumentError("a part's name is malformed");
+  }
+
+  std::vector<TensorBox> boxes;
+  std::vector<Tensor> arrays;
+  for (const v1::WritePartRequest::Entry& entry : request.entries()) {
+    PTC_ASSIGN_OR_RETURN(TensorBox box, FromProto(entry.box()));
+    PTC_ASSIGN_OR_RETURN(const DType dtype, ParseDType(entry.dtype()));
+    if (box.SizeBytes() > kExtentBytes || box.element_bytes != ElementBytes(dtype)) {
+      return absl::InvalidArgumentError("an entry is malformed");
+    }
+    arrays.push_back({NameOf(box), dtype, ShapeOf(box.box)});
+    boxes.push_back(std::move(box));
+  }
+  PTC_ASSIGN_OR_RETURN(const Header header, MakeHeader(arrays, {{"format", "pt"}}));
+
+  const absl::StatusOr<Folder> folder = files.OpenFolder(request.folder());
+  if (absl::IsNotFound(folder.status())) {
+    return absl::NotFoundError("it does not see " + request.folder() +
+                               "; all of the job's nodes must share the durable folder");
+  }
+  PTC_RETURN_IF_ERROR(folder.status());
+  PTC_ASSIGN_OR_RETURN(const auto file, NewFile::Create(*folder, request.file()));
+  PTC_RETURN_IF_ERROR(file->WriteAt(0, header.bytes));
+  std::vector<uint64_t> checksums(boxes.size());
+  PTC_RETURN_IF_ERROR(ForEachExtent(boxes.size(), [&](size_t index, std::byte* buffer) {
+    PTC_RETURN_IF_ERROR(patience.Check("the disk"));
+    const int64_t size_bytes = boxes[index].SizeBytes();
+    PTC_RETURN_IF_ERROR(Pack(parts, boxes[index], buffer));
+    checksums[index] = Checksum(buffer, size_bytes);
+    PTC_RETURN_IF_ERROR(file->WriteAt(header.offsets_bytes[index], AsChars(buffer, size_bytes)));
+    progress.done_bytes += size_bytes;
+    return absl::OkStatus();
+  }));
+  PTC_RETURN_IF_ERROR(file->Commit(/*replace=*/false));
+
+  v1::TaskProgress result;
+  result.mutable_offsets_bytes()->Add(header.offsets_bytes.begin(), header.offsets_bytes.end());
+  result.mutable_checksums()->Add(checksums.begin(), checksums.end());
+  return result;
+}
+
+}  // namespace ptc::checkpoint

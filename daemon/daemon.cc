@@ -14,6 +14,7 @@
 #include "daemon/store/arena.h"
 #include "daemon/store/files.h"
 #include "daemon/transport/grpc_transport.h"
+#include "daemon/transport/nccl_transport.h"
 #include "ptc/byte_size.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
@@ -55,6 +56,19 @@ void WarnOfStrayArenas(const std::filesystem::path& own, const std::string& pref
   }
 }
 
+// Null if all chunks are to go over gRPC.
+absl::StatusOr<std::unique_ptr<NcclTransport>> StartNccl(const Options& options, PeerClient& peers,
+                                                         Transport& grpc) {
+  const bool insist = options.transport == TransportChoice::kNccl;
+  // NCCL neither checks its peers nor encrypts, so it is not chosen unasked on any other network.
+  if (!insist && (options.transport == TransportChoice::kGrpc || !options.insecure)) return nullptr;
+  auto nccl = NcclTransport::Start({.insist = insist, .loopback = options.loopback}, peers, grpc);
+  if (nccl.ok()) return nccl;
+  if (insist) return WithContext(nccl.status(), "--transport nccl cannot work here");
+  spdlog::info("rescales will use gRPC, not NCCL: {}", std::string(nccl.status().message()));
+  return nullptr;
+}
+
 }  // namespace
 
 // Each uses only those above it.
@@ -68,6 +82,7 @@ struct Daemon::Parts {
   std::optional<PeerClient> peers;
   std::optional<PeerClient> dataset_peers;
   std::optional<GrpcTransport> transport;
+  std::unique_ptr<NcclTransport> nccl;
   std::optional<Node> node;
   std::unique_ptr<JobTable> jobs;
   std::optional<Checkpoints> checkpoints;
@@ -83,6 +98,7 @@ Daemon::Daemon() : parts_(std::make_unique<Parts>()) {}
 Daemon::~Daemon() {
   // No thread should be waiting for another node while it is joined.
   if (parts_->peers) parts_->peers->Shutdown();
+  if (parts_->nccl) parts_->nccl->Shutdown();
   if (parts_->checkpoints) parts_->checkpoints->Shutdown();
   if (parts_->datasets) parts_->datasets->Shutdown();
 }
@@ -115,8 +131,10 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options) {
   parts.peers.emplace(address_of, token, options.tls_dir);
   parts.dataset_peers.emplace(address_of, token, options.tls_dir);
   parts.transport.emplace(*parts.peers);
+  PTC_ASSIGN_OR_RETURN(parts.nccl, StartNccl(options, *parts.peers, *parts.transport));
+  Transport& transport = parts.nccl ? static_cast<Transport&>(*parts.nccl) : *parts.transport;
   parts.node.emplace(Node{options.node, *parts.membership, *parts.job_catalog, *parts.arena,
-                          *parts.peers, *parts.transport});
+                          *parts.peers, transport});
   PTC_ASSIGN_OR_RETURN(parts.jobs, JobTable::Start(*parts.node));
 
   parts.checkpoints.emplace(*parts.node, *parts.jobs,

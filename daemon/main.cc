@@ -6,6 +6,7 @@
 
 #include "daemon/daemon.h"
 #include "daemon/log.h"
+#include "gpu/pump_child.h"
 #include "spdlog/spdlog.h"
 
 namespace {
@@ -41,6 +42,7 @@ int Run(const ptc::Options& options) {
 }  // namespace
 
 int main(int argc, char** argv) try {
+  ptc::gpu::BecomePumpChildIfAsked(argc, argv);
   const std::variant<ptc::Options, int> parsed = ptc::ParseOptions(argc, argv);
   if (const int* status = std::get_if<int>(&parsed)) return *status;
   return Run(std::get<ptc::Options>(parsed));

@@ -106,6 +106,7 @@ absl::Status FillDefaults(Options& options) {
   PTC_RETURN_IF_ERROR(CheckName("node", options.node));
   if (!options.rack.empty()) PTC_RETURN_IF_ERROR(CheckName("rack", options.rack));
   PTC_ASSIGN_OR_RETURN(const std::string host, HostOf("--listen", options.listen));
+  options.loopback = IsLoopback(host);
   if (options.advertise.empty()) {
     options.advertise = (host == "0.0.0.0" || host == "[::]" ? HostName() : host) + ":0";
   }
@@ -194,6 +195,11 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
       ->type_name("FILE");
   app.add_flag("--insecure", options.insecure,
                "Accept TCP callers without a certificate or token, at any address");
+  std::string transport = "auto";
+  app.add_option("--transport", transport,
+                 "What carries a rescale's bytes; auto takes NCCL, where it works, with --insecure")
+      ->check(CLI::IsMember({"auto", "grpc", "nccl"}).description(""))
+      ->type_name("auto|grpc|nccl");
   for (CLI::Option* option : app.get_options()) {
     if (option->get_name() != "--data-root" && option->get_name() != "--admin") option->take_last();
   }
@@ -202,6 +208,8 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
+  if (transport == "grpc") options.transport = TransportChoice::kGrpc;
+  if (transport == "nccl") options.transport = TransportChoice::kNccl;
   if (const absl::Status status = FillDefaults(options); !status.ok()) {
     std::cerr << "ptcd: " << status.message() << '\n';
     return 2;

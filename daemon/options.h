@@ -8,6 +8,8 @@
 
 namespace ptc {
 
+enum class TransportChoice { kAuto, kGrpc, kNccl };
+
 // A daemon's flags, with every default filled in and every path absolute.
 struct Options {
   std::string node;
@@ -31,6 +33,9 @@ struct Options {
   std::filesystem::path tls_dir;
   std::filesystem::path etcd_tls_dir;
   std::filesystem::path token_file;
+  TransportChoice transport = TransportChoice::kAuto;
+  // Whether `listen` is a loopback address.
+  bool loopback = true;
 };
 
 // The options, or an exit status after it has printed help or an error.

@@ -33,6 +33,8 @@ ptc_add_proto(ptc_scheduler_grpc GRPC FILES ptc/v1/scheduler.proto LINKS ptc_sch
 ptc_add_proto(ptc_daemon_proto FILES ptc/v1/records.proto ptc/v1/peer.proto
   LINKS ptc_scheduler_proto)
 ptc_add_proto(ptc_peer_grpc GRPC FILES ptc/v1/peer.proto LINKS ptc_daemon_proto)
+ptc_add_proto(ptc_nccl_proto FILES ptc/v1/nccl_peer.proto LINKS ptc_daemon_proto)
+ptc_add_proto(ptc_nccl_grpc GRPC FILES ptc/v1/nccl_peer.proto LINKS ptc_nccl_proto)
 ptc_add_proto(ptc_checkpoint_proto FILES ptc/v1/checkpoint.proto)
 ptc_add_proto(ptc_checkpoint_grpc GRPC FILES ptc/v1/checkpoint.proto LINKS ptc_checkpoint_proto)
 ptc_add_proto(ptc_checkpoint_peer_proto FILES ptc/v1/checkpoint_peer.proto ptc/v1/durable.proto

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "client/cpp/copy_batch.h"
 #include "ptc/box.h"
 #include "ptc/status.h"
 #include "ptc/strided_copy.h"
@@ -43,8 +44,6 @@ bool Fits(const worker::Copy& copy, const std::vector<std::span<const std::byte>
               copy.target_strides_bytes(), target.bytes.size());
 }
 
-}  // namespace
-
 absl::Status CheckSize(const Array& array, size_t size_bytes) {
   const Dims shape(array.shape.begin(), array.shape.end());
   if (const absl::Status status = CheckShape(shape, ElementBytes(array.dtype)); !status.ok()) {
@@ -55,6 +54,46 @@ absl::Status CheckSize(const Array& array, size_t size_bytes) {
   return absl::InvalidArgumentError(
       absl::StrFormat("array '%s': %s [%s] takes %d bytes, but %d were given", array.name,
                       ToString(array.dtype), absl::StrJoin(shape, ", "), needed_bytes, size_bytes));
+}
+
+template <typename Item>
+absl::StatusOr<Copier> CheckItems(const std::vector<Item>& items) {
+  const gpu::MemoryKinds kinds;
+  Copier copier;
+  const auto check_memory = [&](const Item& item) {
+    if (!item.cuda_stream) {
+      if (!kinds.OnlyOnDevice(item.bytes.data())) return absl::OkStatus();
+      return absl::InvalidArgumentError("it is in CUDA memory, so it needs a cuda_stream");
+    }
+    if (copier == nullptr) {
+      PTC_ASSIGN_OR_RETURN(copier, gpu::DeviceCopier::Create());
+    }
+    return copier->Check(item.bytes);
+  };
+  for (const Item& item : items) {
+    PTC_RETURN_IF_ERROR(CheckSize(item.array, item.bytes.size()));
+    if (item.bytes.empty()) continue;
+    if (const absl::Status status = check_memory(item); !status.ok()) {
+      return WithContext(status, "array '" + item.array.name + "'");
+    }
+  }
+  return copier;
+}
+
+Copy FromProto(const worker::Copy& copy) {
+  return {copy.source_offset_bytes(),           copy.target_offset_bytes(),
+          copy.run_bytes(),                     ToDims(copy.counts()),
+          ToDims(copy.source_strides_bytes()), ToDims(copy.target_strides_bytes())};
+}
+
+}  // namespace
+
+absl::StatusOr<Copier> CheckArrays(const std::vector<Source>& sources) {
+  return CheckItems(sources);
+}
+
+absl::StatusOr<Copier> CheckArrays(const std::vector<Target>& targets) {
+  return CheckItems(targets);
 }
 
 worker::Array ToProto(const Array& array) {
@@ -76,37 +115,65 @@ worker::Array ToProto(const Array& array) {
 }
 
 absl::Status WriteSources(const std::vector<Source>& sources,
-                          const std::vector<int64_t>& offsets_bytes, std::span<std::byte> block) {
+                          const std::vector<int64_t>& offsets_bytes, std::span<std::byte> block,
+                          gpu::DeviceCopier* copier) {
   if (offsets_bytes.size() != sources.size()) return BadReplyError();
   for (size_t i = 0; i < sources.size(); ++i) {
-    const std::span<const std::byte> bytes = sources[i].bytes;
-    if (bytes.empty()) continue;
-    if (!Fits(offsets_bytes[i], bytes.size(), {}, {}, block.size())) return BadReplyError();
-    RunCopy({.target_offset_bytes = offsets_bytes[i], .run_bytes = std::ssize(bytes)}, bytes.data(),
-            block.data());
+    const size_t size_bytes = sources[i].bytes.size();
+    if (size_bytes > 0 && !Fits(offsets_bytes[i], size_bytes, {}, {}, block.size())) {
+      return BadReplyError();
+    }
   }
-  return absl::OkStatus();
+  absl::Status status;
+  CopyBatch batch;
+  for (size_t i = 0; i < sources.size() && status.ok(); ++i) {
+    const auto& [array, bytes, stream] = sources[i];
+    if (bytes.empty()) continue;
+    std::byte* const target = block.data() + offsets_bytes[i];
+    if (stream) {
+      status = copier->Download(bytes, target, *stream);
+    } else {
+      batch.Add({.run_bytes = std::ssize(bytes)}, bytes.data(), target);
+    }
+  }
+  batch.Run();
+  // Also after a failure: no copy may outlast the loan.
+  if (copier != nullptr) status.Update(copier->Finish());
+  return status;
 }
 
 absl::Status FillTargets(const worker::Loaded& loaded,
                          const std::vector<std::span<const std::byte>>& blocks,
-                         const std::vector<Target>& targets) {
+                         const std::vector<Target>& targets, gpu::DeviceCopier* copier) {
   if (loaded.fills_size() != targets.size()) return BadReplyError();
   for (int i = 0; i < loaded.fills_size(); ++i) {
     for (const worker::Copy& copy : loaded.fills(i).copies()) {
       if (!Fits(copy, blocks, targets[i])) return BadReplyError();
     }
   }
-  for (int i = 0; i < loaded.fills_size(); ++i) {
-    if (loaded.fills(i).padded()) std::ranges::fill(targets[i].bytes, std::byte{0});
-    for (const worker::Copy& copy : loaded.fills(i).copies()) {
-      RunCopy({copy.source_offset_bytes(), copy.target_offset_bytes(), copy.run_bytes(),
-               ToDims(copy.counts()), ToDims(copy.source_strides_bytes()),
-               ToDims(copy.target_strides_bytes())},
-              blocks[copy.block()].data(), targets[i].bytes.data());
+  CopyBatch batch;
+  const auto start = [&](const worker::Fill& fill, const Target& target) {
+    const auto& [array, bytes, stream] = target;
+    if (bytes.empty()) return absl::OkStatus();
+    if (fill.padded() && stream) PTC_RETURN_IF_ERROR(copier->Zero(bytes, *stream));
+    if (fill.padded() && !stream) std::ranges::fill(bytes, std::byte{0});
+    for (const worker::Copy& copy : fill.copies()) {
+      const std::byte* const block = blocks[copy.block()].data();
+      if (stream) {
+        PTC_RETURN_IF_ERROR(copier->Upload(FromProto(copy), block, bytes.data(), *stream));
+      } else {
+        batch.Add(FromProto(copy), block, bytes.data());
+      }
     }
+    return absl::OkStatus();
+  };
+  absl::Status status;
+  for (int i = 0; i < loaded.fills_size() && status.ok(); ++i) {
+    status = start(loaded.fills(i), targets[i]);
   }
-  return absl::OkStatus();
+  batch.Run();
+  if (copier != nullptr) status.Update(copier->Finish());
+  return status;
 }
 
 absl::Status BadReplyError() {

@@ -13,6 +13,8 @@ namespace {
 
 // A rank saves into a few blocks in turn; the rest is room for those of a load.
 constexpr size_t kMaxKeptMappings = 16;
+// A pin keeps its pages even after the daemon has freed the block, so one that is idle must go.
+constexpr int64_t kIdleSaves = 8;
 
 }  // namespace
 
@@ -21,7 +23,10 @@ Loan::~Loan() {
   if (file_.valid()) flock(file_.get(), LOCK_UN);
 }
 
-Mappings::Mapping::~Mapping() { munmap(bytes.data(), bytes.size()); }
+Mappings::Mapping::~Mapping() {
+  pin.reset();
+  munmap(bytes.data(), bytes.size());
+}
 
 absl::StatusOr<std::span<std::byte>> Mappings::Map(uint64_t block, const Loan& loan,
                                                    int64_t size_bytes, bool writable) {
@@ -43,6 +48,19 @@ absl::StatusOr<std::span<std::byte>> Mappings::Map(uint64_t block, const Loan& l
   madvise(address, size_bytes, MADV_DONTFORK);
   const std::span bytes(static_cast<std::byte*>(address), size_bytes);
   return mappings_.emplace_front(block, bytes, writable).bytes;
+}
+
+void Mappings::Pin(uint64_t block,
+                   absl::FunctionRef<std::shared_ptr<void>(std::span<std::byte>)> pin) {
+  ++saves_;
+  for (Mapping& mapping : mappings_) {
+    if (mapping.block == block) {
+      if (!mapping.pin) mapping.pin = pin(mapping.bytes);
+      mapping.last_save = saves_;
+    } else if (saves_ - mapping.last_save >= kIdleSaves) {
+      mapping.pin.reset();
+    }
+  }
 }
 
 void Mappings::Trim() {

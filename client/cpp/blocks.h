@@ -4,8 +4,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <list>
+#include <memory>
+#include <optional>
 #include <span>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "proto/unique_fd.h"
 
@@ -31,6 +34,9 @@ class Mappings {
   // Clear, or a call that asks more of the same block.
   absl::StatusOr<std::span<std::byte>> Map(uint64_t block, const Loan& loan, int64_t size_bytes,
                                            bool writable);
+  // Called for each save from a GPU, after Map. Has `pin` register the block's mapping, unless it
+  // has been, and keeps the result until the mapping goes or the block is no longer saved into.
+  void Pin(uint64_t block, absl::FunctionRef<std::shared_ptr<void>(std::span<std::byte>)> pin);
   // Unmaps all but the few that were used last.
   void Trim();
   void Clear() { mappings_.clear(); }
@@ -46,10 +52,13 @@ class Mappings {
     uint64_t block;
     std::span<std::byte> bytes;
     bool writable;
+    std::optional<std::shared_ptr<void>> pin;
+    int64_t last_save = 0;
   };
 
   // The most recently used comes first.
   std::list<Mapping> mappings_;
+  int64_t saves_ = 0;
 };
 
 }  // namespace ptc::client

@@ -134,9 +134,7 @@ const Membership& Job::membership() const { return state_->membership; }
 
 absl::Status Job::Save(int64_t step, const std::vector<Source>& sources, absl::Duration timeout) {
   const absl::Time deadline = absl::Now() + timeout;
-  for (const Source& source : sources) {
-    PTC_RETURN_IF_ERROR(CheckSize(source.array, source.bytes.size()));
-  }
+  PTC_ASSIGN_OR_RETURN(const Copier copier, CheckArrays(sources));
   std::optional<Reservation>& reservation = state_->reservation;
   const bool same =
       reservation && std::ranges::equal(reservation->arrays, sources, {}, {}, &Source::array);
@@ -163,7 +161,10 @@ absl::Status Job::Save(int64_t step, const std::vector<Source>& sources, absl::D
   PTC_ASSIGN_OR_RETURN(const std::span<std::byte> block,
                        state_->mappings.Map(reserved.block().id(), answer.loans.front(),
                                             reserved.block().size_bytes(), /*writable=*/true));
-  PTC_RETURN_IF_ERROR(WriteSources(sources, reservation->offsets_bytes, block));
+  if (copier != nullptr) {
+    state_->mappings.Pin(reserved.block().id(), [&](auto bytes) { return copier->Pin(bytes); });
+  }
+  PTC_RETURN_IF_ERROR(WriteSources(sources, reservation->offsets_bytes, block, copier.get()));
   answer.loans.clear();
 
   request.mutable_seal();
@@ -205,10 +206,8 @@ absl::StatusOr<Loaded> Job::Load(const std::vector<Target>& targets, std::option
   worker::Request request;
   worker::Load& load = *request.mutable_load();
   if (step) load.set_step(*step);
-  for (const Target& target : targets) {
-    PTC_RETURN_IF_ERROR(CheckSize(target.array, target.bytes.size()));
-    *load.add_arrays() = ToProto(target.array);
-  }
+  PTC_ASSIGN_OR_RETURN(const Copier copier, CheckArrays(targets));
+  for (const Target& target : targets) *load.add_arrays() = ToProto(target.array);
   PTC_ASSIGN_OR_RETURN(const Answer answer, state_->Call(request, timeout));
   const worker::Loaded& loaded = answer.reply.loaded();
   if (!loaded.has_step()) return Loaded{};
@@ -221,7 +220,7 @@ absl::StatusOr<Loaded> Job::Load(const std::vector<Target>& targets, std::option
     PTC_ASSIGN_OR_RETURN(blocks[i], state_->mappings.Map(block.id(), answer.loans[i],
                                                          block.size_bytes(), /*writable=*/false));
   }
-  PTC_RETURN_IF_ERROR(FillTargets(loaded, blocks, targets));
+  PTC_RETURN_IF_ERROR(FillTargets(loaded, blocks, targets, copier.get()));
   Loaded result{.step = loaded.step(), .fetched_bytes = loaded.fetched_bytes()};
   for (const worker::Fill& fill : loaded.fills()) {
     if (fill.absent()) result.absent.push_back(fill.name());

@@ -61,14 +61,18 @@ struct Array {
   friend bool operator==(const Array&, const Array&) = default;
 };
 
-// An array and exactly its bytes, in host memory: to save from, and to load into.
+// An array and exactly its bytes: to save from, and to load into. Bytes in CUDA memory need a
+// cudaStream_t, for which nullptr is the default stream. They are copied after the work that is
+// queued there, and the copy has ended when the call returns.
 struct Source {
   Array array;
   std::span<const std::byte> bytes;
+  std::optional<void*> cuda_stream;
 };
 struct Target {
   Array array;
   std::span<std::byte> bytes;
+  std::optional<void*> cuda_stream;
 };
 
 struct Tensor {
@@ -164,7 +168,7 @@ class Job {
   // the latest. Null if the job has never committed one.
   absl::StatusOr<std::optional<Snapshot>> Describe(std::optional<int64_t> step = std::nullopt,
                                                    absl::Duration timeout = kDefaultTimeout);
-  // On failure no target has changed.
+  // On failure no target has changed, unless it is CUDA that failed.
   absl::StatusOr<Loaded> Load(const std::vector<Target>& targets,
                               std::optional<int64_t> step = std::nullopt,
                               absl::Duration timeout = kDefaultTimeout);

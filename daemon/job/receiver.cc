@@ -48,7 +48,7 @@ absl::StatusOr<v1::PrefetchReply> Receiver::Prefetch(const v1::PrefetchRequest& 
 }
 
 absl::Status Receiver::Start(const v1::PrefetchRequest& request) {
-  Fetch fetch{.snapshot = request.snapshot(), .inbox = &inbox_, .moved_bytes = &moved_bytes_};
+  Fetch fetch{.snapshot = request.snapshot(), .inbox = &inbox_, .moved_bytes = &moved_bytes_, .use_gpu = true};
   for (const v1::PrefetchRequest::Transfer& transfer : request.transfers()) {
     PTC_ASSIGN_OR_RETURN(TensorBox box, FromProto(transfer.box()));
     fetch.items.push_back({transfer.source(), std::move(box), transfer.relayed()});

@@ -14,6 +14,8 @@ namespace ptc {
 std::unique_ptr<grpc::Service> MakeSchedulerService(const Gatekeeper& gate, JobTable& jobs,
                                                     Datasets& datasets, Checkpoints& checkpoints);
 std::unique_ptr<grpc::Service> MakePeerService(const Gatekeeper& gate, JobTable& jobs);
+// Null unless the node's transport is NCCL.
+std::unique_ptr<grpc::Service> MakeNcclPeerService(const Gatekeeper& gate, JobTable& jobs);
 std::unique_ptr<grpc::Service> MakeDatasetPeerService(const Gatekeeper& gate, Datasets& datasets);
 std::unique_ptr<grpc::Service> MakeCheckpointService(const Gatekeeper& gate,
                                                      Checkpoints& checkpoints);

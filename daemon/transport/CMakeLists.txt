@@ -6,3 +6,7 @@ add_library(ptc_transport STATIC
   peer_client.cc
 )
 target_link_libraries(ptc_transport PUBLIC ptc_store PRIVATE ptc_peer_grpc ptc_tls spdlog::spdlog)
+
+add_library(ptc_nccl_transport STATIC nccl_transport.cc pump_keeper.cc)
+target_link_libraries(ptc_nccl_transport PUBLIC ptc_gpu ptc_nccl_proto ptc_transport
+  PRIVATE spdlog::spdlog)

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import ptc
 import ptc.torch
-from tests.bench.save_load import gpt2_with_adam
+from tests.bench.models import gpt2_with_adam
 from tests.cluster.harness import Cluster
 
 ROUNDS = 7
@@ -66,7 +66,7 @@ def measure(state, job, folder):
 
 def main():
     warnings.simplefilter("ignore", UserWarning)
-    state = {name: tensor.cuda() for name, tensor in gpt2_with_adam(12, 768).items()}
+    state = {name: torch.tensor(array).cuda() for name, array in gpt2_with_adam().tensors.items()}
     with Cluster() as cluster:
         cluster.create_job("job", "dp=1", "n0:0")
         with ptc.attach("job", rank=0, endpoint=cluster.endpoint()) as job:

@@ -21,7 +21,7 @@ TEST(FillTargetsTest, ACopyOutsideItsMemoryChangesNothing) {
   copy.add_target_strides_bytes(2);
   const auto fill = [&](const v1::worker::Loaded& loaded) {
     return FillTargets(loaded, {std::as_bytes(std::span(block))},
-                       {{{}, std::as_writable_bytes(std::span(target))}});
+                       {{{}, std::as_writable_bytes(std::span(target))}}, nullptr);
   };
 
   const std::vector<void (*)(v1::worker::Copy&)> faults = {

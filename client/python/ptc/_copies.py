@@ -9,6 +9,7 @@ import numpy as np
 
 from ptc import _cuda
 from ptc._arrays import DTYPES, AnyArray, Array, Description
+from ptc._batch import Batch
 from ptc._cuda import CudaArray
 from ptc._mappings import Memory
 from ptc._proto import worker_pb2 as pb
@@ -38,9 +39,11 @@ def write_arrays(
             for source, offset in work:
                 target = np.ndarray(source.nbytes, np.uint8, block, offset)
                 stream.to_host(target.ctypes.data, source.address, source.nbytes)
+        batch = Batch()
         for description, array, offset in zip(descriptions, arrays, offsets_bytes, strict=True):
             if isinstance(array, np.ndarray) and array.size:
-                np.copyto(np.ndarray(array.shape, DTYPES[description.dtype], block, offset), array)
+                batch.add(np.ndarray(array.shape, DTYPES[description.dtype], block, offset), array)
+        batch.run()
 
 
 def new_array(fill: pb.Fill) -> Array:
@@ -56,9 +59,15 @@ def fill_arrays(
         with _cuda.stream(device, handle) as stream:
             for target, fill in work:
                 _fill_on_gpu(fill, blocks, target, stream)
+    batch = Batch()
     for array, fill in wanted:
-        if isinstance(array, np.ndarray) and array.size:
-            _fill(fill, blocks, array)
+        if not isinstance(array, np.ndarray) or not array.size:
+            continue
+        if array.flags.c_contiguous and array.dtype == array.dtype.newbyteorder("<"):
+            _fill(fill, blocks, array, batch)
+        else:
+            np.copyto(array, _gather(fill, blocks, array))
+    batch.run()
 
 
 def _by_queue(
@@ -71,29 +80,31 @@ def _by_queue(
     return queues
 
 
-def _fill(fill: pb.Fill, blocks: Sequence[Memory], array: Array) -> None:
-    """The array has any strides and byte order."""
-    dtype = array.dtype.newbyteorder("<")
-    direct = array.flags.c_contiguous and array.dtype == dtype
-    staged = array if direct else np.empty(array.shape, dtype)
-    target = staged.reshape(-1).view(np.uint8)
+def _fill(fill: pb.Fill, blocks: Sequence[Memory], array: Array, batch: Batch) -> None:
+    """The array is contiguous and little-endian."""
+    target = array.reshape(-1).view(np.uint8)
     if fill.padded:
         target.fill(0)
     for copy in fill.copies:
-        np.copyto(
+        batch.add(
             _runs(copy, target, copy.target_offset_bytes, copy.target_strides_bytes),
             _runs(copy, blocks[copy.block], copy.source_offset_bytes, copy.source_strides_bytes),
         )
-    if not direct:
-        np.copyto(array, staged)
+
+
+def _gather(fill: pb.Fill, blocks: Sequence[Memory], like: AnyArray) -> Array:
+    """What a fill gives, as a new array."""
+    gathered, batch = np.empty(like.shape, like.dtype.newbyteorder("<")), Batch()
+    _fill(fill, blocks, gathered, batch)
+    batch.run()
+    return gathered
 
 
 def _fill_on_gpu(
     fill: pb.Fill, blocks: Sequence[Memory], array: CudaArray, stream: _cuda.Stream
 ) -> None:
     if not all(map(_suits_gpu, fill.copies)):
-        gathered = np.empty(array.shape, array.dtype)
-        _fill(fill, blocks, gathered)
+        gathered = _gather(fill, blocks, array)
         stream.to_device(array.address, gathered.ctypes.data, array.nbytes)
         stream.finish()
         return

@@ -1,0 +1,62 @@
+#include "client/cpp/copy_batch.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <system_error>
+#include <thread>
+
+#include "absl/strings/numbers.h"
+
+namespace ptc::client {
+namespace {
+
+constexpr int64_t kMaxThreads = 8;
+// Starting a thread is not worth it for less.
+constexpr int64_t kThreadBytes = 32 << 20;
+// Long runs are cut, so that one large array keeps all threads busy.
+constexpr int64_t kTaskBytes = 64 << 20;
+
+int CoresOfThisRank() {
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof(cores), &cores) != 0) return 1;
+  const char* text = std::getenv("LOCAL_WORLD_SIZE");
+  int ranks = 1;
+  if (text == nullptr || !absl::SimpleAtoi(text, &ranks) || ranks < 1) ranks = 1;
+  return CPU_COUNT(&cores) / ranks;
+}
+
+}  // namespace
+
+void CopyBatch::Add(Copy copy, const std::byte* source, std::byte* target) {
+  size_bytes_ += copy.run_bytes * Volume(copy.counts);
+  while (copy.counts.empty() && copy.run_bytes > kTaskBytes) {
+    tasks_.push_back(
+        {{copy.source_offset_bytes, copy.target_offset_bytes, kTaskBytes}, source, target});
+    copy.source_offset_bytes += kTaskBytes;
+    copy.target_offset_bytes += kTaskBytes;
+    copy.run_bytes -= kTaskBytes;
+  }
+  tasks_.push_back({std::move(copy), source, target});
+}
+
+void CopyBatch::Run() const {
+  std::atomic<size_t> next = 0;
+  const auto work = [&] {
+    for (size_t i = next++; i < tasks_.size(); i = next++) {
+      RunCopy(tasks_[i].copy, tasks_[i].source, tasks_[i].target);
+    }
+  };
+  const int64_t threads =
+      std::min({kMaxThreads, size_bytes_ / kThreadBytes, int64_t{CoresOfThisRank()}});
+  std::vector<std::jthread> helpers;
+  try {
+    while (std::ssize(helpers) + 1 < threads) helpers.emplace_back(work);
+  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): fewer threads will do.
+  }
+  work();
+}
+
+}  // namespace ptc::client

@@ -1,0 +1,78 @@
+// Chunks over NCCL, with the NcclPeer service for what their two ends must agree on: both ends.
+#pragma once
+
+#include <future>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "absl/synchronization/mutex.h"
+#include "daemon/transport/chunk.h"
+#include "daemon/transport/peer_client.h"
+#include "daemon/transport/pump_keeper.h"
+#include "daemon/transport/transport.h"
+#include "ptc/v1/nccl_peer.pb.h"
+
+namespace ptc {
+
+// Whatever NCCL cannot carry goes through `fallback`: chunks that may not use the GPU, and those of
+// a source whose link could not be opened or has failed.
+class NcclTransport : public Transport {
+ public:
+  struct Options {
+    // The user has asked for NCCL. It then carries small transfers too, and chunks wait for a link
+    // that is opening.
+    bool insist = false;
+    // All nodes are on this machine, so NCCL's own sockets need no other address.
+    bool loopback = false;
+  };
+
+  // Fails, with the reason, if this node cannot use NCCL. Leaves nothing on the GPU.
+  static absl::StatusOr<std::unique_ptr<NcclTransport>> Start(const Options& options,
+                                                              PeerClient& peers,
+                                                              Transport& fallback);
+  ~NcclTransport() override;
+  // Ends the waits for NCCL, now and later.
+  void Shutdown() { keeper_.Shutdown(); }
+
+  bool Connect(absl::Span<const std::string> sources, int64_t size_bytes) override;
+  absl::StatusOr<Pulled> Pull(const ChunkRequest& chunk, std::byte* target) override;
+
+  // The source's side. `pack` writes the chunk that the request asks for to its argument.
+  using Packer = absl::FunctionRef<absl::StatusOr<PackedChunk>(std::byte*)>;
+  absl::StatusOr<v1::InviteReply> Invite(const v1::InviteRequest& request);
+  absl::StatusOr<v1::OfferReply> Offer(const v1::OfferRequest& request, Packer pack);
+  absl::StatusOr<v1::SendReply> Send(const v1::SendRequest& request);
+
+ private:
+  // From one source to this node.
+  struct Link {
+    enum class State { kClosed, kOpening, kReady, kUsed };
+    State state = State::kClosed;
+    uint64_t id = 0;
+    absl::Time failed_at = absl::InfinitePast();
+    std::future<void> opener;
+  };
+
+  NcclTransport(const Options& options, PeerClient& peers, Transport& fallback);
+
+  // Returns the id of the link, which is `earlier` if both ends still have that.
+  absl::StatusOr<uint64_t> Open(const std::string& source, uint64_t earlier);
+  // The link that a chunk should take; 0 for none.
+  uint64_t LinkFrom(const std::string& source);
+  absl::StatusOr<PackedChunk> Carry(const std::string& source, const v1::OfferRequest& request,
+                                    int64_t room_bytes, std::byte* target);
+  void Fail(const std::string& source, const absl::Status& reason)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const bool insist_;
+  PeerClient& peers_;
+  Transport& fallback_;
+  PumpKeeper keeper_;
+  absl::Mutex mutex_;
+  // Last, since destroying a link waits for its opener.
+  std::map<std::string, Link> links_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace ptc

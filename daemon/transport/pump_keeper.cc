@@ -1,0 +1,76 @@
+#include "daemon/transport/pump_keeper.h"
+
+#include <algorithm>
+
+#include "absl/time/clock.h"
+#include "ptc/status.h"
+#include "spdlog/spdlog.h"
+
+namespace ptc {
+
+PumpKeeper::PumpKeeper(gpu::Pump::Options options)
+    : options_(std::move(options)), watcher_(&PumpKeeper::Watch, this) {}
+
+PumpKeeper::~PumpKeeper() {
+  Shutdown();
+  watcher_.join();
+}
+
+absl::StatusOr<std::shared_ptr<gpu::Pump>> PumpKeeper::Add(uint64_t link, absl::Duration time) {
+  std::shared_ptr<gpu::Pump> ended;  // Destroying it waits for its process, so not under the lock.
+  absl::MutexLock lock(&mutex_);
+  if (shut_down_) return absl::CancelledError("this ptcd is shutting down");
+  if (pump_ == nullptr || !pump_->status().ok()) {
+    ended = std::move(pump_);
+    wanted_until_.clear();
+    PTC_ASSIGN_OR_RETURN(pump_, gpu::Pump::Start(options_));
+  }
+  wanted_until_[link] = absl::Now() + time;
+  return pump_;
+}
+
+absl::Status PumpKeeper::CheckOpen(uint64_t link) const {
+  if (!wanted_until_.contains(link)) return absl::FailedPreconditionError("the link has closed");
+  const absl::Status status = pump_->status();
+  return status.ok() ? status : absl::FailedPreconditionError(status.message());
+}
+
+absl::StatusOr<std::shared_ptr<gpu::Pump>> PumpKeeper::Find(uint64_t link) {
+  absl::MutexLock lock(&mutex_);
+  PTC_RETURN_IF_ERROR(CheckOpen(link));
+  return pump_;
+}
+
+absl::StatusOr<std::shared_ptr<gpu::Pump>> PumpKeeper::Keep(uint64_t link, absl::Duration time) {
+  absl::MutexLock lock(&mutex_);
+  PTC_RETURN_IF_ERROR(CheckOpen(link));
+  wanted_until_[link] = absl::Now() + time;
+  return pump_;
+}
+
+void PumpKeeper::Shutdown() {
+  absl::MutexLock lock(&mutex_);
+  shut_down_ = true;
+  if (pump_ != nullptr) pump_->Abort(absl::CancelledError("this ptcd is shutting down"));
+}
+
+void PumpKeeper::Watch() {
+  while (true) {
+    std::shared_ptr<gpu::Pump> ended;
+    absl::MutexLock lock(&mutex_);
+    const auto running = [this] { return shut_down_ || pump_ != nullptr; };
+    mutex_.Await(absl::Condition(&running));
+    if (mutex_.AwaitWithTimeout(absl::Condition(&shut_down_), absl::Milliseconds(100))) return;
+    if (pump_ == nullptr) continue;
+    const auto wanted = [now = absl::Now()](const auto& link) { return now < link.second; };
+    const bool in_use = pump_.use_count() > 1 || pump_->Busy();
+    if (pump_->status().ok() && (in_use || std::ranges::any_of(wanted_until_, wanted))) continue;
+    if (const absl::Status status = pump_->status(); !status.ok()) {
+      spdlog::warn("NCCL has stopped: {}", std::string(status.message()));
+    }
+    ended = std::move(pump_);
+    wanted_until_.clear();
+  }
+}
+
+}  // namespace ptc

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <thread>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
+#include "gpu/pump.h"
+
+namespace ptc {
+
+// Runs a node's pump for only as long as one of its links is wanted, since the GPU is the job's.
+// Thread-safe.
+class PumpKeeper {
+ public:
+  explicit PumpKeeper(gpu::Pump::Options options);
+  ~PumpKeeper();
+
+  // The pump for a new link that is wanted for `time`. Starts one if none is running.
+  absl::StatusOr<std::shared_ptr<gpu::Pump>> Add(uint64_t link, absl::Duration time);
+  // Fails with FailedPrecondition if the link's pump has ended.
+  absl::StatusOr<std::shared_ptr<gpu::Pump>> Find(uint64_t link);
+  // The same, and the link is wanted for `time` from now.
+  absl::StatusOr<std::shared_ptr<gpu::Pump>> Keep(uint64_t link, absl::Duration time);
+
+  // Ends the pump, and starts no other.
+  void Shutdown();
+
+ private:
+  absl::Status CheckOpen(uint64_t link) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  void Watch();
+
+  const gpu::Pump::Options options_;
+  absl::Mutex mutex_;
+  std::shared_ptr<gpu::Pump> pump_ ABSL_GUARDED_BY(mutex_);
+  // The links of `pump_`.
+  std::map<uint64_t, absl::Time> wanted_until_ ABSL_GUARDED_BY(mutex_);
+  bool shut_down_ ABSL_GUARDED_BY(mutex_) = false;
+  std::thread watcher_;
+};
+
+}  // namespace ptc

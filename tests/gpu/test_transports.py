@@ -1,0 +1,222 @@
+"""What every transport must do, between real daemons: gRPC, and NCCL on its double and on a GPU."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from tests.cluster.harness import BUILD, PTCD, Cluster, CtlError, wait_until
+from tests.cluster.model_job import SPEC, STATE_BYTES, Ranks, in_background, shards
+
+COPIES = []
+DOUBLES = BUILD / "tests" / "gpu-double"
+NO_DOUBLES = pytest.mark.skipif(not DOUBLES.exists(), reason="built without cuda.h and nccl.h")
+NO_GPU = pytest.mark.skipif(not Path("/dev/nvidiactl").exists(), reason="there is no GPU")
+NCCL = [pytest.param("double", marks=NO_DOUBLES), pytest.param("gpu", marks=NO_GPU)]
+every_transport = pytest.mark.parametrize("kind", ["grpc", *NCCL])
+
+
+def start(cluster, node, kind, *flags, **environment):
+    if kind == "double":
+        environment["LD_LIBRARY_PATH"] = str(DOUBLES)
+    # NCCL lets two ranks share a GPU only if it takes them to be on different hosts.
+    with mock.patch.dict(os.environ, environment, NCCL_HOSTID=node, NCCL_IB_DISABLE="1"):
+        cluster.start(node, f"--transport={'grpc' if kind == 'grpc' else 'nccl'}", *flags)
+
+
+@contextlib.contextmanager
+def cluster_of(kind, nodes):
+    with Cluster(nodes=0) as cluster:
+        for index in range(nodes):
+            start(cluster, f"n{index}", kind)
+        yield cluster
+        assert not any("BROKEN RULE" in cluster.log(node) for node in cluster.daemons)
+
+
+def save_job(cluster, mesh, devices):
+    spec = cluster.dir / "spec.json"
+    spec.write_text(json.dumps(SPEC))
+    cluster.ctl("job", "create", "job", "--mesh", mesh, "--devices", devices, "--spec", spec, *COPIES)
+    with Ranks(cluster) as ranks:
+        ranks.save(1)
+
+
+def rescale(cluster, mesh, devices, *flags):
+    return cluster.ctl("rescale", "job", "--mesh", mesh, "--devices", devices, *flags)
+
+
+def check(cluster, step=1):
+    with Ranks(cluster) as ranks:
+        ranks.check(step)
+
+
+def carriers(cluster, node):
+    """What carried the bytes of the node's last transfer."""
+    sizes = re.findall(r" s: (.+?) over NCCL, (.+?) over gRPC", cluster.log(node))[-1]
+    return {name for name, size in zip(("nccl", "grpc"), sizes, strict=True) if size != "0 B"}
+
+
+def assert_carried(cluster, kind, *nodes):
+    for node in nodes:
+        assert carriers(cluster, node) == {"grpc" if kind == "grpc" else "nccl"}
+
+
+def pumps(cluster):
+    """The daemons' children, which are all that they have on the GPU."""
+    lists = [
+        path
+        for daemon in cluster.daemons.values()
+        for path in Path(f"/proc/{daemon.pid}/task").glob("*/children")
+    ]
+    found = []
+    for path in lists:
+        with contextlib.suppress(OSError):
+            found += map(int, path.read_text().split())
+    return found
+
+
+@every_transport
+def test_strided_and_small_boxes_arrive_as_they_were_saved(kind):
+    with cluster_of(kind, 2) as cluster:
+        save_job(cluster, "tp=1", "n0:0")
+        result = rescale(cluster, "tp=2", "n0:0,n1:0")
+        assert result["moved_bytes"] == result["network_bytes"] > 0
+        assert_carried(cluster, kind, "n1")
+        check(cluster)
+        wait_until(lambda: not pumps(cluster), "the GPU to be left alone")
+
+
+@every_transport
+def test_relays_pass_on_what_they_receive(kind):
+    with cluster_of(kind, 4) as cluster:
+        save_job(cluster, "dp=1", "n0:0")
+        assert rescale(cluster, "dp=4", "n0:0,n1:0,n2:0,n3:0")["moved_bytes"] == 3 * STATE_BYTES
+        assert_carried(cluster, kind, "n1", "n2", "n3")
+        check(cluster)
+
+
+@every_transport
+def test_all_nodes_exchange_with_all_and_do_so_again(kind):
+    with cluster_of(kind, 3) as cluster:
+        save_job(cluster, "tp=3", "n0:0,n1:0,n2:0")
+        for mesh in "pp=3", "dp=3":
+            result = rescale(cluster, mesh, "n0:0,n1:0,n2:0")
+            assert result["moved_bytes"] == result["network_bytes"] > 0
+            assert_carried(cluster, kind, "n0", "n1", "n2")
+        check(cluster)
+
+
+@every_transport
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_lost_source_fails_the_rescale_and_loses_nothing(kind, how):
+    with cluster_of(kind, 2) as cluster:
+        save_job(cluster, "dp=1", "n1:0")
+        cluster.daemons["n1"].send_signal(how)
+        with pytest.raises(CtlError, match="n1"):
+            rescale(cluster, "dp=1", "n0:0")
+        cluster.stop("n1", signal.SIGKILL)
+        start(cluster, "n1", kind)
+        assert rescale(cluster, "dp=1", "n0:0")["moved_bytes"] == STATE_BYTES
+        check(cluster)
+
+
+@pytest.mark.parametrize("kind", NCCL)
+def test_links_are_made_while_training_still_runs(kind):
+    with cluster_of(kind, 2) as cluster:
+        save_job(cluster, "dp=1", "n0:0")
+        with Ranks(cluster) as ranks:
+            ranks.check(1)
+            result = in_background(rescale, cluster, "dp=1", "n1:0")
+            step = ranks.step_until_stopped(2)
+            before = sorted(pumps(cluster))
+            assert len(before) == 2
+            ranks[0].save(step, shards(ranks[0], step))
+            assert ranks[0].leave()
+        assert result.result()["moved_bytes"] == STATE_BYTES
+        assert set(pumps(cluster)) <= set(before)
+        assert_carried(cluster, kind, "n1")
+        check(cluster, step)
+
+
+@pytest.mark.parametrize("kind", NCCL)
+def test_a_link_that_dies_before_the_move_is_replaced_or_done_without(kind):
+    with cluster_of(kind, 2) as cluster:
+        save_job(cluster, "dp=1", "n0:0")
+        with Ranks(cluster) as ranks:
+            result = in_background(rescale, cluster, "dp=1", "n1:0")
+            step = ranks.step_until_stopped(2)
+            os.kill(pumps(cluster)[0], signal.SIGKILL)
+            ranks[0].save(step, shards(ranks[0], step))
+            assert ranks[0].leave()
+        assert result.result()["moved_bytes"] == STATE_BYTES
+        check(cluster, step)
+
+
+# The first transfer of a link is its probe.
+@NO_DOUBLES
+@pytest.mark.parametrize(
+    ("node", "variable", "value", "reason"),
+    [
+        ("n0", "DOUBLE_NCCL_FAULT", "hang:2", "stalled|remote process"),
+        ("n1", "DOUBLE_NCCL_FAULT", "error:2", "remote process"),
+        ("n0", "DOUBLE_NCCL_FAULT", "crash:2", "remote process|died"),
+        ("n1", "DOUBLE_NCCL_FAULT", "crash:1", "died"),
+        ("n0", "DOUBLE_NCCL_FAULT", "damage:2", "damaged"),
+        ("n1", "DOUBLE_NCCL_FAULT", "refuse", "ncclCommInitRank"),
+        ("n0", "DOUBLE_GPU_IS_FULL", "1", "left to its job"),
+        ("n1", "DOUBLE_CANNOT_PIN", "1", "cuMemHostRegister"),
+    ],
+)
+def test_what_nccl_fails_to_carry_goes_over_grpc(node, variable, value, reason):
+    with cluster_of("double", 0) as cluster:
+        for name in "n0", "n1":
+            start(cluster, name, "double", **({variable: value} if name == node else {}))
+        save_job(cluster, "dp=1", "n0:0")
+        assert rescale(cluster, "dp=1", "n1:0")["moved_bytes"] == STATE_BYTES
+        assert "grpc" in carriers(cluster, "n1")
+        assert re.search(f"fall back to gRPC: .*({reason})", cluster.log("n1"))
+        check(cluster)
+
+
+@NO_DOUBLES
+def test_nodes_with_different_transports_work_together():
+    with cluster_of("double", 1) as cluster:
+        start(cluster, "n1", "grpc")
+        save_job(cluster, "dp=1", "n0:0")
+        for node in "n1", "n0":
+            assert rescale(cluster, "dp=1", f"{node}:0")["moved_bytes"] == STATE_BYTES
+            assert carriers(cluster, node) == {"grpc"}
+            check(cluster)
+        assert "it uses no NCCL" in cluster.log("n0")
+
+
+@NO_DOUBLES
+def test_auto_takes_nccl_only_on_a_trusted_network_and_for_large_transfers():
+    with cluster_of("double", 0) as cluster:
+        start(cluster, "n0", "double", "--transport=auto")
+        start(cluster, "n1", "double", "--transport=auto", "--insecure")
+        assert "NCCL" not in cluster.log("n0")
+        assert "rescales will use NCCL" in cluster.log("n1")
+        save_job(cluster, "dp=1", "n0:0")
+        rescale(cluster, "dp=1", "n1:0")
+        assert carriers(cluster, "n1") == {"grpc"}
+        assert "fall back" not in cluster.log("n1")
+
+
+def test_a_host_that_cannot_use_nccl_says_why(tmp_path):
+    hidden = {"CUDA_VISIBLE_DEVICES": ""}
+    command = [PTCD, f"--dir={tmp_path}", f"--shm-dir={tmp_path}/shm", "--transport=nccl"]
+    result = subprocess.run(
+        command, env=os.environ | hidden, capture_output=True, text=True, timeout=60
+    )
+    assert result.returncode == 1
+    assert "--transport nccl cannot work here: " in result.stderr
+    with cluster_of("grpc", 0) as cluster:
+        start(cluster, "n0", "grpc", "--transport=auto", "--insecure", **hidden)
+        assert "rescales will use gRPC, not NCCL: " in cluster.log("n0")

@@ -6,6 +6,7 @@ import os
 import pickle
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -168,6 +169,32 @@ def test_async_save_keeps_the_values_at_the_call(lone_rank):
     state["own"] = ptc.PerRank(0)
     assert load(lone_rank, state) == 1
     assert (weight.tolist(), state["own"].value) == ([1] * 5, 7)
+
+
+def test_async_save_honours_a_planner_and_reports_a_failure(lone_rank):
+    class Doubling(dcp.DefaultSavePlanner):
+        def transform_object(self, item, value):
+            return super().transform_object(item, 2 * value)
+
+    state = {"w": torch.ones(1)}
+    dcp.async_save(state, storage_writer=Writer(lone_rank, 1), planner=Doubling()).result()
+    future = dcp.async_save({"bad": lambda: 0}, storage_writer=Writer(lone_rank, 2))
+    assert "cannot save 'bad'" in str(cause(future.result))
+    assert (load(lone_rank, state), state["w"].item()) == (1, 2)
+
+
+def test_optimizer_state_that_goes_unloaded_is_reported(jobs, lone_rank):
+    model = torch.nn.Linear(2, 2)
+    used, fresh = (torch.optim.Adam(model.parameters()) for _ in range(2))
+    model(torch.ones(2)).sum().backward()
+    used.step()
+    save(lone_rank, 1, {"model": model, "adam": used})
+    with pytest.warns(RuntimeWarning, match=r"no rank loads 'adam.state.0.exp_avg'.* and 3 more"):
+        load(lone_rank, {"model": model, "adam": fresh})
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        load(lone_rank, {"model": model, "adam": used})
+        load(jobs.attach(lone_rank.name), {"model": model})  # An evaluator.
 
 
 def test_a_planner_has_its_say_in_values(lone_rank):

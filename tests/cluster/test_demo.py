@@ -109,7 +109,7 @@ def test_ctrl_c_during_a_rescale_leaves_nothing():
 
 def test_a_crashed_daemon_fails_the_demo_and_leaves_nothing():
     with running(DRIVER) as (demo, folder):
-        wait_until(lambda: any("train.py" in c for c in processes_of(folder).values()), "workers")
+        wait_until(lambda: any(folder.glob("*/*.pid")), "workers")
         (daemon,) = (pid for pid, c in processes_of(folder).items() if "--node=n1\0" in c)
         os.kill(daemon, signal.SIGKILL)
         status, output = finish(demo)
@@ -148,6 +148,9 @@ def test_the_checks_notice_each_kind_of_fault(demo_module, tmp_path):
     def losses(*values):
         return [{"step": step, "loss": loss} for step, loss in enumerate(values, 1)]
 
+    def gradient(norm):
+        return [{"step": 1, "gradient": norm}]
+
     (tmp_path / "model.pt").touch()
     faults = [
         ("inexact", checks.check_traffic, {"exact": False}),
@@ -160,6 +163,7 @@ def test_the_checks_notice_each_kind_of_fault(demo_module, tmp_path):
         ("lost or repeated", checks.check_losses, losses(2.0), losses(2.0, 1.0)),
         ("step 2 differ", checks.check_losses, losses(2.0, 1.0), losses(2.0, 1.00002)),
         ("step 1 differ", checks.check_losses, losses(float("nan")), losses(2.0)),
+        ("step 1 have the norms", checks.check_gradients, gradient(2.0), gradient(1.0)),
         ("model.pt", checks.check_no_files, tmp_path),
     ]
     for message, check, *arguments in faults:

@@ -1,11 +1,15 @@
 """Real PyTorch jobs keep their state bit for bit through changing meshes."""
 
 import multiprocessing
+import os
+import subprocess
+import sys
 from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 
 import ptc
 from tests.cluster import torch_rank
-from tests.cluster.harness import Cluster
+from tests.cluster.harness import ROOT, Cluster, free_port
+from tests.cluster.launchers import ENVIRONMENT
 from tests.cluster.openmp import remove_openmp_files
 
 # Importing PyTorch takes far longer than a rank's work, so ranks are forks of one process.
@@ -122,3 +126,18 @@ def test_with_a_spec_every_plan_is_exact():
         ("pp=3", "n0:0,n1:0,n2:0", None),
     ]
     assert [rescale["exact"] for rescale in take_through(layouts, FSDP_SPEC)] == [True] * 3
+
+
+def test_a_dcp_script_under_plain_torchrun_resumes_on_fewer_ranks():
+    def torchrun(ranks):
+        flags = [f"--nproc-per-node={ranks}", f"--master-port={free_port()}"]
+        script = ROOT / "tests/cluster/dcp_script.py"
+        environment = {"PTC_JOB": "j", "PTC_ENDPOINT": cluster.endpoint(), **ENVIRONMENT}
+        command = [sys.executable, "-m", "torch.distributed.run", *flags, script]
+        return subprocess.check_output(command, env=os.environ | environment, text=True).split()
+
+    with Cluster() as cluster:
+        cluster.create_job("j", "dp=2", "n0:0-1")
+        _, _, step, saved = torchrun(2)
+        cluster.ctl("rescale", "j", "--devices", "n0:0")
+        assert step == "2" and torchrun(1)[:3] == ["2", saved, "4"]

@@ -1,21 +1,42 @@
 """Reads what the workers reported, and checks it."""
 
+import collections
 import json
+import math
 from pathlib import Path
 from typing import Any
 
 from processes import DemoError
 
 LOSS_TOLERANCE = 1e-5
+# Relative to the norm.
+GRADIENT_TOLERANCE = 1e-3
 
 Record = dict[str, Any]
 
 
-def read_records(folder: Path, event: str) -> list[Record]:
-    """One generation's records of one kind, so far."""
+def read_records(folder: Path, event: str, generation: int | None = None) -> list[Record]:
+    """The records of one kind so far, by generation."""
+    paths = folder.glob(f"{'*' if generation is None else generation}-*.jsonl")
     # What follows the last newline is still being written.
-    lines = [line for path in folder.glob("*.jsonl") for line in path.read_text().split("\n")[:-1]]
-    return [record for record in map(json.loads, lines) if record["event"] == event]
+    lines = [line for path in paths for line in path.read_text().split("\n")[:-1]]
+    records = (record for record in map(json.loads, lines) if record["event"] == event)
+    return sorted(records, key=lambda record: record["generation"])
+
+
+def read_steps(folder: Path, generation: int | None = None) -> list[Record]:
+    """Each step's loss and the norm of its gradient, in the order that they were taken."""
+    ranks = collections.defaultdict(list)
+    for record in read_records(folder, "step", generation):
+        ranks[record["generation"], record["step"]].append(record)
+    return [
+        {
+            "step": step,
+            "loss": records[0]["loss"],
+            "gradient": math.sqrt(sum(record["squares"] for record in records)),
+        }
+        for (_, step), records in sorted(ranks.items())
+    ]
 
 
 def check_traffic(rescale: Record) -> None:
@@ -50,6 +71,13 @@ def check_losses(rescaled: list[Record], unchanged: list[Record]) -> float:
         if not gap <= LOSS_TOLERANCE:  # Also true of NaN.
             raise DemoError(f"the losses of step {step} differ by {gap:.1e}")
     return float(max(gaps))
+
+
+def check_gradients(rescaled: list[Record], unchanged: list[Record]) -> None:
+    for a, b in zip(rescaled, unchanged, strict=True):
+        if not math.isclose(a["gradient"], b["gradient"], rel_tol=GRADIENT_TOLERANCE):
+            norms = f"{a['gradient']:g} and {b['gradient']:g}"
+            raise DemoError(f"the gradients of step {a['step']} have the norms {norms}")
 
 
 def check_no_files(folder: Path) -> None:

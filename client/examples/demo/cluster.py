@@ -24,9 +24,10 @@ _FUSE_HELP = (
 
 
 class Cluster:
-    """The daemons of `local_cluster`. `folder` is removed with them."""
+    """The daemons of `local_cluster`. `folder` goes with them, and `cleanup` is run before."""
 
     def __init__(self, processes: Processes, folder: Path, nodes: Sequence[str]) -> None:
+        self.cleanup = contextlib.ExitStack()
         self.processes = processes
         self.folder = folder
         self.nodes = nodes
@@ -37,11 +38,13 @@ class Cluster:
     def mount(self, node: str) -> Path:
         return self.folder / f"{node}-mount"
 
+    def ptcctl(self, node: str) -> list[str | Path]:
+        return [_BIN / "ptcctl", "--endpoint", self.endpoint(node)]
+
     def ctl(self, *arguments: str | Path) -> Any:
         """Runs ptcctl, and returns its parsed output."""
         name = f"`ptcctl {' '.join(map(str, arguments))}`"
-        endpoint = self.endpoint(self.nodes[0])
-        command = [_BIN / "ptcctl", "--endpoint", endpoint, *arguments, "--json"]
+        command = [*self.ptcctl(self.nodes[0]), *arguments, "--json"]
         output = self.folder / "ptcctl.json"
         process = self.processes.start(name, command, self.folder / "ptcctl.log", output=output)
         self.processes.wait_until(process.ended, name)
@@ -87,7 +90,8 @@ def local_cluster(nodes: Sequence[str], catalog: str | None, data_root: Path) ->
             if "fuse" in str(error).lower():
                 raise DemoError(f"{error}\n{_FUSE_HELP}") from None
             raise
-        yield cluster
+        with cluster.cleanup:
+            yield cluster
 
 
 def _check_machine() -> None:

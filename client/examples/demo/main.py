@@ -3,7 +3,6 @@
 import argparse
 import itertools
 import math
-import statistics
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -11,8 +10,8 @@ from typing import NamedTuple
 import checks
 from checks import Record
 from cluster import Cluster, local_cluster
-from launcher import launch
 from processes import DemoError, Interrupted
+from run import Run
 
 
 class Allocation(NamedTuple):
@@ -29,32 +28,9 @@ ALLOCATIONS = (
     Allocation("dp=1", "n3:0"),
 )
 GLOBAL_BATCH = 16
-# A generation is asked to stop after this many steps, and takes a few more until it does.
+# A rescale begins after this many steps. Training goes on until the next workers are ready.
 STEPS_PER_GENERATION = 6
-MAX_STEPS = 2000
-
-
-class Generation:
-    """Starts the workers of a job's current generation, and follows their reports."""
-
-    def __init__(self, cluster: Cluster, job: str, last_step: int) -> None:
-        self._processes = cluster.processes
-        number = cluster.ctl("job", "show", job)["generation"]
-        self._reports = cluster.folder / f"{job}-{number}-reports"
-        self._reports.mkdir()
-        script = [str(EXAMPLE / "train.py"), f"--steps={last_step}", f"--report={self._reports}"]
-        self._workers = launch(cluster, job, script, cluster.folder / "workers")
-
-    def records(self, event: str) -> list[Record]:
-        return checks.read_records(self._reports, event)
-
-    def wait_for_steps(self, count: int) -> None:
-        self._processes.wait_until(lambda: len(self.records("step")) >= count, f"{count} steps")
-
-    def wait_for_exit(self) -> None:
-        self._processes.wait_until(
-            lambda: all(worker.ended() for worker in self._workers), "the workers to exit"
-        )
+MAX_STEPS = 20000
 
 
 def create_job(cluster: Cluster, job: str, text: Path, epochs: int) -> None:
@@ -67,23 +43,21 @@ def create_job(cluster: Cluster, job: str, text: Path, epochs: int) -> None:
 
 def train_with_rescales(cluster: Cluster, job: str) -> tuple[list[Record], list[list[str]]]:
     """Returns the records of all steps, and a row of the table for each rescale."""
+    say(f"$ ptcctl run {job} -- python train.py --early   # on each node")
     say(f"Training with {ALLOCATIONS[0].mesh} on {ALLOCATIONS[0].devices}")
-    old = Generation(cluster, job, MAX_STEPS)
-    old.wait_for_steps(STEPS_PER_GENERATION)
-    steps, rows = [], []
+    run = Run(cluster, job, MAX_STEPS)
+    old = cluster.ctl("job", "show", job)["generation"]
+    run.wait_for_steps(old, STEPS_PER_GENERATION)
+    rows = []
     for before, after in itertools.pairwise(ALLOCATIONS):
         arguments = ["rescale", job, "--mesh", after.mesh, "--devices", after.devices]
         say(f"$ ptcctl {' '.join(arguments)}")
         rescale = cluster.ctl(*arguments)
-        step = rescale["step"]
-        last_step = step + STEPS_PER_GENERATION if after == ALLOCATIONS[-1] else MAX_STEPS
-        new = Generation(cluster, job, last_step)
-        old.wait_for_exit()
-        new.wait_for_steps(STEPS_PER_GENERATION)
+        new, step = rescale["generation"], rescale["step"]
+        run.wait_for_steps(new, STEPS_PER_GENERATION)
         checks.check_traffic(rescale)
-        entries = checks.check_state(old.records("left"), new.records("loaded"), step)
+        entries = checks.check_state(run.states("left", old), run.states("loaded", new), step)
         say(f"  step {step}: all {entries} tensors and values are bit-exact; training goes on")
-        steps += old.records("step")
         rows.append(
             [
                 f"{before.mesh} -> {after.mesh}",
@@ -91,19 +65,23 @@ def train_with_rescales(cluster: Cluster, job: str) -> tuple[list[Record], list[
                 f"{rescale['moved_bytes']:,}",
                 f"{rescale['full_reload_bytes']:,}",
                 f"{rescale['switch_seconds']:.2f} s",
-                f"{pause_seconds(steps[-1], new.records('step')):.1f} s",
+                f"{pause_seconds(cluster, job, new):.2f} s",
             ]
         )
         old = new
-    old.wait_for_exit()
-    return steps + old.records("step"), rows
+    say(f"$ ptcctl rescale {job} --devices none")
+    cluster.ctl("rescale", job, "--devices", "none")
+    run.stop()
+    return checks.read_steps(run.records), rows
 
 
-def pause_seconds(last_old_step: Record, new_steps: list[Record]) -> float:
-    """From the end of the last old step to the end of the first new one, less an ordinary step."""
-    ends = [record["time"] for record in new_steps]
-    ordinary = statistics.median(later - earlier for earlier, later in itertools.pairwise(ends))
-    return float(ends[0] - last_old_step["time"] - ordinary)
+def pause_seconds(cluster: Cluster, job: str, generation: int) -> float:
+    def measured() -> list[float]:
+        rescales = cluster.ctl("job", "history", job)["operations"]
+        pauses = (r.get("pause_seconds") for r in rescales if r.get("generation") == generation)
+        return [pause for pause in pauses if pause is not None]
+
+    return cluster.processes.wait_until(measured, "the pause to be measured", timeout=60)[0]
 
 
 def print_table(rows: list[list[str]]) -> None:
@@ -113,8 +91,9 @@ def print_table(rows: list[list[str]]) -> None:
     for first, *rest in table:
         say("   ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]))
     say(
-        "\nEach rescale moved exactly the bytes that it planned. The switch is ptcd's share of the"
-        "\npause: saving, moving and committing. The rest is the new workers starting PyTorch.\n"
+        "\nEach rescale moved exactly the bytes that it planned. The pause is the training time"
+        "\nthat it cost, this demo's checks included. The switch is ptcd's share of that: saving,"
+        "\nmoving and committing.\n"
     )
 
 
@@ -147,9 +126,11 @@ def run(text: Path, catalog: str | None) -> None:
         say(f"Training the same {len(rescaled)} steps with {ALLOCATIONS[0].mesh}, never rescaled")
         cluster.ctl("job", "delete", "gpt")
         create_job(cluster, "unchanged", text, epochs)
-        unchanged = Generation(cluster, "unchanged", rescaled[-1]["step"])
-        unchanged.wait_for_exit()
-        gap = checks.check_losses(rescaled, unchanged.records("step"))
+        again = Run(cluster, "unchanged", rescaled[-1]["step"])
+        again.wait_for_end()
+        unchanged = checks.read_steps(again.records)
+        gap = checks.check_losses(rescaled, unchanged)
+        checks.check_gradients(rescaled, unchanged)
         checks.check_no_files(cluster.folder / "workers")
     say(f"The loss went from {rescaled[0]['loss']:.4f} to {rescaled[-1]['loss']:.4f}")
     say(f"Largest difference between the runs: {gap:.1e} (limit {checks.LOSS_TOLERANCE:.0e})")

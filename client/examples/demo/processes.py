@@ -94,19 +94,19 @@ class Processes:
                 raise DemoError(f"waited {timeout:g} s for {what}")
             time.sleep(0.02)
 
-    def stop_all(self) -> None:
-        """The newest first, so that workers let go of a mount before its daemon removes it."""
-        while self._running:
-            popen = self._running.pop().popen
-            if popen.returncode == 0:
-                continue
-            popen.terminate()
+    def stop(self, processes: Sequence[Process]) -> None:
+        """Their statuses count for nothing."""
+        self._running = [process for process in self._running if process not in processes]
+        for process in processes:
+            process.popen.terminate()
+        for process in processes:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                popen.wait(timeout=15)
-            popen.kill()
-            popen.wait()
-            # The OpenMP runtime of some PyTorch builds removes this only at a normal exit.
-            Path(f"/dev/shm/__KMP_REGISTERED_LIB_{popen.pid}_{os.getuid()}").unlink(missing_ok=True)
+                process.popen.wait(timeout=15)
+            process.popen.kill()
+            process.popen.wait()
+
+    def stop_all(self) -> None:
+        self.stop(self._running)
 
     def _note_signal(self, number: int, _: object) -> None:
         self._signal = number

@@ -6,39 +6,39 @@ from torch.nn import functional
 
 VOCABULARY = 256
 CONTEXT = 64
-LAYERS = 4
 HEADS = 12
-WIDTH = 96
 
 
 class Embedding(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.tokens = nn.Embedding(VOCABULARY, WIDTH)
-        self.positions = nn.Embedding(CONTEXT, WIDTH)
+        self.tokens = nn.Embedding(VOCABULARY, width)
+        self.positions = nn.Embedding(CONTEXT, width)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        hidden: Tensor = self.tokens(tokens) + self.positions(torch.arange(tokens.size(1)))
+        positions = torch.arange(tokens.size(1), device=tokens.device)
+        hidden: Tensor = self.tokens(tokens) + self.positions(positions)
         return hidden
 
 
 class Layer(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.attention_norm = nn.LayerNorm(WIDTH)
-        self.query = nn.Linear(WIDTH, WIDTH, bias=False)
-        self.key = nn.Linear(WIDTH, WIDTH, bias=False)
-        self.value = nn.Linear(WIDTH, WIDTH, bias=False)
-        self.out = nn.Linear(WIDTH, WIDTH, bias=False)
-        self.mlp_norm = nn.LayerNorm(WIDTH)
-        self.up = nn.Linear(WIDTH, 4 * WIDTH, bias=False)
-        self.down = nn.Linear(4 * WIDTH, WIDTH, bias=False)
+        self.head_width = width // HEADS
+        self.attention_norm = nn.LayerNorm(width)
+        self.query = nn.Linear(width, width, bias=False)
+        self.key = nn.Linear(width, width, bias=False)
+        self.value = nn.Linear(width, width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+        self.mlp_norm = nn.LayerNorm(width)
+        self.up = nn.Linear(width, 4 * width, bias=False)
+        self.down = nn.Linear(4 * width, width, bias=False)
 
     def forward(self, hidden: Tensor) -> Tensor:
         normed = self.attention_norm(hidden)
         # Under tensor parallelism a rank has only some of the heads.
         query, key, value = (
-            project(normed).unflatten(-1, (-1, WIDTH // HEADS)).transpose(1, 2)
+            project(normed).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
             for project in (self.query, self.key, self.value)
         )
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
@@ -50,12 +50,12 @@ class Layer(nn.Module):
 class GPT(nn.Module):
     """Parts may be removed to make a pipeline stage; the others keep their names."""
 
-    def __init__(self) -> None:
+    def __init__(self, layers: int, width: int) -> None:
         super().__init__()
-        self.embed: nn.Module = Embedding()
-        self.layers = nn.ModuleDict({str(index): Layer() for index in range(LAYERS)})
+        self.embed: nn.Module = Embedding(width)
+        self.layers = nn.ModuleDict({str(index): Layer(width) for index in range(layers)})
         self.head: nn.Module = nn.Sequential(
-            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY, bias=False)
+            nn.LayerNorm(width), nn.Linear(width, VOCABULARY, bias=False)
         )
 
     def forward(self, inputs: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Saves and loads a training job's state through the ptcd of its node.
 
-Start with `attach`. `ptc.torch` adds a back end for PyTorch's distributed checkpoints.
+Start with `attach`. `ptc.torch` adds training loops, datasets and checkpoints for PyTorch.
 """
 
 from ptc._arrays import PerRank, Shard

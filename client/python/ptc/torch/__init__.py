@@ -1,10 +1,12 @@
-"""A back end for `torch.distributed.checkpoint` that keeps snapshots in ptcd.
+"""Elastic training loops for PyTorch.
 
-dcp.save(state, storage_writer=ptc.torch.Writer(job, step))
-dcp.load(state, storage_reader=ptc.torch.Reader(job))
+`Training` keeps a loop's state through rescales, and `Dataset` and `Sampler` give it its samples.
+`Writer` and `Reader` are back ends for loops that use `torch.distributed.checkpoint` themselves.
 """
 
+from ptc.torch._data import Dataset, Sampler
 from ptc.torch._reader import Reader
+from ptc.torch._training import Training
 from ptc.torch._writer import Writer
 
-__all__ = ["Reader", "Writer"]
+__all__ = ["Dataset", "Reader", "Sampler", "Training", "Writer"]

@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import os
+import re
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,10 @@ from ptc._arrays import Opaque, PerRank
 from ptc._errors import Error
 from ptc._job import DEFAULT_TIMEOUT_SECONDS, Job
 from ptc._proto import worker_pb2 as pb
-from ptc.torch import _strided, _tensors, _values
+from ptc.torch import _boxes, _tensors, _unloaded, _values
+
+# By the structure of an optimizer's state dict, and not by any one optimizer's names.
+_OPTIMIZER = re.compile(r"optim|(^|\.)(state|param_groups)\.")
 
 
 class Reader(StorageReader):
@@ -34,7 +38,7 @@ class Reader(StorageReader):
 
     The snapshot is that of `step`. By default it is the generation's start snapshot. Once this
     rank has saved, the reader waits for that save to commit, and takes the latest. All ranks of one
-    `dcp.load` get the same snapshot.
+    `dcp.load` get the same snapshot. Saved optimizer state that no rank asks for gets a warning.
 
     Attributes:
         step: The step that it is about to load, and afterwards the one that it loaded. None if the
@@ -93,6 +97,7 @@ class Reader(StorageReader):
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         # A snapshot may have committed while the ranks were looking; the older one may be gone.
         step = max(plan.storage_data for plan in plans)
+        self._report_optimizer_state({item.storage_index.fqn for p in plans for item in p.items})
         return [dataclasses.replace(plan, storage_data=step) for plan in plans]
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
@@ -103,6 +108,16 @@ class Reader(StorageReader):
         done: Future[None] = Future()
         done.set_result(None)
         return done
+
+    def _report_optimizer_state(self, wanted: set[str]) -> None:
+        # An evaluator wants only the weights, unless it has asked for some of the optimizer.
+        if self._job.rank is None and not any(map(_OPTIMIZER.search, wanted)):
+            return
+        _unloaded.report(
+            self.step,
+            (name for name in _unloaded.names(self._tensors, wanted) if _OPTIMIZER.search(name)),
+            "A fresh optimizer's own state_dict() asks for no moments; use get_state_dict",
+        )
 
     def _find_snapshot(self) -> None:
         saved_step = self._job._saved_step
@@ -116,7 +131,7 @@ class Reader(StorageReader):
         self._tensors = {tensor.name: tensor for tensor in described.tensors}
 
     def _with_true_boxes(self, items: list[ReadItem], planner: LoadPlanner) -> list[ReadItem]:
-        boxes = _strided.true_boxes(planner)
+        boxes = _boxes.true_boxes(planner)
         sources = {item.dest_index.fqn: item.storage_index for item in items}
         items = [item for item in items if item.dest_index.fqn not in boxes]
         for name, box in boxes.items():
@@ -146,27 +161,17 @@ class Reader(StorageReader):
                 values.append((item, value, saved.per_rank))
             elif item.lengths.numel():
                 target = planner.resolve_tensor(item).detach()
-                buffer = _buffer_for(target, _tensors.DTYPES[saved.dtype])
+                buffer = _tensors.buffer_for(target, _tensors.DTYPES[saved.dtype])
                 shard = _tensors.as_shard(name, buffer, saved.shape, item.storage_offsets)
                 into[name] = PerRank(shard.array) if saved.per_rank else shard
                 tensors.append((item, target, buffer))
         self._job.load(into=into, step=self.step, timeout=self._timeout)
         for item, target, buffer in tensors:
-            if buffer is target:
-                torch.autograd.graph.increment_version(target)
-            else:
-                target.copy_(buffer)
+            _tensors.take_from_buffer(target, buffer)
             planner.commit_tensor(item, target)
         for item, value, per_rank in values:
             decoded = _values.decode(value)
             _deliver(item, PerRank(decoded) if per_rank else decoded, planner)
-
-
-def _buffer_for(target: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The target itself where a load can fill it. Like DCP's own reader, we convert dtypes."""
-    if target.dtype == dtype and _tensors.can_share(target):
-        return target
-    return torch.empty(target.shape, dtype=dtype, device="cpu")
 
 
 def _deliver(item: ReadItem, value: object, planner: LoadPlanner) -> None:

@@ -69,6 +69,20 @@ def as_shard(
     return Shard(tensor.numpy(force=True), global_shape, offset, dtype=dtype)
 
 
+def buffer_for(target: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The target itself where a load can fill it. Like DCP's own reader, we convert dtypes."""
+    if target.dtype == dtype and can_share(target):
+        return target
+    return torch.empty(target.shape, dtype=dtype, device="cpu")
+
+
+def take_from_buffer(target: torch.Tensor, buffer: torch.Tensor) -> None:
+    if buffer is target:
+        torch.autograd.graph.increment_version(target)
+    else:
+        target.copy_(buffer)
+
+
 def several_shards(name: str) -> Error:
     return Error(
         f"this rank has several local shards of {name!r}. Use a DTensor, or state the boxes with "

@@ -12,16 +12,25 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.distributed.tensor import DTensor
 
-from ptc._arrays import Opaque
+from ptc._arrays import Opaque, PerRank
 from ptc._errors import Error
 
 # A rank that did not exist at a save is told nothing of its per-rank values, and DCP would call
 # their keys missing. So each comes with a replicated marker, named with this suffix.
 PER_RANK_SUFFIX = "/per_rank"
 
+_MARKER = Opaque(np.zeros(1, np.uint8))
 _PROTOCOL = 4
 _SMALLEST_SIZE_BYTES = 64
+
+
+def entries(name: str, value: object) -> dict[str, object]:
+    """What `Job.save` takes for a value, which may be a `PerRank`."""
+    if isinstance(value, PerRank):
+        return {name: PerRank(encode(name, value.value)), name + PER_RANK_SUFFIX: _MARKER}
+    return {name: encode(name, value)}
 
 
 def encode(name: str, value: object) -> Opaque:
@@ -69,6 +78,8 @@ class _Pickler(pickle.Pickler):
             flat = torch.empty(value.shape, dtype=value.dtype, device="cpu").copy_(value.detach())
             data = flat.view(-1).view(torch.uint8).numpy()
             return "tensor", value.dtype, tuple(value.shape), data
+        if kind is DTensor:
+            raise TypeError("it has a DTensor inside, which only dicts and lists may have")
         return None
 
 

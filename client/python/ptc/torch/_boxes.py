@@ -1,7 +1,8 @@
-"""Finds the box that a rank holds of a tensor that both TP and FSDP2 cut along one dimension.
+"""Finds the box that a rank holds of a DTensor.
 
-FSDP2 cuts each TP shard on its own. DCP works the boxes out in another order, which gives other
-rows when the cuts are uneven: of 7 rows under tp=2,dp=3, it assigns the last to the wrong rank.
+Where both cut one dimension, FSDP2 cuts each TP shard on its own. DCP works the boxes out in
+another order, which gives other rows when the cuts are uneven: of 7 rows under tp=2,dp=3, it
+assigns the last to the wrong rank.
 """
 
 import itertools
@@ -18,7 +19,7 @@ from ptc._errors import Error
 
 
 def true_boxes(planner: SavePlanner | LoadPlanner) -> dict[str, ChunkStorageMetadata]:
-    """This rank's box of each such tensor in the planner's state dict, by name."""
+    """This rank's box of each tensor of the planner's that DCP may misplace, by name."""
     if not isinstance(planner, DefaultSavePlanner | DefaultLoadPlanner):
         return {}
     return {
@@ -30,6 +31,17 @@ def true_boxes(planner: SavePlanner | LoadPlanner) -> dict[str, ChunkStorageMeta
     }
 
 
+def local_box(name: str, tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Size] | None:
+    """What this rank holds of any tensor, and its offset. None if it is outside the mesh."""
+    if not isinstance(tensor, DTensor):
+        return tensor.detach(), torch.Size([0] * tensor.ndim)
+    if (coordinate := tensor.device_mesh.get_coordinate()) is None:
+        return None
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise Error(f"{name!r} is {tensor.placements}; redistribute it to finish the reduction")
+    return tensor._local_tensor.detach(), _box(name, tensor, coordinate).offsets
+
+
 def _box(name: str, tensor: DTensor, coordinate: tuple[int, ...]) -> ChunkStorageMetadata:
     offsets, sizes = [0] * tensor.ndim, list(tensor.shape)
     for dim in range(tensor.ndim):
@@ -38,7 +50,7 @@ def _box(name: str, tensor: DTensor, coordinate: tuple[int, ...]) -> ChunkStorag
             start = min(coordinate[axis] * chunk, sizes[dim])
             offsets[dim] += start
             sizes[dim] = min(chunk, sizes[dim] - start)
-    if (local := list(tensor.to_local().shape)) != sizes:
+    if (local := list(tensor._local_tensor.shape)) != sizes:
         raise Error(f"{name!r} has a local shape of {local}, but its placements give {sizes}")
     return ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
 

@@ -1,0 +1,71 @@
+"""The global random generators of PyTorch, its GPU, numpy and Python."""
+
+import hashlib
+import random
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from ptc.torch import _values
+
+States = dict[str, Any]
+
+
+class _Generator(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+    seed: Callable[[int], object]
+
+
+def _generators(device: torch.device) -> dict[str, _Generator]:
+    def of(generator: torch.Generator) -> _Generator:
+        return _Generator(generator.get_state, generator.set_state, generator.manual_seed)
+
+    generators = {
+        "torch": of(torch.default_generator),
+        "numpy": _Generator(
+            lambda: np.random.get_state(legacy=False),
+            np.random.set_state,
+            lambda seed: np.random.seed(divmod(seed, 1 << 32)),
+        ),
+        "python": _Generator(random.getstate, random.setstate, random.seed),
+    }
+    if device.type == "cuda":
+        torch.cuda.init()
+        generators["cuda"] = of(torch.cuda.default_generators[device.index])
+    return generators
+
+
+def states(device: torch.device) -> States:
+    return {name: generator.get() for name, generator in _generators(device).items()}
+
+
+def resume(device: torch.device, saved: States) -> None:
+    for name, generator in _generators(device).items():
+        if name in saved:
+            generator.set(saved[name])
+
+
+def carry_over(device: torch.device, saved: States, step: int, group: dist.ProcessGroup) -> None:
+    """For a new mesh, where a rank's number no longer says which others it must agree with.
+
+    The script's own seeding does. Ranks that now agree with rank 0 go on with its saved stream.
+    The others get a seed from their present state, so that they too agree exactly as they do now.
+    """
+    digests = {name: _digest(state) for name, state in states(device).items()}
+    message = [digests, saved]
+    dist.broadcast_object_list(message, 0, group)
+    first_digests, first_saved = message
+    for name, generator in _generators(device).items():
+        if name in first_saved and digests[name] == first_digests.get(name):
+            generator.set(first_saved[name])
+        else:
+            generator.seed(_digest((digests[name], step, first_saved.get(name))))
+
+
+def _digest(value: object) -> int:
+    data = _values.encode("a generator's state", value).array.tobytes()
+    return int.from_bytes(hashlib.sha256(data).digest()[:8], "little") >> 1

@@ -86,9 +86,14 @@ std::shared_ptr<tls::CertificateProviderInterface> Watch(const fs::path& folder)
 
 }  // namespace
 
-absl::Status CheckCallerTls(const fs::path& folder) {
+absl::Status CheckCallerTls(const fs::path& folder) { return ExpiryOf(folder).status(); }
+
+absl::StatusOr<absl::Time> ExpiryOf(const fs::path& folder) {
   PTC_RETURN_IF_ERROR(ReadChain(folder / kAuthorities).status());
-  return ReadOwnChain(folder).status();
+  PTC_ASSIGN_OR_RETURN(const Chain chain, ReadOwnChain(folder));
+  std::tm expiry{};
+  ASN1_TIME_to_tm(X509_get0_notAfter(sk_X509_value(chain.get(), 0)), &expiry);
+  return absl::FromTM(expiry, absl::UTCTimeZone());
 }
 
 absl::StatusOr<std::string> CheckServerTls(const fs::path& folder, const std::string& host) {

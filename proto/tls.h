@@ -7,6 +7,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 
 namespace grpc {
 class ChannelCredentials;
@@ -22,6 +23,9 @@ absl::Status CheckCallerTls(const std::filesystem::path& folder);
 // `host`. Returns its common name.
 absl::StatusOr<std::string> CheckServerTls(const std::filesystem::path& folder,
                                            const std::string& host);
+
+// When the certificate runs out. Fails as CheckCallerTls does.
+absl::StatusOr<absl::Time> ExpiryOf(const std::filesystem::path& folder);
 
 // With an empty path, no TLS. New connections use files that were replaced a second or more ago.
 std::shared_ptr<grpc::ChannelCredentials> ChannelCredentialsFrom(

@@ -3,6 +3,7 @@ add_library(ptc_core STATIC
   assignment.cc
   box.cc
   builtin_specs.cc
+  copy_plan.cc
   demand.cc
   devices.cc
   dtype.cc

@@ -81,9 +81,12 @@ absl::StatusOr<Copier> CheckItems(const std::vector<Item>& items) {
 }
 
 Copy FromProto(const worker::Copy& copy) {
-  return {copy.source_offset_bytes(),           copy.target_offset_bytes(),
-          copy.run_bytes(),                     ToDims(copy.counts()),
-          ToDims(copy.source_strides_bytes()), ToDims(copy.target_strides_bytes())};
+  return {copy.source_offset_bytes(),
+          copy.target_offset_bytes(),
+          copy.run_bytes(),
+          ToDims(copy.counts()),
+          ToDims(copy.source_strides_bytes()),
+          ToDims(copy.target_strides_bytes())};
 }
 
 }  // namespace

@@ -23,7 +23,7 @@ v1::worker::Array ToProto(const Array& array);
 // Both check the daemon's instructions against the memory on either side before they write.
 absl::Status WriteSources(const std::vector<Source>& sources,
                           const std::vector<int64_t>& offsets_bytes, std::span<std::byte> block,
- gpu::DeviceCopier* copier);
+                          gpu::DeviceCopier* copier);
 absl::Status FillTargets(const v1::worker::Loaded& loaded,
                          const std::vector<std::span<const std::byte>>& blocks,
                          const std::vector<Target>& targets, gpu::DeviceCopier* copier);

@@ -19,6 +19,7 @@ namespace worker = v1::worker;
 
 // How long after a call's timeout the daemon may take to say that it has passed.
 constexpr absl::Duration kReplyGrace = absl::Seconds(10);
+constexpr absl::Duration kReconnectTime = absl::Seconds(30);
 constexpr absl::Duration kLongestTimeout = absl::Hours(24 * 365);
 
 struct Answer {
@@ -54,12 +55,48 @@ struct Job::State {
     if (!status.ok()) on_warning(std::string(status.message()));
   }
 
+  // Runs `action` again from its beginning if the daemon restarts meanwhile.
+  template <typename Action>
+  std::invoke_result_t<Action> Persevere(absl::Time deadline, Action action) {
+    absl::Time limit = absl::InfiniteFuture();
+    while (true) {
+      absl::Status status = connection || closed ? absl::OkStatus() : Rejoin(deadline);
+      if (status.ok()) {
+        auto result = action();
+        if (connection || closed || absl::Now() >= deadline) return result;
+      } else if (connection) {
+        connection.reset();
+        return status;
+      }
+      limit = std::min({limit, deadline, absl::Now() + kReconnectTime});
+      if (absl::Now() >= limit) return ended;
+      absl::SleepFor(absl::Milliseconds(50));
+    }
+  }
+
+  absl::Status Rejoin(absl::Time deadline) {
+    reservation.reset();
+    PTC_ASSIGN_OR_RETURN(connection, Connection::Dial(endpoint.substr(endpoint.find(':') + 1)));
+    return CallOnce(attach, deadline - absl::Now()).status();
+  }
+
   absl::StatusOr<Answer> Call(worker::Request& request, absl::Duration timeout) {
+    const absl::Time deadline = absl::Now() + timeout;
+    return Persevere(deadline, [&] { return CallOnce(request, deadline - absl::Now()); });
+  }
+
+  absl::Status SaveOnce(int64_t step, const std::vector<Source>& sources, const Copier& copier,
+                        absl::Time deadline);
+
+  absl::StatusOr<Answer> CallOnce(worker::Request& request, absl::Duration timeout) {
     if (!connection) return ended;
     timeout = std::clamp(timeout, absl::ZeroDuration(), kLongestTimeout);
     request.set_timeout_seconds(absl::ToDoubleSeconds(timeout));
     Answer answer;
-    const absl::Status status = Exchange(request, answer, absl::Now() + timeout + kReplyGrace);
+    absl::Status status = Exchange(request, answer, absl::Now() + timeout + kReplyGrace);
+    if (answer.reply.error().code() == static_cast<int>(absl::StatusCode::kCancelled)) {
+      status = absl::UnavailableError("it is shutting down");
+    }
     if (!status.ok()) {
       // A late reply would be taken for the next call's. Closing also returns its loans.
       connection.reset();
@@ -85,11 +122,12 @@ struct Job::State {
     if (const std::optional<int64_t> step = std::exchange(saved_step, std::nullopt)) {
       worker::Request request;
       request.mutable_detach();
-      status = WithContext(Call(request, timeout).status(),
+      status = WithContext(CallOnce(request, timeout).status(),
                            absl::StrCat("the save of step ", *step, " may not commit"));
     }
     connection.reset();
     mappings.Clear();
+    closed = true;
     ended = absl::FailedPreconditionError("the attachment is closed");
     // A generation that has ended expects nothing more.
     return absl::IsAborted(status) ? absl::OkStatus() : status;
@@ -100,6 +138,9 @@ struct Job::State {
   std::function<void(const std::string&)> on_warning;
   // Why there is no connection.
   absl::Status ended;
+  bool closed = false;
+  // For a daemon that has restarted, with what the last one knew.
+  worker::Request attach;
   Membership membership;
   Mappings mappings;
   std::optional<Reservation> reservation;
@@ -114,13 +155,15 @@ absl::StatusOr<Job> Job::Attach(const AttachOptions& options) {
   state->on_warning = full.on_warning;
   PTC_ASSIGN_OR_RETURN(state->connection,
                        Connection::Dial(full.endpoint.substr(full.endpoint.find(':') + 1)));
-  worker::Request request;
-  worker::Attach& attach = *request.mutable_attach();
+  worker::Attach& attach = *state->attach.mutable_attach();
+  attach.set_early(full.early);
   attach.set_protocol_version(kWorkerProtocolVersion);
   attach.set_job(full.job);
   if (full.rank) attach.set_rank(*full.rank);
   if (full.generation) attach.set_generation(*full.generation);
-  PTC_ASSIGN_OR_RETURN(const Answer answer, state->Call(request, full.timeout));
+  PTC_ASSIGN_OR_RETURN(const Answer answer, state->CallOnce(state->attach, full.timeout));
+  if (full.rank) attach.set_generation(answer.reply.attached().generation());
+  attach.mutable_resume()->set_job_uid(answer.reply.attached().job_uid());
   state->membership = ToMembership(full, answer.reply.attached());
   return Job(std::move(state));
 }
@@ -135,7 +178,14 @@ const Membership& Job::membership() const { return state_->membership; }
 absl::Status Job::Save(int64_t step, const std::vector<Source>& sources, absl::Duration timeout) {
   const absl::Time deadline = absl::Now() + timeout;
   PTC_ASSIGN_OR_RETURN(const Copier copier, CheckArrays(sources));
-  std::optional<Reservation>& reservation = state_->reservation;
+  PTC_RETURN_IF_ERROR(state_->Persevere(
+      deadline, [&] { return state_->SaveOnce(step, sources, copier, deadline); }));
+  state_->attach.mutable_attach()->mutable_resume()->set_saved_step(step);
+  return absl::OkStatus();
+}
+
+absl::Status Job::State::SaveOnce(int64_t step, const std::vector<Source>& sources,
+                                  const Copier& copier, absl::Time deadline) {
   const bool same =
       reservation && std::ranges::equal(reservation->arrays, sources, {}, {}, &Source::array);
   worker::Request request;
@@ -146,7 +196,7 @@ absl::Status Job::Save(int64_t step, const std::vector<Source>& sources, absl::D
     reservation.reset();
     for (const Source& source : sources) *reserve.add_arrays() = ToProto(source.array);
   }
-  PTC_ASSIGN_OR_RETURN(Answer answer, state_->Call(request, timeout));
+  PTC_ASSIGN_OR_RETURN(Answer answer, CallOnce(request, deadline - absl::Now()));
   const worker::Reserved& reserved = answer.reply.reserved();
   if (!reserved.has_block()) return absl::OkStatus();
   if (answer.loans.size() != 1) return BadReplyError();
@@ -157,19 +207,19 @@ absl::Status Job::Save(int64_t step, const std::vector<Source>& sources, absl::D
                                       reserved.offsets_bytes().end());
   }
 
-  const absl::Cleanup trim = [this] { state_->mappings.Trim(); };
+  const absl::Cleanup trim = [this] { mappings.Trim(); };
   PTC_ASSIGN_OR_RETURN(const std::span<std::byte> block,
-                       state_->mappings.Map(reserved.block().id(), answer.loans.front(),
-                                            reserved.block().size_bytes(), /*writable=*/true));
+                       mappings.Map(reserved.block().id(), answer.loans.front(),
+                                    reserved.block().size_bytes(), /*writable=*/true));
   if (copier != nullptr) {
-    state_->mappings.Pin(reserved.block().id(), [&](auto bytes) { return copier->Pin(bytes); });
+    mappings.Pin(reserved.block().id(), [&](auto bytes) { return copier->Pin(bytes); });
   }
   PTC_RETURN_IF_ERROR(WriteSources(sources, reservation->offsets_bytes, block, copier.get()));
   answer.loans.clear();
 
   request.mutable_seal();
-  PTC_RETURN_IF_ERROR(state_->Call(request, deadline - absl::Now()).status());
-  state_->saved_step = step;
+  PTC_RETURN_IF_ERROR(CallOnce(request, deadline - absl::Now()).status());
+  saved_step = step;
   return absl::OkStatus();
 }
 
@@ -232,6 +282,9 @@ absl::StatusOr<bool> Job::ShouldStop(int64_t step, absl::Duration timeout) {
   worker::Request request;
   request.mutable_should_stop()->set_step(step);
   PTC_ASSIGN_OR_RETURN(const Answer answer, state_->Call(request, timeout));
+  worker::Resume& resume = *state_->attach.mutable_attach()->mutable_resume();
+  resume.set_passed_step(step);
+  resume.set_stopped(answer.reply.answer());
   return answer.reply.answer();
 }
 

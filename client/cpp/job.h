@@ -1,4 +1,4 @@
-// The C++ library for workers. Link ptc_client.
+// The C++ library for workers. Link ptc::client.
 //
 //   PTC_ASSIGN_OR_RETURN(auto job, ptc::client::Job::Attach({}));
 //   const ptc::client::Array weight{.name = "weight", .dtype = ptc::DType::kF32, .shape = {4, 8}};
@@ -108,6 +108,8 @@ struct AttachOptions {
   std::string endpoint;
   // Waits until this generation begins. By default PTC_GENERATION.
   std::optional<int64_t> generation;
+  // With a generation: returns once its mesh is known, and lets the next call do the waiting.
+  bool early = false;
   // Takes no rank and fences no one. Bare arrays are then whole tensors.
   bool read_only = false;
   absl::Duration timeout = kDefaultTimeout;
@@ -133,7 +135,7 @@ struct Membership {
   // Which of `data_size` shares of each batch this rank reads.
   int data_rank = 0;
   int data_size = 1;
-  // Null if the generation starts from no snapshot.
+  // Null if the generation starts from no snapshot, or had not begun at an early attach.
   std::optional<int64_t> start_step;
   // This node's mount point; empty if it has none.
   std::string mount;
@@ -142,9 +144,9 @@ struct Membership {
 // One attachment. For one thread at a time, and not for a forked child.
 //
 // Calls fail with Aborted once the generation has ended (the worker is fenced, and should exit),
-// ResourceExhausted if the arena is full, and DeadlineExceeded after their timeout. After
-// Unavailable the connection may be gone, and then every later call fails so too. After other
-// errors the attachment is still good.
+// ResourceExhausted if the arena is full, and DeadlineExceeded after their timeout. If the daemon
+// restarts, a call waits for it for up to 30 seconds, and then fails with Unavailable. After any
+// error but Aborted the attachment is still good.
 class Job {
  public:
   // A rank's second attach counts as a restart, and fences the current generation's workers.

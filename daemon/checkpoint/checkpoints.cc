@@ -19,6 +19,15 @@ struct Checkpoints::State {
     return {patience.deadline, [&] { return closing.HasBeenNotified() || patience.abandoned(); }};
   }
 
+  absl::StatusOr<checkpoint::UserFiles> FilesOf(const std::string& name) const {
+    PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, jobs.Refresh(name));
+    return files.For(job->view().record()->owner_uid());
+  }
+  absl::StatusOr<checkpoint::UserFiles> FilesOf(const v1::JobRef& ref) const {
+    PTC_ASSIGN_OR_RETURN(const auto job, jobs.Find(ref, [](const v1::JobRecord&) { return true; }));
+    return files.For(job->view().record()->owner_uid());
+  }
+
   Node& node;
   JobTable& jobs;
   checkpoint::UserFiles files;
@@ -49,40 +58,45 @@ JobFolders Checkpoints::JobFolders() {
 
 absl::StatusOr<v1::Job> Checkpoints::CreateJob(const v1::CreateJobRequest& request,
                                                const Patience& patience) {
-  return checkpoint::CreateJob(state_->jobs, state_->files, request,
-                               state_->UntilClosing(patience));
+  PTC_ASSIGN_OR_RETURN(const checkpoint::UserFiles files, state_->files.For(request.owner_uid()));
+  return checkpoint::CreateJob(state_->jobs, files, request, state_->UntilClosing(patience));
 }
 
 absl::StatusOr<v1::CheckpointSummary> Checkpoints::Import(const v1::ImportRequest& request,
                                                           const Patience& patience,
                                                           Progress& progress) {
-  return checkpoint::Import(state_->jobs, state_->files, request, state_->UntilClosing(patience),
-                            progress);
+  PTC_ASSIGN_OR_RETURN(const checkpoint::UserFiles files, state_->FilesOf(request.job()));
+  return checkpoint::Import(state_->jobs, files, request, state_->UntilClosing(patience), progress);
 }
 
 absl::StatusOr<v1::CheckpointSummary> Checkpoints::Export(const v1::ExportRequest& request,
                                                           const Patience& patience,
                                                           Progress& progress) {
-  return checkpoint::Export(state_->jobs, state_->files, request, state_->UntilClosing(patience),
-                            progress);
+  PTC_ASSIGN_OR_RETURN(const checkpoint::UserFiles files, state_->FilesOf(request.job()));
+  return checkpoint::Export(state_->jobs, files, request, state_->UntilClosing(patience), progress);
 }
 
 absl::StatusOr<v1::TaskProgress> Checkpoints::Fill(const v1::FillRequest& request,
                                                    const Patience& patience, Progress& progress) {
-  PTC_RETURN_IF_ERROR(checkpoint::Fill(state_->jobs, state_->files, request,
-                                       state_->UntilClosing(patience), progress));
+  PTC_ASSIGN_OR_RETURN(const checkpoint::UserFiles files,
+                       state_->FilesOf(request.snapshot().job()));
+  PTC_RETURN_IF_ERROR(
+      checkpoint::Fill(state_->jobs, files, request, state_->UntilClosing(patience), progress));
   return v1::TaskProgress();
 }
 
 absl::StatusOr<v1::TaskProgress> Checkpoints::WritePart(const v1::WritePartRequest& request,
                                                         const Patience& patience,
                                                         Progress& progress) {
-  return checkpoint::WritePart(state_->jobs, state_->files, request, state_->UntilClosing(patience),
+  PTC_ASSIGN_OR_RETURN(const checkpoint::UserFiles files,
+                       state_->FilesOf(request.snapshot().job()));
+  return checkpoint::WritePart(state_->jobs, files, request, state_->UntilClosing(patience),
                                progress);
 }
 
 absl::StatusOr<v1::ReadFileReply> Checkpoints::ReadFile(const v1::ReadFileRequest& request) {
-  return checkpoint::ServeFile(state_->files, request);
+  PTC_ASSIGN_OR_RETURN(const checkpoint::UserFiles files, state_->FilesOf(request.job()));
+  return checkpoint::ServeFile(files, request);
 }
 
 }  // namespace ptc

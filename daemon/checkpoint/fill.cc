@@ -137,7 +137,9 @@ absl::Status Fill(JobTable& jobs, const UserFiles& files, const v1::FillRequest&
   if (progress.done_bytes != progress.total_bytes) {
     return absl::DataLossError("the files do not cover every tensor exactly once");
   }
-  return job->store().Add(std::move(part));
+  PTC_RETURN_IF_ERROR(job->store().Add(part));
+  job->store().Digest(part);
+  return absl::OkStatus();
 }
 
 absl::StatusOr<v1::ReadFileReply> ServeFile(const UserFiles& files,

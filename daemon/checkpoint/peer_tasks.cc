@@ -5,6 +5,7 @@
 #include "absl/synchronization/notification.h"
 #include "daemon/store/checksum.h"
 #include "daemon/transport/peer_client.h"
+#include "grpcpp/channel.h"
 #include "ptc/status.h"
 #include "ptc/v1/checkpoint_peer.grpc.pb.h"
 

@@ -19,7 +19,6 @@ namespace {
 constexpr absl::Duration kTick = absl::Milliseconds(100);
 constexpr absl::Duration kFirstRetry = absl::Milliseconds(500);
 constexpr int kMaxDoublings = 6;
-constexpr int kDefaultKeep = 2;
 constexpr size_t kMaxErrorBytes = 1000;
 
 // The latest snapshot, unless it is in the folder already.
@@ -137,7 +136,7 @@ absl::Status WriteParts(const Node& node, const SnapshotReader& snapshot, const 
   return absl::OkStatus();
 }
 
-absl::Status Persist(const Node& node, const UserFiles& files, LocalJob& job,
+absl::Status Persist(const Node& node, const UserFiles& roots, LocalJob& job,
                      const SnapshotReader& snapshot, const Patience& patience) {
   const JobView::Record record = job.view().record();
   const auto check_office = [&](JobCatalog::Edit& edit) {
@@ -145,6 +144,7 @@ absl::Status Persist(const Node& node, const UserFiles& files, LocalJob& job,
     return absl::CancelledError("another node writes the folder");
   };
   PTC_RETURN_IF_ERROR(job.Update(check_office));
+  PTC_ASSIGN_OR_RETURN(const UserFiles files, roots.For(record->owner_uid()));
   PTC_ASSIGN_OR_RETURN(const Folder folder, files.MakeFolder(record->policy().durable_dir()));
   PTC_RETURN_IF_ERROR(CheckOwner(files, folder, *record));
   PTC_ASSIGN_OR_RETURN(const auto draft, Draft::Begin(folder, snapshot.ref().step()));
@@ -154,8 +154,7 @@ absl::Status Persist(const Node& node, const UserFiles& files, LocalJob& job,
   PTC_RETURN_IF_ERROR(job.Update(check_office));
   PTC_RETURN_IF_ERROR(CheckOwner(files, folder, *record));
   PTC_RETURN_IF_ERROR(draft->Commit(std::move(manifest)));
-  const int keep = record->policy().durable_keep();
-  const absl::Status pruned = Prune(folder, keep > 0 ? keep : kDefaultKeep);
+  const absl::Status pruned = Prune(folder, record->policy().durable_keep());
   return job.Update([&](JobCatalog::Edit& edit) {
     v1::DurableRecord& durable = *edit.record.mutable_durable();
     durable.set_generation(snapshot.ref().generation());

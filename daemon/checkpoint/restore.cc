@@ -188,15 +188,16 @@ absl::StatusOr<std::unique_ptr<Pin>> FolderSource::Restore(const std::shared_ptr
   const JobView::Record record = job->view().record();
   const std::string& path = record->policy().durable_dir();
   if (path.empty()) return absl::NotFoundError("the job has no durable folder");
-  PTC_ASSIGN_OR_RETURN(const Folder folder, files_.OpenFolder(path));
-  const std::optional<v1::DurableOwner> owner = ReadOwner(files_, folder).value_or(std::nullopt);
+  PTC_ASSIGN_OR_RETURN(const UserFiles files, files_.For(record->owner_uid()));
+  PTC_ASSIGN_OR_RETURN(const Folder folder, files.OpenFolder(path));
+  const std::optional<v1::DurableOwner> owner = ReadOwner(files, folder).value_or(std::nullopt);
   if (owner && owner->job_uid() != record->uid()) {
     return absl::NotFoundError(
         absl::StrFormat("another job, '%s', has taken over %s", owner->job(), path));
   }
 
   std::unique_ptr<Pin> loaded;
-  PTC_RETURN_IF_ERROR(UseNewestWhole(files_, folder, [&](Candidate& candidate) -> absl::Status {
+  PTC_RETURN_IF_ERROR(UseNewestWhole(files, folder, [&](Candidate& candidate) -> absl::Status {
     auto& [manifest, source] = candidate.snapshot;
     // What the job that this one was restored from wrote is older than all of its own, and needs an
     // identity that none of those has.

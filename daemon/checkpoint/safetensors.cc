@@ -34,7 +34,7 @@ std::string Diagnose(const std::string& start) {
 absl::StatusOr<std::string> ReadJson(const dataset::Input& file) {
   PTC_ASSIGN_OR_RETURN(const std::string start, file.ReadUpTo(0, 32));
   if (start.size() <= kLengthBytes) return file.Truncated(0, "its header");
-  if (start[kLengthBytes] != '{') {
+  if (start.find('{', kLengthBytes) != kLengthBytes) {
     return absl::InvalidArgumentError(file.path() + " is not safetensors: " + Diagnose(start));
   }
   const auto length = dataset::LoadAt<uint64_t>(start, 0);

@@ -96,7 +96,10 @@ std::shared_ptr<const SnapshotReader::Supply> SnapshotReader::supply() const {
 }
 
 std::map<std::string, int64_t> SnapshotReader::held_bytes() const {
-  return supply()->inventory.held_bytes;
+  const std::shared_ptr<const Supply> known = supply();
+  std::map<std::string, int64_t> held_bytes;
+  for (const auto& [node, totals] : known->inventory.totals) held_bytes[node] = totals.held_bytes();
+  return held_bytes;
 }
 
 absl::Status SnapshotReader::Assign(

@@ -27,6 +27,7 @@ std::string Folder::PathOf(const std::string& name) const {
 }
 
 absl::StatusOr<std::vector<std::string>> Folder::List() const {
+  const UnixUser::Acting acting(user_);
   dirent** entries = nullptr;
   const int count = scandirat(fd_.get(), ".", &entries, nullptr, nullptr);
   if (count < 0) return FileError("list", path_);
@@ -43,17 +44,20 @@ absl::StatusOr<std::vector<std::string>> Folder::List() const {
 }
 
 bool Folder::Has(const std::string& name) const {
+  const UnixUser::Acting acting(user_);
   struct stat ignored = {};
   return fstatat(fd_.get(), name.c_str(), &ignored, AT_SYMLINK_NOFOLLOW) == 0;
 }
 
 absl::StatusOr<Folder> Folder::OpenFolder(const std::string& name) const {
+  const UnixUser::Acting acting(user_);
   UniqueFd fd(openat(fd_.get(), name.c_str(), kFolderFlags));
   if (!fd.valid()) return FileError("open", PathOf(name));
-  return Folder(std::move(fd), PathOf(name));
+  return Folder(std::move(fd), PathOf(name), user_);
 }
 
 absl::StatusOr<Folder> Folder::MakeFolder(const std::string& name) const {
+  const UnixUser::Acting acting(user_);
   if (mkdirat(fd_.get(), name.c_str(), 0777) != 0) return FileError("create", PathOf(name));
   return OpenFolder(name);
 }
@@ -65,6 +69,7 @@ absl::Status Folder::Sync() const {
 }
 
 absl::Status Folder::Rename(const std::string& from, const std::string& to) const {
+  const UnixUser::Acting acting(user_);
   if (renameat(fd_.get(), from.c_str(), fd_.get(), to.c_str()) != 0) {
     return FileError("create", PathOf(to));
   }
@@ -72,6 +77,7 @@ absl::Status Folder::Rename(const std::string& from, const std::string& to) cons
 }
 
 absl::Status Folder::RemoveFolder(const std::string& name) const {
+  const UnixUser::Acting acting(user_);
   PTC_ASSIGN_OR_RETURN(const Folder folder, OpenFolder(name));
   PTC_ASSIGN_OR_RETURN(const std::vector<std::string> files, folder.List());
   for (const std::string& file : files) unlinkat(folder.fd_.get(), file.c_str(), 0);
@@ -90,6 +96,7 @@ NewFile::NewFile(const Folder& folder, std::string name)
     : folder_(folder), name_(std::move(name)), hidden_name_(".ptc-" + RandomId().substr(0, 16)) {}
 
 absl::StatusOr<std::unique_ptr<NewFile>> NewFile::Create(const Folder& folder, std::string name) {
+  const UnixUser::Acting acting(folder.user_);
   std::unique_ptr<NewFile> file(new NewFile(folder, std::move(name)));
   // A file without a name is gone even if the daemon is killed, but not every filesystem has them.
   file->fd_ = UniqueFd(openat(folder.fd_.get(), ".", O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666));
@@ -102,12 +109,14 @@ absl::StatusOr<std::unique_ptr<NewFile>> NewFile::Create(const Folder& folder, s
 }
 
 NewFile::~NewFile() {
+  const UnixUser::Acting acting(folder_.user_);
   if (has_hidden_name_) unlinkat(folder_.fd_.get(), hidden_name_.c_str(), 0);
 }
 
 absl::Status NewFile::Failure() const { return FileError("write", folder_.PathOf(name_)); }
 
 absl::Status NewFile::WriteAt(int64_t offset, absl::Span<const char> bytes) const {
+  const UnixUser::Acting acting(folder_.user_);
   for (size_t done = 0; done < bytes.size();) {
     const ssize_t count =
         pwrite(fd_.get(), bytes.data() + done, bytes.size() - done, offset + done);
@@ -120,6 +129,7 @@ absl::Status NewFile::WriteAt(int64_t offset, absl::Span<const char> bytes) cons
 }
 
 absl::Status NewFile::Commit(bool replace) {
+  const UnixUser::Acting acting(folder_.user_);
   const int folder = folder_.fd_.get();
   if (fsync(fd_.get()) != 0) return Failure();
   if (!has_hidden_name_) {
@@ -139,6 +149,11 @@ absl::Status NewFile::Commit(bool replace) {
   return folder_.Rename(hidden_name_, name_);
 }
 
+absl::StatusOr<UserFiles> UserFiles::For(uid_t owner) const {
+  PTC_ASSIGN_OR_RETURN(dataset::DataRoots roots, roots_.For(owner));
+  return UserFiles(std::move(roots));
+}
+
 absl::StatusOr<std::shared_ptr<dataset::LocalFile>> UserFiles::OpenFile(
     const std::string& path) const {
   return roots_.Open(path);
@@ -155,12 +170,12 @@ absl::StatusOr<std::string> UserFiles::ReadFile(const std::string& path, int64_t
 
 absl::StatusOr<Folder> UserFiles::OpenFolder(const std::string& path) const {
   PTC_ASSIGN_OR_RETURN(UniqueFd fd, roots_.OpenFolder(path, /*create=*/false));
-  return Folder(std::move(fd), path);
+  return Folder(std::move(fd), path, roots_.user());
 }
 
 absl::StatusOr<Folder> UserFiles::MakeFolder(const std::string& path) const {
   PTC_ASSIGN_OR_RETURN(UniqueFd fd, roots_.OpenFolder(path, /*create=*/true));
-  return Folder(std::move(fd), path);
+  return Folder(std::move(fd), path, roots_.user());
 }
 
 }  // namespace ptc::checkpoint

@@ -11,7 +11,8 @@
 
 namespace ptc::checkpoint {
 
-// An open folder under a data root. Names have no slash, and links among them are not followed.
+// An open folder under a data root, used as whoever opened it. Names have no slash, and links among
+// them are not followed.
 class Folder {
  public:
   const std::string& path() const { return path_; }
@@ -32,13 +33,15 @@ class Folder {
  private:
   friend class NewFile;
   friend class UserFiles;
-  Folder(UniqueFd fd, std::string path) : fd_(std::move(fd)), path_(std::move(path)) {}
+  Folder(UniqueFd fd, std::string path, UnixUser user)
+      : fd_(std::move(fd)), path_(std::move(path)), user_(std::move(user)) {}
 
   absl::StatusOr<Folder> OpenFolder(const std::string& name) const;
   absl::Status Sync() const;
 
   UniqueFd fd_;
   std::string path_;
+  UnixUser user_;
 };
 
 // A file that appears whole, or not at all.
@@ -68,6 +71,9 @@ class NewFile {
 class UserFiles {
  public:
   explicit UserFiles(dataset::DataRoots roots) : roots_(std::move(roots)) {}
+
+  // The same roots, with the rights of a job's owner.
+  absl::StatusOr<UserFiles> For(uid_t owner) const;
 
   absl::StatusOr<std::shared_ptr<dataset::LocalFile>> OpenFile(const std::string& path) const;
   // All of a file, which must not be larger than `max_bytes`.

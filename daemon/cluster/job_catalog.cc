@@ -21,6 +21,9 @@ constexpr int kHistoryLength = 256;
 
 std::string DataPrefix(const std::string& uid) { return "ptc/job-data/" + uid + "/"; }
 std::string CoordinatorKey(const std::string& uid) { return DataPrefix(uid) + "coordinator"; }
+std::string AttachedKey(const std::string& uid, const std::string& node) {
+  return DataPrefix(uid) + "attached/" + node;
+}
 std::string FalseStartKey(const std::string& uid) { return DataPrefix(uid) + "false-start"; }
 std::string HistoryKey(const std::string& uid, int64_t number) {
   return absl::StrFormat("%shistory/%012d", DataPrefix(uid), number);
@@ -78,6 +81,10 @@ absl::Status NoSuchJob(const std::string& name) {
       absl::StrFormat("there is no job '%s'; `ptcctl job list` shows the jobs", name));
 }
 
+bool HasEnded(const v1::JobRecord& job) {
+  return job.generation().launch().finished() || job.generation().launch().failed();
+}
+
 absl::StatusOr<std::optional<JobCatalog::Stored>> JobCatalog::Get(const std::string& name) {
   PTC_ASSIGN_OR_RETURN(const auto entry, catalog_.Get(kJobsPrefix + name));
   if (!entry) return std::nullopt;
@@ -114,7 +121,8 @@ absl::Status JobCatalog::CheckFree(const std::string& job, const std::string& de
   PTC_ASSIGN_OR_RETURN(const Listing listing, List());
   for (const auto& [other, revision] : listing.jobs) {
     if (other.name() == job) continue;
-    for (const auto& text : {other.generation().devices(), other.rescale().request().devices()}) {
+    const std::string held = HasEnded(other) ? "" : other.generation().devices();
+    for (const auto& text : {held, other.rescale().request().devices()}) {
       if (text.empty()) continue;
       PTC_ASSIGN_OR_RETURN(const std::vector<Device> used, ParseDevices(text));
       for (const Device& device : used) {
@@ -192,6 +200,8 @@ absl::StatusOr<JobCatalog::Stored> JobCatalog::Update(const v1::JobRecord& job,
 absl::StatusOr<JobCatalog::Coordinator> JobCatalog::Elect(const v1::JobRecord& job,
                                                           const std::string& candidate,
                                                           Catalog::LeaseId lease) {
+  // Without a lease it would hold office for ever.
+  if (lease == 0) return absl::UnavailableError("this node has not joined the cluster yet");
   const std::string key = CoordinatorKey(job.uid());
   return UntilFirst<Coordinator>([&]() -> absl::StatusOr<std::optional<Coordinator>> {
     PTC_ASSIGN_OR_RETURN(const auto office, catalog_.Get(key));
@@ -207,9 +217,26 @@ absl::StatusOr<JobCatalog::Coordinator> JobCatalog::Elect(const v1::JobRecord& j
   });
 }
 
+absl::Status JobCatalog::Depose(const v1::JobRecord& job, int64_t term) {
+  PTC_ASSIGN_OR_RETURN(const auto stored, Get(job.name()));
+  if (!stored || stored->record.has_rescale()) return absl::OkStatus();
+  const std::string key = CoordinatorKey(job.uid());
+  return catalog_
+      .Commit({.conditions = {{key, term}, {kJobsPrefix + job.name(), stored->revision}},
+               .deletes = {{key}}})
+      .status();
+}
+
+absl::StatusOr<bool> JobCatalog::HasAttached(const v1::JobRecord& job, const std::string& node) {
+  PTC_ASSIGN_OR_RETURN(const auto entry, catalog_.Get(AttachedKey(job.uid(), node)));
+  if (!entry) return false;
+  PTC_ASSIGN_OR_RETURN(const auto attached, Decode<v1::AttachedRecord>(entry->value, entry->key));
+  return attached.generation() == job.generation().number();
+}
+
 absl::StatusOr<bool> JobCatalog::MarkAttached(const v1::JobRecord& job, const std::string& node,
                                               int rank) {
-  const std::string key = DataPrefix(job.uid()) + "attached/" + node;
+  const std::string key = AttachedKey(job.uid(), node);
   const int64_t generation = job.generation().number();
   return UntilFirst<bool>([&]() -> absl::StatusOr<std::optional<bool>> {
     PTC_ASSIGN_OR_RETURN(const auto entry, catalog_.Get(key));
@@ -254,6 +281,16 @@ absl::StatusOr<std::optional<v1::Operation>> JobCatalog::GetFinished(const std::
   if (!entry) return std::nullopt;
   PTC_ASSIGN_OR_RETURN(const auto history, Decode<v1::HistoryRecord>(entry->value, entry->key));
   return history.operation();
+}
+
+absl::StatusOr<std::vector<v1::Operation>> JobCatalog::ListFinished(const std::string& uid) {
+  PTC_ASSIGN_OR_RETURN(const Catalog::Listing listing, catalog_.List(DataPrefix(uid) + "history/"));
+  std::vector<v1::Operation> operations;
+  for (const Catalog::Entry& entry : listing.entries) {
+    PTC_ASSIGN_OR_RETURN(const auto history, Decode<v1::HistoryRecord>(entry.value, entry.key));
+    operations.push_back(history.operation());
+  }
+  return operations;
 }
 
 absl::StatusOr<std::string> JobCatalog::PutBlob(const std::string& uid,

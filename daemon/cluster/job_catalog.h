@@ -39,7 +39,7 @@ class JobCatalog {
     v1::JobRecord record;
     // Devices that the job now wants. The edit fails if another job has or wants one of them.
     std::string claimed_devices;
-    // A rescale that this edit ends, for the history.
+    // A rescale that this edit ends, or says more about, for the history.
     std::optional<v1::RescaleRecord> finished;
     // Lets another node become the coordinator.
     bool resign = false;
@@ -69,6 +69,11 @@ class JobCatalog {
   absl::StatusOr<Coordinator> Elect(const v1::JobRecord& job, const std::string& candidate,
                                     Catalog::LeaseId lease);
 
+  // Ends that coordinator's term, unless the job has a rescale under way.
+  absl::Status Depose(const v1::JobRecord& job, int64_t term);
+
+  // Whether any rank has attached on that node in the record's generation.
+  absl::StatusOr<bool> HasAttached(const v1::JobRecord& job, const std::string& node);
   // Notes that `rank` attaches in the record's generation. False if it has done so before.
   absl::StatusOr<bool> MarkAttached(const v1::JobRecord& job, const std::string& node, int rank);
 
@@ -78,6 +83,8 @@ class JobCatalog {
 
   // Null if that rescale is unknown, under way or long past.
   absl::StatusOr<std::optional<v1::Operation>> GetFinished(const std::string& uid, int64_t number);
+  // The last rescales that have ended, oldest first.
+  absl::StatusOr<std::vector<v1::Operation>> ListFinished(const std::string& uid);
 
   // Stores content of any size under its ContentHash, which it returns. A manifest is deleted when
   // an edit drops its last snapshot; other blobs go with the job.
@@ -93,5 +100,8 @@ class JobCatalog {
 };
 
 absl::Status NoSuchJob(const std::string& name);
+
+// Whether the job has finished or failed under its launchers. Its devices are then free.
+bool HasEnded(const v1::JobRecord& job);
 
 }  // namespace ptc

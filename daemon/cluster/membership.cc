@@ -42,13 +42,15 @@ Membership::~Membership() {
   leaving_.Notify();
   if (renewer_.joinable()) renewer_.join();
   if (lease_ != 0) catalog_.RevokeLease(lease_).IgnoreError();  // It would run out anyway.
+  if (follower_.joinable()) follower_.join();
 }
 
 absl::Status Membership::Join(v1::NodeRecord self) {
   self_ = std::move(self);
   PTC_RETURN_IF_ERROR(Register());
   renewer_ = std::thread(&Membership::StayAlive, this);
-  return absl::OkStatus();
+  follower_ = std::thread(&Membership::FollowRoll, this);
+  return CallRoll().status();
 }
 
 absl::Status Membership::Register() {
@@ -99,12 +101,47 @@ absl::Status Membership::CheckSameCluster() const {
       "the catalog is no longer that of cluster %s; restore it, or restart ptcd", cluster_.id()));
 }
 
-absl::StatusOr<absl::flat_hash_set<std::string>> Membership::AliveNodes() const {
+absl::StatusOr<std::shared_ptr<const Roll>> Membership::CallRoll() const {
   PTC_ASSIGN_OR_RETURN(const Catalog::Listing listing, catalog_.List(kAlivePrefix));
-  absl::flat_hash_set<std::string> names;
+  Roll roll;
   for (const Catalog::Entry& entry : listing.entries) {
-    names.insert(entry.key.substr(sizeof(kAlivePrefix) - 1));
+    roll[entry.key.substr(sizeof(kAlivePrefix) - 1)] = entry.revision;
   }
+  absl::MutexLock lock(&mutex_);
+  if (listing.revision >= roll_revision_) {
+    roll_revision_ = listing.revision;
+    if (roll != *roll_) roll_ = std::make_shared<Roll>(std::move(roll));
+  }
+  return roll_;
+}
+
+std::shared_ptr<const Roll> Membership::roll() const {
+  absl::MutexLock lock(&mutex_);
+  return roll_;
+}
+
+void Membership::FollowRoll() {
+  constexpr absl::Duration kTick = absl::Milliseconds(250);
+  // 0 while the roll has to be read.
+  Catalog::Revision after = 0;
+  while (!leaving_.HasBeenNotified()) {
+    if (after != 0) {
+      const absl::StatusOr<Catalog::Changes> changes = catalog_.Watch(kAlivePrefix, after, kTick);
+      after = changes.ok() && changes->keys.empty() ? changes->revision : 0;
+      if (!changes.ok()) leaving_.WaitForNotificationWithTimeout(kTick);
+    } else if (CallRoll().ok()) {
+      absl::MutexLock lock(&mutex_);
+      after = roll_revision_;
+    } else {
+      leaving_.WaitForNotificationWithTimeout(kTick);
+    }
+  }
+}
+
+absl::StatusOr<absl::flat_hash_set<std::string>> Membership::AliveNodes() const {
+  PTC_ASSIGN_OR_RETURN(const std::shared_ptr<const Roll> roll, CallRoll());
+  absl::flat_hash_set<std::string> names;
+  for (const auto& [name, joined] : *roll) names.insert(name);
   return names;
 }
 
@@ -120,6 +157,7 @@ absl::StatusOr<std::vector<v1::Node>> Membership::Nodes() const {
     node.set_address(record.address());
     node.set_rack(record.rack());
     node.set_memory_bytes(record.memory_bytes());
+    node.set_job_memory_bytes(record.job_memory_bytes());
   }
   return nodes;
 }
@@ -137,6 +175,17 @@ absl::Status Membership::CheckAlive(const std::vector<std::string>& nodes) const
         absl::StrFormat("node '%s' is unknown; `ptcctl node list` shows the nodes", node));
   }
   return absl::OkStatus();
+}
+
+absl::Status Membership::Forget(const std::string& node) {
+  if (absl::Status alive = CheckAlive({node}); !alive.ok() && !absl::IsFailedPrecondition(alive)) {
+    return alive;
+  }
+  PTC_ASSIGN_OR_RETURN(const auto revision, catalog_.Commit({.conditions = {{kAlivePrefix + node}},
+                                                             .deletes = {{kNodesPrefix + node}}}));
+  if (revision) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrFormat("node '%s' is alive; drain it and stop its ptcd first", node));
 }
 
 absl::StatusOr<std::string> Membership::Address(const std::string& node) const {

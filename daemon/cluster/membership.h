@@ -6,8 +6,10 @@
 #include <thread>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
 #include "daemon/catalog/catalog.h"
 #include "ptc/v1/records.pb.h"
@@ -16,6 +18,9 @@ namespace ptc {
 
 // 32 random hexadecimal digits, fit for a secret.
 std::string RandomId();
+
+// The nodes that are alive, each with a number that changes when it joins again.
+using Roll = absl::flat_hash_map<std::string, Catalog::Revision>;
 
 // This node's place in the cluster, and its view of the others. A node is alive while it renews
 // its lease. Thread-safe.
@@ -34,7 +39,9 @@ class Membership {
   // Fails if the catalog has been emptied or replaced since Open, so that it cannot be believed.
   absl::Status CheckSameCluster() const;
 
-  // Changes if the node was taken for dead and has joined again.
+  // Where other nodes reach this one. It has joined.
+  const std::string& address() const { return self_.address(); }
+  // 0 until it has joined. Changes if the node was taken for dead and has joined again.
   Catalog::LeaseId lease() const { return lease_; }
 
   // All that have ever joined, by name.
@@ -44,18 +51,31 @@ class Membership {
   absl::Status CheckAlive(const std::vector<std::string>& nodes) const;
   // Fails with Unavailable if the node is dead.
   absl::StatusOr<std::string> Address(const std::string& node) const;
+  // Fails unless the node is known and dead.
+  absl::Status Forget(const std::string& node);
+
+  // Reads the roll from the catalog.
+  absl::StatusOr<std::shared_ptr<const Roll>> CallRoll() const;
+  // The last one known, which follows the catalog in the background. The same object for as long as
+  // nothing changes.
+  std::shared_ptr<const Roll> roll() const;
 
  private:
   Membership(Catalog& catalog, v1::ClusterRecord cluster);
   absl::Status Register();
   void StayAlive();
+  void FollowRoll();
 
   Catalog& catalog_;
   const v1::ClusterRecord cluster_;
   v1::NodeRecord self_;
   std::atomic<Catalog::LeaseId> lease_ = 0;
+  mutable absl::Mutex mutex_;
+  mutable std::shared_ptr<const Roll> roll_ ABSL_GUARDED_BY(mutex_) = std::make_shared<Roll>();
+  mutable Catalog::Revision roll_revision_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Notification leaving_;
   std::thread renewer_;
+  std::thread follower_;
 };
 
 }  // namespace ptc

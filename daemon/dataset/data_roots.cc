@@ -92,13 +92,13 @@ absl::StatusOr<std::shared_ptr<LocalFile>> DataRoots::Open(const std::string& pa
   std::error_code error;
   const fs::path real = fs::read_symlink(pinned, error);
   PTC_RETURN_IF_ERROR(CheckResolved(path, real));
-  // A link through /proc/self/fd leads past the folders on the way, which may be closed.
-  if (!fs::equivalent(real, pinned, error)) {
-    return absl::PermissionDeniedError(absl::StrCat("cannot reach ", path, " by its own name"));
-  }
   if (!fs::is_regular_file(pinned, error)) {
     return absl::InvalidArgumentError(
         absl::StrCat(path, " is not a regular file. Save its data in one"));
+  }
+  // A link through /proc/self/fd leads past the folders on the way, which may be closed.
+  if (!fs::equivalent(real, pinned, error)) {
+    return absl::PermissionDeniedError(absl::StrCat("cannot reach ", path, " by its own name"));
   }
   UniqueFd fd(open(pinned.c_str(), O_RDONLY | O_CLOEXEC));
   if (!fd.valid()) return absl::ErrnoToStatus(errno, "cannot open " + path);

@@ -20,6 +20,7 @@ class DataRoots {
 
   // The same roots, where only what this user could use is used.
   absl::StatusOr<DataRoots> For(uid_t uid) const;
+  const UnixUser& user() const { return user_; }
   uid_t uid() const { return user_.uid(); }
   // To hold around any other system call on a user's path.
   UnixUser::Acting Act() const { return UnixUser::Acting(user_); }

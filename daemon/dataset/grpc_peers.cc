@@ -1,5 +1,6 @@
 #include "daemon/dataset/grpc_peers.h"
 
+#include "grpcpp/channel.h"
 #include "ptc/status.h"
 #include "ptc/v1/dataset_peer.grpc.pb.h"
 
@@ -23,7 +24,7 @@ class GrpcPeers : public DatasetPeers {
                                            const v1::DatasetReadRequest& request) override {
     v1::DatasetReadReply reply;
     PTC_RETURN_IF_ERROR(client_.Invoke(node, kCallTime, [&](const auto& channel, auto& context) {
-      return v1::DatasetPeer::Stub(channel).Read(&context, request, &reply);
+      return v1::DatasetPeer::NewStub(channel)->Read(&context, request, &reply);
     }));
     return reply;
   }

@@ -3,23 +3,37 @@ add_library(ptc_job STATIC
   attach.cc
   attachment.cc
   committer.cc
+  delivery.cc
+  drain.cc
   inventory.cc
   job_table.cc
   job_view.cc
+  keeper.cc
+  launcher_post.cc
+  launcher_session.cc
   loader.cc
   local_job.cc
   mounted_jobs.cc
   operations.cc
+  orders.cc
+  pace.cc
   part_layout.cc
   pin.cc
   planning.cc
   probes.cc
+  protection.cc
   receiver.cc
+  recovery.cc
   rescale.cc
   rescaler.cc
+  safety.cc
   sealer.cc
+  source_check.cc
   stop_gate.cc
   stop_verdict.cc
+  switchover.cc
   transitions.cc
 )
-target_link_libraries(ptc_job PUBLIC ptc_cluster ptc_dataset ptc_plan_message ptc_transport PRIVATE spdlog::spdlog)
+target_link_libraries(ptc_job
+  PUBLIC ptc_cluster ptc_dataset ptc_plan_message ptc_transport ptc_worker_proto
+  PRIVATE spdlog::spdlog)

@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_format.h"
 #include "daemon/cluster/membership.h"
+#include "daemon/job/safety.h"
 #include "daemon/job/transitions.h"
 #include "proto/plan_message.h"
 #include "ptc/status.h"
@@ -9,7 +10,7 @@
 namespace ptc {
 namespace {
 
-absl::StatusOr<v1::Job> Show(const v1::JobRecord& record) {
+absl::StatusOr<v1::Job> Show(const v1::JobRecord& record, const Roll& roll) {
   v1::Job job;
   job.set_name(record.name());
   job.set_owner_uid(record.owner_uid());
@@ -21,15 +22,39 @@ absl::StatusOr<v1::Job> Show(const v1::JobRecord& record) {
     job.set_state(v1::Job::RESCALING);
     job.set_next_generation(record.rescale().generation());
     job.set_operation(record.rescale().operation().id());
+  } else if (HasEnded(record)) {
+    job.set_state(record.generation().launch().failed() ? v1::Job::FAILED : v1::Job::FINISHED);
+    job.set_failure(record.generation().launch().crash());
   } else if (ranks.empty()) {
     job.set_state(v1::Job::SUSPENDED);
   } else {
     job.set_state(record.started() ? v1::Job::RUNNING : v1::Job::CREATED);
   }
   if (const v1::SnapshotRecord* latest = FindSnapshot(record)) job.set_latest_step(latest->step());
+  if (const auto step = ProtectedStep(record, roll)) job.set_protected_step(*step);
+  if (record.durable().has_step()) job.set_durable_step(record.durable().step());
+  *job.mutable_policy() = record.policy();
+  job.set_recovery(record.generation().recovery());
+  const std::vector<std::string> working = HasEnded(record) ? decltype(working)() : NodesOf(ranks);
+  for (const std::string& node : NeededNodes(record)) {
+    if (std::ranges::count(working, node) == 0) job.add_holding_nodes(node);
+    if (!roll.contains(node)) job.add_dead_nodes(node);
+  }
   *job.mutable_datasets() = record.datasets();
   for (std::string& warning : Warnings(record)) job.add_warnings(std::move(warning));
   return job;
+}
+
+absl::StatusOr<v1::JobPolicy> Complete(v1::JobPolicy policy) {
+  if (policy.copies() < 0 || policy.durable_keep() < 0 || policy.memory_bytes() < 0) {
+    return absl::InvalidArgumentError("a count in the job's policy is negative");
+  }
+  if (!v1::JobPolicy::OnNodeLoss_IsValid(policy.on_node_loss())) {
+    return absl::InvalidArgumentError("this ptcd does not know that policy on node loss");
+  }
+  if (policy.copies() == 0) policy.set_copies(kDefaultCopies);
+  if (policy.durable_keep() == 0) policy.set_durable_keep(kDefaultDurableKeep);
+  return policy;
 }
 
 absl::Status CheckNewDataset(const v1::JobRecord& job, const std::string& name) {
@@ -59,23 +84,26 @@ absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, const v1::CreateJobRequest& re
   v1::JobRecord record;
   record.set_name(request.job());
   record.set_owner_uid(request.owner_uid());
+  PTC_ASSIGN_OR_RETURN(*record.mutable_policy(), Complete(request.policy()));
   record.set_uid(RandomId().substr(0, 16));
   // A job that is restored gets its devices with its snapshot, so no worker starts without it.
   OpenGeneration(record, mesh, request.from_dir().empty() ? devices : std::vector<Device>());
   PTC_RETURN_IF_ERROR(jobs.node().catalog.Create(record, request.spec()));
-  return Show(record);
+  return Show(record, *jobs.node().membership.roll());
 }
 
 absl::StatusOr<v1::Job> GetJob(JobTable& jobs, const std::string& name) {
   PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, jobs.Refresh(name));
-  return Show(*job->view().record());
+  PTC_ASSIGN_OR_RETURN(const auto roll, jobs.node().membership.CallRoll());
+  return Show(*job->view().record(), *roll);
 }
 
 absl::StatusOr<v1::ListJobsReply> ListJobs(JobTable& jobs) {
   PTC_ASSIGN_OR_RETURN(const JobCatalog::Listing listing, jobs.node().catalog.List());
+  PTC_ASSIGN_OR_RETURN(const auto roll, jobs.node().membership.CallRoll());
   v1::ListJobsReply reply;
   for (const JobCatalog::Stored& stored : listing.jobs) {
-    PTC_ASSIGN_OR_RETURN(*reply.add_jobs(), Show(stored.record));
+    PTC_ASSIGN_OR_RETURN(*reply.add_jobs(), Show(stored.record, *roll));
   }
   return reply;
 }
@@ -84,11 +112,14 @@ absl::Status WatchJob(JobTable& jobs, const std::string& name, const Patience& p
                       absl::FunctionRef<void(const v1::Job&)> send) {
   PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, jobs.Refresh(name));
   std::string sent;
+  std::shared_ptr<const Roll> seen_roll;
   for (JobView::Record seen; !job->view().deleted();) {
     PTC_RETURN_IF_ERROR(patience.Check("a change of the job"));
-    if (JobView::Record record = job->view().record(); record != seen) {
+    std::shared_ptr<const Roll> roll = jobs.node().membership.roll();
+    if (JobView::Record record = job->view().record(); record != seen || roll != seen_roll) {
       seen = std::move(record);
-      PTC_ASSIGN_OR_RETURN(const v1::Job shown, Show(*seen));
+      seen_roll = std::move(roll);
+      PTC_ASSIGN_OR_RETURN(const v1::Job shown, Show(*seen, *seen_roll));
       if (std::string text = shown.SerializeAsString(); text != sent) {
         sent = std::move(text);
         send(shown);

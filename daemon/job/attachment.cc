@@ -4,6 +4,8 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "daemon/job/pin.h"
+#include "daemon/job/safety.h"
 #include "daemon/job/transitions.h"
 #include "daemon/store/arena.h"
 #include "ptc/status.h"
@@ -29,14 +31,14 @@ std::vector<std::string> Names(const std::vector<Array>& arrays) {
 
 }  // namespace
 
-Attachment::Attachment(JobTable& jobs, std::shared_ptr<LocalJob> job, const v1::JobRecord& record,
-                       Spec spec, Mesh mesh, std::optional<int> rank)
+Attachment::Attachment(JobTable& jobs, std::shared_ptr<LocalJob> job,
+                       const v1::GenerationRecord& generation, Spec spec, Mesh mesh,
+                       std::optional<int> rank)
     : jobs_(jobs),
       job_(std::move(job)),
-      generation_(record.generation().number()),
-      start_step_(record.generation().has_start_step()
-                      ? std::optional(record.generation().start_step())
-                      : std::nullopt),
+      generation_(generation.number()),
+      start_step_(generation.has_start_step() ? std::optional(generation.start_step())
+                                              : std::nullopt),
       spec_(std::move(spec)),
       mesh_(std::move(mesh)),
       rank_(rank) {
@@ -84,10 +86,16 @@ absl::Status Attachment::WithSnapshot(
     // The start snapshot is the latest until every rank has saved.
     const v1::SnapshotRecord* snapshot = FindSnapshot(*record, step);
     if (snapshot == nullptr) return step ? NoSuchSnapshot(*record, *step) : absl::OkStatus();
+    // A job that saves often would overtake this attempt too.
+    std::unique_ptr<Pin> pin;
+    if (attempt > 0 && !step && (passing || absl::IsDataLoss(status))) {
+      pin = Pin::Take(jobs_.node(), job_, std::nullopt, v1::PinRecord::READING).value_or(nullptr);
+      if (pin != nullptr) snapshot = &pin->snapshot();
+    }
     auto manifest = job_->view().manifest(*snapshot);
     if (manifest.ok()) manifest_ = *manifest;
     status = manifest.ok() ? use(*record, *snapshot, manifest_) : manifest.status();
-    if (status.ok()) break;
+    if (status.ok() || (pin != nullptr && absl::IsDataLoss(status))) break;
   }
   return status;
 }
@@ -118,11 +126,14 @@ absl::StatusOr<std::shared_ptr<Block>> Attachment::TakeBlock(int64_t size_bytes,
       return std::nullopt;
     }
     const auto all = jobs_.All();
+    const int64_t quota_bytes = arena.quota_bytes(record.uid());
     if (unsettled > 0) {
       // Were a rank that is ahead to take the last memory, nothing could commit and free any.
       int64_t taken_bytes = owed_bytes;
       for (const auto& job : all) taken_bytes += job->store().SizeBytes([](auto) { return true; });
-      if (taken_bytes + size_bytes > arena.capacity_bytes()) {
+      const int64_t own_bytes = owed_bytes + job_->store().SizeBytes([](auto) { return true; });
+      if (taken_bytes + size_bytes > arena.capacity_bytes() ||
+          own_bytes + size_bytes > quota_bytes) {
         block = absl::ResourceExhaustedError("the arena is full of saves that have not committed");
         return std::nullopt;
       }
@@ -135,9 +146,13 @@ absl::StatusOr<std::shared_ptr<Block>> Attachment::TakeBlock(int64_t size_bytes,
     if (unsettled > 0) return std::nullopt;
     int64_t committed_bytes = 0;
     for (const auto& job : all) committed_bytes += job->CommittedBytes();
-    const bool capped = arena.used_bytes() + size_bytes > arena.capacity_bytes();
+    const bool capped = arena.used_bytes() + size_bytes > arena.capacity_bytes() ||
+                        arena.used_bytes(record.uid()) + size_bytes > quota_bytes;
     // Saves in progress and readers give their memory back; committed snapshots do not.
-    if (capped && committed_bytes + size_bytes <= arena.capacity_bytes()) return std::nullopt;
+    if (capped && committed_bytes + size_bytes <= arena.capacity_bytes() &&
+        job_->CommittedBytes() + size_bytes <= quota_bytes) {
+      return std::nullopt;
+    }
     return block.status();
   };
   absl::Status status = job_->view().Await(patience, "memory", take);
@@ -156,7 +171,8 @@ absl::StatusOr<Attachment::Reservation> Attachment::Reserve(int64_t step,
   reserved_.reset();
   // A loop that saves now and then, and also when told to stop, saves some steps twice.
   if (step == saved_step_ && stop_ && stop_->step == step) {
-    if (arrays == nullptr || Names(*arrays) == saved_names_) return Reservation{};
+    if (arrays == nullptr || layout_ == nullptr || Names(*arrays) == saved_names_)
+      return Reservation{};
     return absl::InvalidArgumentError(absl::StrFormat(
         "rank %d has saved step %d already, with other arrays; a step is saved once", *rank_,
         step));
@@ -166,6 +182,15 @@ absl::StatusOr<Attachment::Reservation> Attachment::Reserve(int64_t step,
     return absl::InvalidArgumentError(
         absl::StrFormat("steps must rise: rank %d has saved step %d, and now saves %d", *rank_,
                         *saved_step_, step));
+  }
+  if (std::exchange(resumed_, false)) {
+    // The last daemon may have sealed this save, and died before it could say so.
+    const SnapshotId id{generation_, step};
+    if (std::ranges::count(job_->store().Parts(id), rank_, &StoredPart::rank) > 0 ||
+        !MayCommit(*record, id)) {
+      NoteSave(step);
+      return Reservation{};
+    }
   }
   std::shared_ptr<const PartLayout> layout = layout_;
   if (arrays != nullptr) {
@@ -178,6 +203,7 @@ absl::StatusOr<Attachment::Reservation> Attachment::Reserve(int64_t step,
   layout_ = layout;
   if (arrays != nullptr) saved_names_ = Names(*arrays);
   reserved_ = {{generation_, step}, rank_, block, layout->contents};
+  reserved_->layout = {layout, &layout->serialized};
   return Reservation{std::move(block), std::move(layout)};
 }
 
@@ -188,13 +214,40 @@ absl::Status Attachment::Seal() {
   const JobView::Record record = job_->view().record();
   PTC_RETURN_IF_ERROR(CheckCurrent(*record, generation_));
   PTC_RETURN_IF_ERROR(job_->store().Add(part));
-  // The second save needs another block, since this one will hold the latest snapshot.
-  if (!saved_step_) jobs_.node().arena.Warm(record->uid(), layout_->size_bytes);
-  saved_step_ = part.snapshot.step;
-  resaved_start_ |= saved_step_ == start_step_;
-  job_->sealer().Submit(std::move(part), layout_);
-  job_->gate().Saved(generation_, *rank_, *saved_step_);
+  // The next save needs another block, since this one will hold the latest snapshot; and the one
+  // after that a third, if a snapshot is kept until the next has its copies.
+  if (++saves_ < (WantedCopies(*record) > 1 ? 3 : 2)) {
+    jobs_.node().arena.Warm(record->uid(), layout_->size_bytes);
+  }
+  const int64_t step = part.snapshot.step;
+  job_->sealer().Submit(std::move(part), layout_->hash);
+  NoteSave(step);
   return absl::OkStatus();
+}
+
+void Attachment::NoteSave(int64_t step) {
+  saved_step_ = step;
+  resaved_start_ |= step == start_step_;
+  job_->gate().Saved(generation_, *rank_, step);
+}
+
+void Attachment::Resume(const v1::worker::Resume& resume) {
+  if (!rank_) return;
+  resumed_ = true;
+  if (resume.has_saved_step()) NoteSave(resume.saved_step());
+  if (!resume.has_passed_step()) return;
+  const int64_t operation = job_->gate().Resumed(generation_, *rank_, resume.passed_step(),
+                                                 resume.stopped(), absl::Now());
+  if (resume.stopped()) stop_ = {operation, resume.passed_step()};
+}
+
+absl::StatusOr<v1::Dataset> Attachment::FindDataset(const std::string& name) {
+  PTC_ASSIGN_OR_RETURN(const JobView::Record record, Current());
+  for (const v1::Dataset& dataset : record->datasets()) {
+    if (dataset.name() == name) return dataset;
+  }
+  return absl::NotFoundError(absl::StrFormat(
+      "job '%s' has no dataset '%s'; add it with `ptcctl dataset add`", record->name(), name));
 }
 
 absl::Status Attachment::Wait(int64_t step, const Patience& patience) {
@@ -277,7 +330,8 @@ absl::StatusOr<bool> Attachment::Leave(const Patience& patience) {
   bool ended = false;
   const auto decided = [&](const v1::JobRecord& record) -> std::optional<absl::Status> {
     ended = record.generation().number() != generation_;
-    if (ended || record.rescale().number() != stop_->operation) return absl::OkStatus();
+    if (ended || !record.has_rescale() || record.rescale().number() != stop_->operation)
+      return absl::OkStatus();
     if (saved_step_ >= stop_->step) return std::nullopt;
     return absl::FailedPreconditionError(
         absl::StrFormat("save step %d before leaving", stop_->step));

@@ -11,6 +11,7 @@
 #include "daemon/job/part_layout.h"
 #include "ptc/mesh.h"
 #include "ptc/part.h"
+#include "ptc/v1/worker.pb.h"
 
 namespace ptc {
 
@@ -37,9 +38,8 @@ class Attachment {
     std::shared_ptr<const Manifest> manifest;
   };
 
-  // `record` is at the generation that the rank has attached in.
-  Attachment(JobTable& jobs, std::shared_ptr<LocalJob> job, const v1::JobRecord& record, Spec spec,
-             Mesh mesh, std::optional<int> rank);
+  Attachment(JobTable& jobs, std::shared_ptr<LocalJob> job, const v1::GenerationRecord& generation,
+             Spec spec, Mesh mesh, std::optional<int> rank);
   Attachment(const Attachment&) = delete;
   Attachment& operator=(const Attachment&) = delete;
   ~Attachment();
@@ -48,6 +48,10 @@ class Attachment {
   std::optional<int64_t> start_step() const { return start_step_; }
   const Mesh& mesh() const { return mesh_; }
   std::optional<int> rank() const { return rank_; }
+  std::string job_uid() const { return job_->view().record()->uid(); }
+
+  // Takes up where an attachment to an earlier daemon left off.
+  void Resume(const v1::worker::Resume& resume);
 
   // With null `arrays`, those of the last reservation.
   absl::StatusOr<Reservation> Reserve(int64_t step, const std::vector<Array>* arrays,
@@ -60,6 +64,8 @@ class Attachment {
   absl::StatusOr<std::optional<Load>> Find(std::optional<int64_t> step,
                                            const std::vector<Array>* arrays,
                                            const Patience& patience);
+
+  absl::StatusOr<v1::Dataset> FindDataset(const std::string& name);
 
   absl::StatusOr<bool> ShouldStop(int64_t step, const Patience& patience);
   absl::StatusOr<bool> Leave(const Patience& patience);
@@ -76,6 +82,7 @@ class Attachment {
   };
 
   absl::Status CheckWriter() const;
+  void NoteSave(int64_t step);
   // The record, from the catalog if that is reachable. Fails if this is a fenced rank.
   absl::StatusOr<JobView::Record> Current();
   // Calls `use` with the snapshot that `step` means, unless there has never been one. If that fails
@@ -103,16 +110,12 @@ class Attachment {
   std::vector<std::string> saved_names_;
   std::optional<StoredPart> reserved_;
   std::optional<int64_t> saved_step_;
+  int64_t saves_ = 0;
   bool resaved_start_ = false;
+  // Until the first reservation after Resume.
+  bool resumed_ = false;
   std::optional<Stop> stop_;
   std::vector<std::string> warned_;
 };
-
-// Attaches a rank, or with no rank a reader. A rank's second attach in a generation opens the next.
-// With `generation`, waits until that one begins, and fails with Aborted if it is over.
-absl::StatusOr<std::unique_ptr<Attachment>> Attach(JobTable& jobs, const std::string& name,
-                                                   std::optional<int> rank,
-                                                   std::optional<int64_t> generation,
-                                                   const Patience& patience);
 
 }  // namespace ptc

@@ -14,18 +14,27 @@
 
 namespace ptc {
 
+// Leaves out `room_bytes`.
 v1::InventoryReply ServeInventory(Store& store, const v1::InventoryRequest& request);
+
+// Gives up on a frozen node within seconds.
+absl::StatusOr<v1::InventoryReply> AskInventory(const Node& node, const std::string& holder,
+                                                const v1::InventoryRequest& request);
+// The same question, but for no boxes.
+v1::InventoryRequest TotalsOnly(v1::InventoryRequest request);
 
 struct Inventory {
   // Of the holders that answered.
   std::vector<Holdings> holdings;
-  // The memory that the snapshot takes on each.
-  std::map<std::string, int64_t> held_bytes;
-  // Why the others did not; empty if all did.
-  std::string silent;
+  // Their replies, without the boxes.
+  std::map<std::string, v1::InventoryReply> totals;
+  // The others, and why they did not.
+  std::map<std::string, std::string> silent;
 
-  // `error`, saying also which holders did not answer.
+  // `error`, saying also which holders did not answer, or have found corrupt bytes.
   absl::Status Explain(const absl::Status& error) const;
+  // The same, but DataLoss becomes Unavailable unless all the silent holders are dead.
+  absl::Status Judge(const Membership& membership, const absl::Status& error) const;
 };
 
 // Asks `holders` what they have of the tensors in `request`.

@@ -25,6 +25,8 @@ class JobTable {
   ~JobTable();
 
   const Node& node() const { return node_; }
+  // Whether the catalog answered when it was last asked.
+  bool reachable() const { return reachable_; }
 
   // The job with its record fresh from the catalog. Fails with NotFound if there is none, and at
   // once with Unavailable while the catalog is known to be unreachable.

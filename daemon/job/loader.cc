@@ -8,15 +8,17 @@
 #include "absl/strings/str_format.h"
 #include "daemon/job/inventory.h"
 #include "daemon/job/part_layout.h"
+#include "daemon/job/source_check.h"
 #include "daemon/job/transitions.h"
-#include "daemon/transport/fetch.h"
 #include "ptc/status.h"
 
 namespace ptc {
 namespace {
 
-// Fills `list.copies` from `list.parts`, and returns the regions that they lack, without overlaps.
-absl::StatusOr<std::vector<Region>> ListCopies(const Loader::Request& request, CopyList& list) {
+// Fills `list.copies` from `list.parts`, and `read` with the pieces of each part that they read.
+// Returns the regions that they lack, without overlaps.
+absl::StatusOr<std::vector<Region>> ListCopies(const Loader::Request& request, CopyList& list,
+                                               std::vector<std::vector<int>>& read) {
   const auto own_end = std::partition(
       list.parts.begin(), list.parts.end(),
       [&](const StoredPart& part) { return request.rank && part.rank == request.rank; });
@@ -27,6 +29,7 @@ absl::StatusOr<std::vector<Region>> ListCopies(const Loader::Request& request, C
 
   std::map<int, std::vector<Box>> gaps;
   list.copies.clear();
+  read.assign(list.parts.size(), {});
   for (const Shard& shard : request.shards) {
     std::vector<Located::Source>& copies = list.copies.emplace_back();
     for (const Piece& piece : shard.pieces) {
@@ -37,6 +40,9 @@ absl::StatusOr<std::vector<Region>> ListCopies(const Loader::Request& request, C
       if (suspect && !located.missing.empty()) {
         return absl::FailedPreconditionError(absl::StrFormat("cannot load '%s': %s", tensor.name,
                                                              DescribeUnequal(request.snapshot)));
+      }
+      for (size_t i = 0; i < located.copies.size(); ++i) {
+        read[located.copies[i].part].push_back(located.pieces[i]);
       }
       std::ranges::move(located.copies, std::back_inserter(copies));
       for (const Box& box : located.missing) {
@@ -85,10 +91,32 @@ absl::StatusOr<std::vector<Fetch::Item>> ChooseSources(const Loader::Request& re
 
 }  // namespace
 
+absl::StatusOr<std::vector<Region>> Loader::ListSoundCopies(const Request& request, CopyList& list,
+                                                            Verified& verified) {
+  // Each round that finds something takes it out of the store.
+  while (true) {
+    std::vector<std::vector<int>> read;
+    PTC_ASSIGN_OR_RETURN(std::vector<Region> missing, ListCopies(request, list, read));
+    bool sound = true;
+    for (size_t i = 0; i < list.parts.size(); ++i) {
+      const StoredPart& part = list.parts[i];
+      std::erase_if(read[i], [&](int piece) {
+        const int64_t offset_bytes = part.contents->pieces()[piece].view.offset_bytes;
+        return !verified.emplace(part.block.get(), offset_bytes).second;
+      });
+      sound &= store_.Verify(part, read[i]);
+    }
+    if (sound) return missing;
+    verified.clear();
+    list.parts = store_.Parts(IdOf(request.snapshot));
+  }
+}
+
 absl::StatusOr<CopyList> Loader::Load(const Request& request, const Patience& patience) {
-  const SnapshotId snapshot{request.snapshot.generation(), request.snapshot.step()};
+  const SnapshotId snapshot = IdOf(request.snapshot);
   CopyList list{.parts = store_.Parts(snapshot)};
-  PTC_ASSIGN_OR_RETURN(std::vector<Region> missing, ListCopies(request, list));
+  Verified verified;
+  PTC_ASSIGN_OR_RETURN(std::vector<Region> missing, ListSoundCopies(request, list, verified));
   if (missing.empty()) return list;
 
   {
@@ -105,20 +133,23 @@ absl::StatusOr<CopyList> Loader::Load(const Request& request, const Patience& pa
   };
   if (auto parts = store_.Parts(snapshot); parts.size() > list.parts.size()) {
     list.parts = std::move(parts);
-    PTC_ASSIGN_OR_RETURN(missing, ListCopies(request, list));
+    PTC_ASSIGN_OR_RETURN(missing, ListSoundCopies(request, list, verified));
     if (missing.empty()) return list;
   }
   PTC_ASSIGN_OR_RETURN(StoredPart part,
                        FetchMissing(request, missing, patience, list.fetched_bytes));
+  PTC_RETURN_IF_ERROR(store_.Add(part));
+  store_.Digest(part);
   list.parts.push_back(std::move(part));
-  PTC_ASSIGN_OR_RETURN(missing, ListCopies(request, list));
-  if (!missing.empty()) return absl::InternalError("a fetch left gaps");
+  PTC_ASSIGN_OR_RETURN(missing, ListSoundCopies(request, list, verified));
+  if (!missing.empty()) return absl::UnavailableError("some bytes were lost during the load");
   return list;
 }
 
 absl::StatusOr<StoredPart> Loader::FetchMissing(const Request& request,
                                                 absl::Span<const Region> missing,
                                                 const Patience& patience, int64_t& fetched_bytes) {
+  constexpr int kAttempts = 4;
   v1::InventoryRequest question;
   *question.mutable_snapshot() = RefOf(request.job, request.snapshot);
   for (const Region& region : missing) {
@@ -126,14 +157,30 @@ absl::StatusOr<StoredPart> Loader::FetchMissing(const Request& request,
   }
   std::vector<std::string> holders;
   std::ranges::remove_copy(request.snapshot.holders(), std::back_inserter(holders), node_.name);
-  const Inventory inventory = TakeInventory(node_, holders, question, request.manifest);
-  auto items = ChooseSources(request, missing, inventory.holdings);
-  if (!items.ok()) return inventory.Explain(items.status());
-  for (const Fetch::Item& item : *items) fetched_bytes += item.box.SizeBytes();
-  return RunFetch({.snapshot = question.snapshot(),
-                   .items = *std::move(items),
-                   .proceed = [&] { return patience.Check("shards from other nodes"); }},
-                  node_.transport, node_.arena, store_);
+  std::map<std::string, std::string> given_up;
+  for (int attempt = 1;; ++attempt) {
+    Inventory inventory = TakeInventory(node_, holders, question, request.manifest);
+    inventory.silent.insert(given_up.begin(), given_up.end());
+    inventory.totals[node_.name].set_corruptions(store_.Corruptions(IdOf(request.snapshot)));
+    auto items = ChooseSources(request, missing, inventory.holdings);
+    if (!items.ok()) return inventory.Explain(items.status());
+    fetched_bytes = 0;
+    for (const Fetch::Item& item : *items) fetched_bytes += item.box.SizeBytes();
+    std::string blamed;
+    absl::StatusOr<StoredPart> part =
+        FetchChecked(node_,
+                     {.snapshot = question.snapshot(),
+                      .items = *std::move(items),
+                      .proceed = [&] { return patience.Check("shards from other nodes"); }},
+                     blamed);
+    const bool elsewhere = !blamed.empty() || absl::IsDataLoss(part.status());
+    if (part.ok() || !elsewhere || attempt == kAttempts) return part;
+    // One that has only dropped or discarded something may still have the rest.
+    if (absl::IsUnavailable(part.status())) {
+      std::erase(holders, blamed);
+      given_up[blamed] = std::string(part.status().message());
+    }
+  }
 }
 
 }  // namespace ptc

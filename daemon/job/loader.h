@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "daemon/job/job_view.h"
@@ -37,11 +38,18 @@ class Loader {
 
   Loader(const Node& node, Store& store) : node_(node), store_(store) {}
 
-  // First fetches what this node lacks. Fails with DataLoss, naming the tensor and the range, if no
-  // holder has it.
+  // Verifies what it lists, and first fetches what this node lacks or finds corrupt. Fails with
+  // DataLoss, naming the tensor and the range, if no holder has it.
   absl::StatusOr<CopyList> Load(const Request& request, const Patience& patience);
 
  private:
+  // Pieces, by their block and their offset in it.
+  using Verified = absl::flat_hash_set<std::pair<const Block*, int64_t>>;
+
+  // Fills `list.copies` from those of `list.parts` that are sound, and returns the regions that
+  // they lack, without overlaps.
+  absl::StatusOr<std::vector<Region>> ListSoundCopies(const Request& request, CopyList& list,
+                                                      Verified& verified);
   absl::StatusOr<StoredPart> FetchMissing(const Request& request, absl::Span<const Region> missing,
                                           const Patience& patience, int64_t& fetched_bytes);
 

@@ -4,24 +4,86 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "daemon/job/safety.h"
 #include "daemon/job/transitions.h"
 #include "daemon/store/arena.h"
+#include "daemon/store/checksum.h"
 #include "ptc/byte_size.h"
 #include "ptc/status.h"
 
 namespace ptc {
+namespace {
+
+int CountRanks(const std::string& devices, const std::string& node) {
+  const auto ranks = ParseDevices(devices);
+  return ranks.ok() ? static_cast<int>(std::ranges::count(*ranks, node, &Device::node)) : 0;
+}
+
+std::set<SnapshotId> BeingCopied(const v1::JobRecord& job) {
+  std::set<SnapshotId> snapshots;
+  for (const v1::PinRecord& pin : job.pins()) {
+    if (pin.purpose() == v1::PinRecord::COPYING) snapshots.insert(IdOf(pin.snapshot()));
+  }
+  return snapshots;
+}
+
+}  // namespace
 
 LocalJob::LocalJob(const Node& node, JobCatalog::Stored stored, std::vector<StoredPart> adopted)
     : node_(node),
       uid_(stored.record.uid()),
+      found_generation_(stored.record.generation().number()),
       view_(node.catalog, std::move(stored)),
-      sealer_(node, view_),
+      sealer_(node, view_, store_),
       committer_(node, view_),
       receiver_(node, view_, store_),
+      copier_(node, view_, store_),
       loader_(node, store_) {
-  for (StoredPart& part : adopted) store_.Add(std::move(part)).IgnoreError();  // Labelled already.
+  node.arena.LimitJob(uid_, view_.record()->policy().memory_bytes());
+  // The coordinator takes a rank's saves in order.
+  std::ranges::sort(adopted, {}, &StoredPart::snapshot);
+  for (const StoredPart& part : adopted) {
+    store_.Add(part).IgnoreError();  // It is labelled already.
+    if (part.rank && part.layout != nullptr && MayCommit(*view_.record(), part.snapshot)) {
+      sealer_.Submit(part, ContentHash(*part.layout));
+    }
+  }
   gate_.Update(*view_.record());
   Tidy();
+}
+
+v1::PrepareReply LocalJob::Prepare(const v1::PrepareRequest& request) {
+  v1::PrepareReply reply;
+  reply.set_ready(receiver_.Prepare(request));
+  const JobView::Record job = view_.record();
+  const int64_t generation = job->rescale().generation();
+  const int ranks = CountRanks(job->rescale().placement(), node_.name);
+  // Of workers that have exited, none will come to wait.
+  if (launcher_.Waiting(generation) < launcher_.Running(generation).value_or(ranks)) {
+    reply.set_ready(false);
+    reply.set_no_launcher(!launcher_.taken());
+  }
+  return reply;
+}
+
+absl::StatusOr<v1::WorkersReply> LocalJob::Workers(const v1::WorkersRequest& request) {
+  // Workers that outlived the last daemon are unknown to this one until their next call.
+  constexpr absl::Duration kLauncherReturn = absl::Seconds(1);
+  const JobView::Record job = view_.record();
+  if (job->generation().number() == found_generation_ && !AwaitsRestart(*job) &&
+      !job->generation().launch().rendezvous().empty() &&
+      (launcher_.taken() ? gate_.KnownRanks() < launcher_.Running(found_generation_)
+                         : absl::Now() < found_ + kLauncherReturn)) {
+    PTC_ASSIGN_OR_RETURN(const bool attached, node_.catalog.HasAttached(*job, node_.name));
+    if (attached) {
+      return absl::UnavailableError("it has restarted, and its workers have not called since");
+    }
+  }
+  if (request.hold()) gate_.Hold(request.operation(), absl::Now());
+  v1::WorkersReply workers = gate_.Describe(request.operation(), absl::Now());
+  // Second, since a rank submits its last save before it detaches.
+  workers.set_reporting(sealer_.Reporting());
+  return workers;
 }
 
 void LocalJob::Apply(JobCatalog::Stored stored) {
@@ -60,6 +122,7 @@ bool LocalJob::PinHeld(const std::string& id) const {
 
 LocalJob::~LocalJob() {
   receiver_.Stop();
+  copier_.Stop();
   if (view_.deleted()) Tidy();
 }
 
@@ -72,16 +135,28 @@ void LocalJob::Tidy(const v1::JobRecord* job) {
   if (job == nullptr) {
     store_.Retain([](SnapshotId) { return false; }, absl::InfiniteFuture());
     node_.arena.KeepSpares(uid_, 0);
+    node_.arena.LimitJob(uid_, 0);
     return;
   }
   absl::MutexLock lock(&mutex_);
   if (std::exchange(generation_, job->generation().number()) != job->generation().number()) {
     part_bytes_.clear();
-    const auto devices = ParseDevices(job->generation().devices());
-    local_ranks_ = devices.ok() ? std::ranges::count(*devices, node_.name, &Device::node) : 0;
+    local_ranks_ = CountRanks(job->generation().devices(), node_.name);
+    copied_ = local_ranks_ > 0 && WantedCopies(*job) > 1;
   }
-  // A rank writes one block while the one before may still wait for its commit.
-  node_.arena.KeepSpares(uid_, 2 * local_ranks_ + (job->has_rescale() ? 1 : 0));
+  // A rank writes one block while the one before may still wait for its commit, or its copies.
+  const int spares = copied_ ? 3 * local_ranks_ + 2 : 2 * local_ranks_;
+  node_.arena.KeepSpares(uid_, (HasEnded(*job) ? 0 : spares) + (job->has_rescale() ? 1 : 0));
+  for (const SnapshotId copied : std::exchange(copying_, BeingCopied(*job))) {
+    store_.ForgetReaders(copied);
+  }
+  // What a rescale has brought is not known to be sound until it commits.
+  for (const v1::SnapshotRecord& kept : job->snapshots()) {
+    store_.Drop(IdOf(kept), [&](const StoredPart& part) {
+      return part.brought_by != 0 && part.brought_by != job->rescale().number() &&
+             part.extra_under == kept.placed_by();
+    });
+  }
   store_.Retain([&](SnapshotId id) { return MustKeep(*job, node_.name, id, users_ > 0); },
                 absl::Now());
   if (users_ == 0) DropExtras(*job);
@@ -89,9 +164,12 @@ void LocalJob::Tidy(const v1::JobRecord* job) {
 
 bool LocalJob::DropExtras(const v1::JobRecord& job) {
   if (job.has_rescale()) return false;  // Its plan may count on them.
+  const std::set<SnapshotId> copying = BeingCopied(job);
   bool dropped = false;
   for (const v1::SnapshotRecord& kept : job.snapshots()) {
-    dropped |= store_.DropExtras({kept.generation(), kept.step()}, kept.placed_by());
+    if (copying.contains(IdOf(kept))) continue;
+    dropped |= store_.Drop(
+        IdOf(kept), [&](const StoredPart& part) { return part.extra_under == kept.placed_by(); });
   }
   return dropped;
 }
@@ -107,11 +185,11 @@ absl::Status LocalJob::DeclarePart(int64_t generation, int rank, int64_t size_by
   if (generation != generation_) return absl::OkStatus();
   int64_t snapshot_bytes = size_bytes;
   for (const auto& [other, bytes] : part_bytes_) snapshot_bytes += other == rank ? 0 : bytes;
-  if (2 * snapshot_bytes > node_.arena.capacity_bytes()) {
+  if (2 * snapshot_bytes > node_.arena.quota_bytes(uid_)) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "the arena of node '%s' is too small: a snapshot of its ranks takes %s, two must fit, and "
-        "--memory is %s",
-        node_.name, FormatBytes(snapshot_bytes), FormatBytes(node_.arena.capacity_bytes())));
+        "%s",
+        node_.name, FormatBytes(snapshot_bytes), node_.arena.DescribeQuota(uid_)));
   }
   part_bytes_[rank] = size_bytes;
   return absl::OkStatus();
@@ -135,8 +213,9 @@ LocalJob::Lead LocalJob::LeadOf(const v1::JobRecord& job, int rank) const {
 
 int64_t LocalJob::CommittedBytes() const {
   const JobView::Record job = view_.record();
+  const v1::SnapshotRecord* latest = FindSnapshot(*job);
   return store_.SizeBytes([&](SnapshotId id) {
-    return !MayCommit(*job, id) && MustKeep(*job, node_.name, id, users_ > 0);
+    return latest != nullptr && id == IdOf(*latest) && MustKeep(*job, node_.name, id, users_ > 0);
   });
 }
 

@@ -9,6 +9,7 @@
 #include "absl/synchronization/mutex.h"
 #include "daemon/job/committer.h"
 #include "daemon/job/job_view.h"
+#include "daemon/job/launcher_post.h"
 #include "daemon/job/loader.h"
 #include "daemon/job/node.h"
 #include "daemon/job/receiver.h"
@@ -31,8 +32,15 @@ class LocalJob {
   StopGate& gate() { return gate_; }
   Sealer& sealer() { return sealer_; }
   Committer& committer() { return committer_; }
+  // For rescales, and for spare copies.
   Receiver& receiver() { return receiver_; }
+  Receiver& copier() { return copier_; }
   Loader& loader() { return loader_; }
+  LauncherPost& launcher() { return launcher_; }
+
+  // The coordinator's questions during a rescale. The view knows the request's operation.
+  v1::PrepareReply Prepare(const v1::PrepareRequest& request);
+  absl::StatusOr<v1::WorkersReply> Workers(const v1::WorkersRequest& request);
 
   // Takes a record that was read from the catalog or written to it.
   void Apply(JobCatalog::Stored stored);
@@ -62,7 +70,7 @@ class LocalJob {
     int64_t owed_bytes = 0;
   };
   Lead LeadOf(const v1::JobRecord& job, int rank) const;
-  // The memory of committed snapshots, which waiting does not free.
+  // The memory of the latest snapshot, which waiting does not free.
   int64_t CommittedBytes() const;
 
  private:
@@ -72,18 +80,26 @@ class LocalJob {
 
   const Node& node_;
   const std::string uid_;
+  // When this daemon learned of the job, and the generation that it was at.
+  const absl::Time found_ = absl::Now();
+  const int64_t found_generation_;
   JobView view_;
   Store store_;
   StopGate gate_;
   Sealer sealer_;
   Committer committer_;
   Receiver receiver_;
+  Receiver copier_;
   Loader loader_;
+  LauncherPost launcher_;
   std::atomic<int> users_ = 0;
 
   mutable absl::Mutex mutex_;
   int64_t generation_ ABSL_GUARDED_BY(mutex_) = 0;
   int local_ranks_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool copied_ ABSL_GUARDED_BY(mutex_) = false;
+  // The snapshots that were being copied in the last record.
+  std::set<SnapshotId> copying_ ABSL_GUARDED_BY(mutex_);
   // By rank.
   std::map<int, int64_t> part_bytes_ ABSL_GUARDED_BY(mutex_);
   std::set<std::string> held_pins_ ABSL_GUARDED_BY(mutex_);

@@ -5,8 +5,12 @@
 #include "absl/strings/str_split.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/dataset/datasets.h"
+#include "daemon/job/pace.h"
 #include "daemon/job/planning.h"
+#include "daemon/job/safety.h"
 #include "daemon/job/transitions.h"
+#include "daemon/transport/peer_client.h"
+#include "proto/plan_message.h"
 #include "ptc/status.h"
 
 namespace ptc {
@@ -36,10 +40,26 @@ absl::StatusOr<Handle> Resolve(JobTable& jobs, const std::string& id) {
   return handle;
 }
 
+void MarkFree(const v1::JobRecord& job, v1::Operation& operation) {
+  const std::set<std::string> needed = NeededNodes(job);
+  for (v1::Release& release : *operation.mutable_releases()) {
+    release.set_free(!needed.contains(release.node()));
+  }
+}
+
+// Whether one of its nodes is on the way to being free. A home node stays needed.
+bool IsReleasing(const v1::JobRecord& job, const v1::Operation& operation) {
+  const std::vector<std::string> home = HomeNodes(job);
+  return std::ranges::any_of(operation.releases(), [&](const v1::Release& release) {
+    return !release.free() && std::ranges::count(home, release.node()) == 0;
+  });
+}
+
 absl::StatusOr<v1::Operation> Read(JobCatalog& catalog, const v1::JobRecord& job, int64_t number) {
   if (job.rescale().number() == number) return job.rescale().operation();
   PTC_ASSIGN_OR_RETURN(std::optional<v1::Operation> past, catalog.GetFinished(job.uid(), number));
   if (!past) return NoSuchOperation(absl::StrFormat("%s/%s/%d", job.name(), job.uid(), number));
+  MarkFree(job, *past);
   return *std::move(past);
 }
 
@@ -91,21 +111,43 @@ absl::StatusOr<v1::RescaleRequest> Complete(const Node& node, const Spec& spec,
   return request;
 }
 
+// Whether workers would save a new snapshot first.
+bool HasWorkers(const Node& node, const v1::JobRecord& job) {
+  const std::vector<std::string> nodes = RankNodes(job);
+  if (nodes.empty() || AwaitsRestart(job) || !node.membership.CheckAlive(nodes).ok()) return false;
+  v1::WorkersRequest request;
+  *request.mutable_job() = RefOf(job);
+  return node.peers.Call(nodes[0], request).value_or(v1::WorkersReply()).attached() > 0;
+}
+
 absl::StatusOr<v1::Operation> DryRun(const Node& node, const JobView& view,
                                      const v1::RescaleRequest& asked) {
   const JobView::Record job = view.record();
   PTC_ASSIGN_OR_RETURN(const Spec spec, NextSpec(view, *job, asked));
   PTC_ASSIGN_OR_RETURN(const v1::RescaleRequest request, Complete(node, spec, *job, asked));
   PTC_RETURN_IF_ERROR(node.catalog.CheckFree(job->name(), request.devices()));
-  PTC_ASSIGN_OR_RETURN(const RescalePlan planned, MakePlan(node, view, *job, spec, request));
+  PTC_ASSIGN_OR_RETURN(const Planning planning, Planning::Of(node, view, spec, request));
+  const v1::SnapshotRecord* start = StartSnapshot(*job, request);
+  absl::StatusOr<RescalePlan> planned = RescalePlan();
+  if (!request.has_step() && HasWorkers(node, *job)) {
+    PTC_ASSIGN_OR_RETURN(planned->plan, planning.Forecast(*job));
+  } else {
+    planned = planning.From(*job, start);
+    if (absl::IsDataLoss(planned.status()) && !request.has_step() && job->snapshots_size() > 1) {
+      start = &job->snapshots(0);
+      planned = planning.From(*job, start);
+    }
+    PTC_RETURN_IF_ERROR(planned.status());
+  }
   v1::Operation operation;
   operation.set_job(job->name());
   operation.set_state(v1::Operation::SUCCEEDED);
   operation.set_done(true);
   operation.set_mesh(request.mesh());
   operation.set_devices(request.devices());
-  *operation.mutable_plan() = ToProto(planned.plan);
-  if (const auto* start = StartSnapshot(*job, request)) operation.set_step(start->step());
+  *operation.mutable_plan() = ToProto(planned->plan);
+  if (start != nullptr) operation.set_step(start->step());
+  PredictPause(job->pace(), operation);
   return operation;
 }
 
@@ -174,7 +216,24 @@ absl::StatusOr<v1::Operation> CancelOperation(JobTable& jobs, const std::string&
   return operation;
 }
 
-absl::Status WatchOperation(JobTable& jobs, const std::string& id, const Patience& patience,
+absl::StatusOr<v1::ListOperationsReply> ListOperations(JobTable& jobs, const std::string& name) {
+  PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, jobs.Refresh(name));
+  const JobView::Record record = job->view().record();
+  PTC_ASSIGN_OR_RETURN(auto finished, jobs.node().catalog.ListFinished(record->uid()));
+  v1::ListOperationsReply reply;
+  for (v1::Operation& operation : finished) {
+    MarkFree(*record, operation);
+    *reply.add_operations() = operation;
+  }
+  const v1::Operation& open = record->rescale().operation();
+  if (record->has_rescale() && std::ranges::count(finished, open.id(), &v1::Operation::id) == 0) {
+    *reply.add_operations() = open;
+  }
+  return reply;
+}
+
+absl::Status WatchOperation(JobTable& jobs, const std::string& id, bool until_released,
+                            const Patience& patience,
                             absl::FunctionRef<void(const v1::Operation&)> send) {
   PTC_ASSIGN_OR_RETURN(const Handle handle, Resolve(jobs, id));
   std::string sent;
@@ -185,7 +244,8 @@ absl::Status WatchOperation(JobTable& jobs, const std::string& id, const Patienc
       sent = std::move(text);
       send(operation);
     }
-    return operation.done() ? std::optional(absl::OkStatus()) : std::nullopt;
+    const bool ended = operation.done() && !(until_released && IsReleasing(job, operation));
+    return ended ? std::optional(absl::OkStatus()) : std::nullopt;
   };
   return handle.job->view().Await(patience, "the rescale to end", follow);
 }

@@ -14,7 +14,9 @@ namespace ptc {
 absl::StatusOr<v1::Operation> StartRescale(JobTable& jobs, const v1::RescaleRequest& request);
 absl::StatusOr<v1::Operation> GetOperation(JobTable& jobs, const std::string& id);
 absl::StatusOr<v1::Operation> CancelOperation(JobTable& jobs, const std::string& id);
-absl::Status WatchOperation(JobTable& jobs, const std::string& id, const Patience& patience,
+absl::StatusOr<v1::ListOperationsReply> ListOperations(JobTable& jobs, const std::string& name);
+absl::Status WatchOperation(JobTable& jobs, const std::string& id, bool until_released,
+                            const Patience& patience,
                             absl::FunctionRef<void(const v1::Operation&)> send);
 
 }  // namespace ptc

@@ -19,8 +19,8 @@ absl::Status DropPins(LocalJob& job, absl::FunctionRef<bool(const v1::PinRecord&
   });
 }
 
-absl::StatusOr<v1::SnapshotRecord> FindKept(const v1::JobRecord& job,
-                                            std::optional<SnapshotId> id) {
+absl::StatusOr<v1::SnapshotRecord> FindPinnable(const v1::JobRecord& job,
+                                                std::optional<SnapshotId> id) {
   if (!id) {
     if (const v1::SnapshotRecord* latest = FindSnapshot(job)) return *latest;
     return absl::NotFoundError(absl::StrFormat("job '%s' has no snapshot yet", job.name()));
@@ -60,7 +60,10 @@ absl::StatusOr<std::unique_ptr<Pin>> Pin::Take(const Node& node, std::shared_ptr
                                                v1::PinRecord::Purpose purpose) {
   std::unique_ptr<Pin> pin(new Pin(node, std::move(job), purpose));
   PTC_RETURN_IF_ERROR(pin->job_->Update([&](JobCatalog::Edit& edit) -> absl::Status {
-    PTC_ASSIGN_OR_RETURN(*pin->record_.mutable_snapshot(), FindKept(edit.record, id));
+    if (purpose == v1::PinRecord::COPYING && IsMoving(edit.record)) {
+      return absl::AbortedError("a rescale is moving the job's state");
+    }
+    PTC_ASSIGN_OR_RETURN(*pin->record_.mutable_snapshot(), FindPinnable(edit.record, id));
     *edit.record.add_pins() = pin->record_;
     return CheckReadLimit(edit.record);
   }));

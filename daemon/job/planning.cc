@@ -5,74 +5,155 @@
 #include "daemon/job/inventory.h"
 #include "daemon/job/transitions.h"
 #include "ptc/byte_size.h"
+#include "ptc/layouts.h"
 #include "ptc/status.h"
 
 namespace ptc {
 namespace {
 
 // A job that is moved to where it cannot save has no way back.
-absl::Status CheckRoom(const Membership& membership, const Plan& plan, Inventory inventory) {
+absl::Status CheckRoom(const Membership& membership, const v1::JobRecord& job, const Plan& plan,
+                       Inventory inventory) {
   PTC_ASSIGN_OR_RETURN(const std::vector<v1::Node> nodes, membership.Nodes());
-  std::map<std::string, int64_t> capacity_bytes;
-  for (const v1::Node& node : nodes) capacity_bytes[node.name()] = node.memory_bytes();
+  std::map<std::string, v1::Node> by_name;
+  for (const v1::Node& node : nodes) by_name[node.name()] = node;
   for (const NodeTraffic& node : plan.nodes) {
     if (node.shard_bytes + node.receive_bytes == 0) continue;
     // The first save lies beside the start snapshot, and each later one beside the one before.
-    const int64_t start_bytes = inventory.held_bytes[node.name] + node.receive_bytes;
+    const int64_t start_bytes = inventory.totals[node.name].held_bytes() + node.receive_bytes;
     const int64_t needed_bytes = node.shard_bytes + std::max(start_bytes, node.shard_bytes);
-    if (needed_bytes <= capacity_bytes[node.name]) continue;
+    const v1::Node& known = by_name[node.name];
+    int64_t quota_bytes = known.memory_bytes();
+    for (const int64_t limit : {known.job_memory_bytes(), job.policy().memory_bytes()}) {
+      if (limit > 0) quota_bytes = std::min(quota_bytes, limit);
+    }
+    if (needed_bytes <= quota_bytes) continue;
     return absl::ResourceExhaustedError(absl::StrFormat(
         "the arena of node '%s' is too small: it needs %s for the job's state and its next save, "
-        "and --memory is %s",
-        node.name, FormatBytes(needed_bytes), FormatBytes(capacity_bytes[node.name])));
+        "and %s is %s",
+        node.name, FormatBytes(needed_bytes),
+        quota_bytes < known.memory_bytes() ? "the job's quota" : "--memory",
+        FormatBytes(quota_bytes)));
   }
   return absl::OkStatus();
 }
 
+// What the nodes of `ranks` will hold once those have saved. A tensor whose layout is unknown is on
+// all of them, so that it favours none.
+absl::StatusOr<std::vector<Holdings>> PredictHoldings(const Spec& spec, const Mesh& mesh,
+                                                      absl::Span<const Device> ranks,
+                                                      const Manifest& manifest) {
+  PTC_ASSIGN_OR_RETURN(Layouts layouts, Layouts::Create(spec, mesh));
+  std::map<std::string, std::vector<int>> by_node;
+  for (int rank = 0; rank < ranks.size(); ++rank) by_node[ranks[rank].node].push_back(rank);
+  std::vector<Holdings> holdings;
+  holdings.reserve(by_node.size());
+  for (const auto& [node, own] : by_node) holdings.push_back({node});
+
+  for (int index = 0; index < manifest.tensors().size(); ++index) {
+    const Tensor& tensor = manifest.tensors()[index];
+    PTC_ASSIGN_OR_RETURN(const auto layout, layouts.Predict(tensor, manifest.lesson(index)));
+    for (Holdings& held : holdings) {
+      std::vector<Box> boxes;
+      if (!layout || tensor.owner_rank >= mesh.size()) {
+        boxes.push_back(WholeBox(tensor.shape));
+      } else {
+        for (const int rank : by_node[held.node]) layout->AppendBoxes(rank, boxes);
+      }
+      for (Box& box : boxes) held.regions.push_back({index, std::move(box)});
+    }
+  }
+  return holdings;
+}
+
 }  // namespace
 
-absl::StatusOr<Target> TargetOf(const Spec& spec, const v1::RescaleRequest& request) {
+Planning::Planning(const Node& node, const JobView& view, Spec spec, Target target,
+                   bool accept_unequal)
+    : node_(node),
+      view_(view),
+      spec_(std::move(spec)),
+      target_(std::move(target)),
+      accept_unequal_(accept_unequal) {}
+
+absl::StatusOr<Planning> Planning::Of(const Node& node, const JobView& view, Spec spec,
+                                      const v1::RescaleRequest& request) {
   Target target;
   PTC_ASSIGN_OR_RETURN(target.mesh, ParseMesh(spec, request.mesh()));
   PTC_ASSIGN_OR_RETURN(target.devices, ParseDevices(request.devices()));
   target.placement =
       request.placement() == v1::RescaleRequest::FIXED ? Placement::kFixed : Placement::kBest;
-  return target;
+  return Planning(node, view, std::move(spec), std::move(target),
+                  request.accept_unequal_replicas());
 }
 
-absl::StatusOr<RescalePlan> MakePlan(const Node& node, const JobView& view,
-                                     const v1::JobRecord& job, const Spec& spec,
-                                     const v1::RescaleRequest& request) {
-  PTC_ASSIGN_OR_RETURN(const Target target, TargetOf(spec, request));
-  const v1::SnapshotRecord* snapshot = StartSnapshot(job, request);
-  if (snapshot == nullptr && request.has_step()) return NoSuchSnapshot(job, request.step());
-  if (snapshot != nullptr && snapshot->unequal_replicas_size() > 0 &&
-      !request.accept_unequal_replicas()) {
-    return absl::FailedPreconditionError(
-        absl::StrFormat("at step %d %s, or pass --accept-unequal-replicas", snapshot->step(),
-                        DescribeUnequal(*snapshot)));
-  }
-  RescalePlan result;
-  if (snapshot == nullptr || target.devices.empty()) {
-    result.plan.ranks = target.devices;
-    result.plan.exact = result.plan.optimal = true;
-    for (std::string& name : NodesOf(target.devices))
-      result.plan.nodes.push_back({std::move(name)});
-    return result;
-  }
+void Planning::Settle(const Plan& plan) {
+  target_.devices = plan.ranks;
+  target_.placement = Placement::kFixed;
+}
 
-  result.snapshot = RefOf(job, *snapshot);
-  PTC_ASSIGN_OR_RETURN(result.manifest, view.manifest(*snapshot));
+Plan Planning::Unplanned() const {
+  Plan plan{.ranks = target_.devices, .exact = true, .optimal = true};
+  for (std::string& name : NodesOf(target_.devices)) plan.nodes.push_back({std::move(name)});
+  return plan;
+}
+
+absl::StatusOr<RescalePlan> Planning::From(const v1::JobRecord& job,
+                                           const v1::SnapshotRecord* snapshot) const {
+  if (snapshot == nullptr) return RescalePlan{Unplanned()};
+  return FromHolders(job, *snapshot, /*saved_only=*/false);
+}
+
+absl::StatusOr<RescalePlan> Planning::FromHolders(const v1::JobRecord& job,
+                                                  const v1::SnapshotRecord& snapshot,
+                                                  bool saved_only) const {
+  if (snapshot.unequal_replicas_size() > 0 && !accept_unequal_) {
+    return absl::FailedPreconditionError(
+        absl::StrFormat("at step %d %s, or pass --accept-unequal-replicas", snapshot.step(),
+                        DescribeUnequal(snapshot)));
+  }
+  if (target_.devices.empty()) return RescalePlan{Unplanned()};
+
+  RescalePlan result{.snapshot = RefOf(job, snapshot)};
+  PTC_ASSIGN_OR_RETURN(result.manifest, view_.manifest(snapshot));
   v1::InventoryRequest question;
   *question.mutable_snapshot() = result.snapshot;
   question.set_operation(job.last_operation());
-  Inventory inventory = TakeInventory(
-      node, {snapshot->holders().begin(), snapshot->holders().end()}, question, *result.manifest);
-  absl::StatusOr<Plan> plan = PlanRescale(spec, *result.manifest, inventory.holdings, target);
-  if (!plan.ok()) return inventory.Explain(plan.status());
-  PTC_RETURN_IF_ERROR(CheckRoom(node.membership, *plan, std::move(inventory)));
+  question.set_saved_only(saved_only);
+  std::vector<std::string> holders;
+  std::map<std::string, std::string> unasked;
+  for (const std::string& holder : snapshot.holders()) {
+    if (const auto avoided = avoided_.find(holder); avoided != avoided_.end()) {
+      unasked.insert(*avoided);
+    } else {
+      holders.push_back(holder);
+    }
+  }
+  Inventory inventory = TakeInventory(node_, holders, question, *result.manifest);
+  inventory.silent.merge(unasked);
+  absl::StatusOr<Plan> plan = PlanRescale(spec_, *result.manifest, inventory.holdings, target_);
+  if (!plan.ok()) return inventory.Judge(node_.membership, plan.status());
+  PTC_RETURN_IF_ERROR(CheckRoom(node_.membership, job, *plan, std::move(inventory)));
   result.plan = *std::move(plan);
   return result;
+}
+
+absl::StatusOr<Plan> Planning::Forecast(const v1::JobRecord& job) const {
+  const v1::SnapshotRecord* latest = FindSnapshot(job);
+  if (target_.devices.empty()) return Unplanned();
+  if (latest != nullptr && latest->generation() == job.generation().number()) {
+    PTC_ASSIGN_OR_RETURN(RescalePlan planned, FromHolders(job, *latest, /*saved_only=*/true));
+    return std::move(planned.plan);
+  }
+  Origin origin;
+  PTC_ASSIGN_OR_RETURN(origin.spec, view_.spec(job.spec_hash()));
+  PTC_ASSIGN_OR_RETURN(origin.mesh, ParseMesh(origin.spec, job.generation().mesh()));
+  PTC_ASSIGN_OR_RETURN(origin.devices, ParseDevices(job.generation().devices()));
+  if (latest == nullptr) return PlanOffline(origin, spec_, target_).value_or(Unplanned());
+  PTC_ASSIGN_OR_RETURN(const auto manifest, view_.manifest(*latest));
+  PTC_ASSIGN_OR_RETURN(const std::vector<Holdings> holdings,
+                       PredictHoldings(origin.spec, origin.mesh, origin.devices, *manifest));
+  return PlanRescale(spec_, *manifest, holdings, target_);
 }
 
 }  // namespace ptc

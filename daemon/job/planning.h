@@ -1,32 +1,63 @@
-// Plans a rescale from what the nodes hold now.
+// Plans a rescale from what the nodes hold.
 #pragma once
 
+#include <map>
 #include <memory>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "daemon/job/job_view.h"
 #include "daemon/job/node.h"
-#include "proto/plan_message.h"
 #include "ptc/planner.h"
 #include "ptc/v1/peer.pb.h"
 
 namespace ptc {
 
-// `request` has its mesh filled in.
-absl::StatusOr<Target> TargetOf(const Spec& spec, const v1::RescaleRequest& request);
-
 struct RescalePlan {
   Plan plan;
-  // Both unset if the job has no snapshot or is being suspended: then nothing moves.
+  // Both unset if there is no snapshot or the job is being suspended: then nothing moves.
   v1::SnapshotRef snapshot;
   std::shared_ptr<const Manifest> manifest;
 };
 
-// Plans from the snapshot that `request` names, or the latest in `job`, to the layout of `spec`.
-// Fails with DataLoss if the live holders do not cover it, with FailedPrecondition if its replicas
-// differ, and with ResourceExhausted if a new node would have no room to save.
-absl::StatusOr<RescalePlan> MakePlan(const Node& node, const JobView& view,
-                                     const v1::JobRecord& job, const Spec& spec,
+// Plans one request. Plans fail with DataLoss if the live holders do not cover the snapshot, with
+// Unavailable if a node that may hold the rest is alive but silent, with FailedPrecondition if its
+// replicas differ, and with ResourceExhausted if a new node would have no room to save.
+class Planning {
+ public:
+  // `request` has its mesh filled in, and `spec` gives the new layout.
+  static absl::StatusOr<Planning> Of(const Node& node, const JobView& view, Spec spec,
                                      const v1::RescaleRequest& request);
+
+  const Spec& spec() const { return spec_; }
+  const Target& target() const { return target_; }
+
+  // From `snapshot`, which may be null.
+  absl::StatusOr<RescalePlan> From(const v1::JobRecord& job,
+                                   const v1::SnapshotRecord* snapshot) const;
+
+  // From the snapshot that the workers have yet to save, of which there are no spare copies.
+  absl::StatusOr<Plan> Forecast(const v1::JobRecord& job) const;
+
+  // Later plans have the ranks where `plan` has them.
+  void Settle(const Plan& plan);
+  // Later plans do not read from that node.
+  void Avoid(const std::string& node, const std::string& why) { avoided_[node] = why; }
+
+ private:
+  Planning(const Node& node, const JobView& view, Spec spec, Target target, bool accept_unequal);
+
+  absl::StatusOr<RescalePlan> FromHolders(const v1::JobRecord& job,
+                                          const v1::SnapshotRecord& snapshot,
+                                          bool saved_only) const;
+  Plan Unplanned() const;
+
+  const Node& node_;
+  const JobView& view_;
+  Spec spec_;
+  Target target_;
+  bool accept_unequal_;
+  std::map<std::string, std::string> avoided_;
+};
 
 }  // namespace ptc

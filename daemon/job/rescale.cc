@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <map>
 
+#include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/job/fan_out.h"
-#include "daemon/job/inventory.h"
+#include "daemon/job/safety.h"
 #include "daemon/job/transitions.h"
 #include "daemon/transport/peer_client.h"
+#include "proto/plan_message.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
 
@@ -16,8 +18,6 @@ namespace ptc {
 namespace {
 
 constexpr absl::Duration kPollTime = absl::Milliseconds(50);
-// For how long a node that is alive may fail to answer during the transfer.
-constexpr absl::Duration kSilenceLimit = absl::Seconds(30);
 
 absl::Duration AllowedTime(const v1::RescaleRequest& request) {
   return absl::Seconds(request.deadline().seconds()) +
@@ -26,34 +26,6 @@ absl::Duration AllowedTime(const v1::RescaleRequest& request) {
 
 v1::Operation& OperationOf(JobCatalog::Edit& edit) {
   return *edit.record.mutable_rescale()->mutable_operation();
-}
-
-// What one node receives.
-struct Delivery {
-  std::string node;
-  // Its transfers are cleared once the node has them.
-  v1::PrefetchRequest request;
-  v1::PrefetchReply progress;
-  absl::Status status;
-  absl::Time last_answer = absl::Now();
-};
-
-std::vector<Delivery> Deliveries(const RescalePlan& planned, int64_t operation) {
-  std::vector<Delivery> deliveries(planned.plan.nodes.size());
-  for (const Transfer& transfer : planned.plan.transfers) {
-    Delivery& delivery = deliveries[transfer.receiver];
-    if (delivery.node.empty()) {
-      delivery.node = planned.plan.nodes[transfer.receiver].name;
-      *delivery.request.mutable_snapshot() = planned.snapshot;
-      delivery.request.set_operation(operation);
-    }
-    v1::PrefetchRequest::Transfer& out = *delivery.request.add_transfers();
-    out.set_source(planned.plan.nodes[transfer.source].name);
-    out.set_relayed(transfer.relayed);
-    ToProto(BoxOf(*planned.manifest, transfer.region), *out.mutable_box());
-  }
-  std::erase_if(deliveries, [](const Delivery& delivery) { return delivery.node.empty(); });
-  return deliveries;
 }
 
 }  // namespace
@@ -65,6 +37,7 @@ Rescale::Rescale(JobTable& jobs, std::shared_ptr<LocalJob> job, const v1::JobRec
       job_(std::move(job)),
       number_(record.rescale().number()),
       request_(record.rescale().request()),
+      recovery_(record.rescale().recovery()),
       term_(term),
       closing_(closing),
       deadline_(absl::Now() + AllowedTime(request_)) {}
@@ -109,61 +82,126 @@ absl::Status Rescale::Drive() {
     edit.record.mutable_rescale()->set_term(term_);
     return absl::OkStatus();
   }));
-  PTC_ASSIGN_OR_RETURN(spec_, job_->view().spec(job_->view().record()->rescale().spec_hash()));
-  std::string note;
-  if (!request_.has_step()) {
-    PTC_ASSIGN_OR_RETURN(note, StopWorkers());
+  const JobView& view = job_->view();
+  PTC_ASSIGN_OR_RETURN(Spec spec, view.spec(view.record()->rescale().spec_hash()));
+  PTC_ASSIGN_OR_RETURN(Planning planning, Planning::Of(node_, view, std::move(spec), request_));
+
+  StopVerdict verdict;
+  if (!request_.has_step() && !recovery_) {
+    PTC_ASSIGN_OR_RETURN(verdict, StopWorkers(planning));
   }
 
-  // From here on no snapshot commits, so the start snapshot and its holders stay as they are.
-  const absl::Time frozen = absl::Now();
+  // From here on no snapshot commits or is copied, so the snapshots and their holders stay.
+  frozen_ = absl::Now();
   PTC_RETURN_IF_ERROR(Update([&](JobCatalog::Edit& edit) {
     OperationOf(edit).set_state(v1::Operation::MOVING);
-    if (!note.empty()) OperationOf(edit).add_notes(note);
+    if (!verdict.note.empty()) OperationOf(edit).add_notes(verdict.note);
+    StopCopying(edit.record);
     return absl::OkStatus();
   }));
-  PTC_ASSIGN_OR_RETURN(const RescalePlan planned,
-                       MakePlan(node_, job_->view(), *job_->view().record(), spec_, request_));
-  const absl::Time moving = absl::Now();
-  PTC_ASSIGN_OR_RETURN(const int64_t moved_bytes, Move(planned));
-  const absl::Duration transfer_time = absl::Now() - moving;
 
-  const std::vector<std::string> nodes = NodesOf(planned.plan.ranks);
+  Switchover::Options options;
+  if (request_.has_step()) options.step = request_.step();
+  // Workers that have stopped lose less by training on than by going back.
+  options.may_fall_back = !request_.has_step() && !verdict.saved;
+  options.proceed = [this] { return CheckRunning(); };
+  options.report = [this](const Plan& plan, int64_t moved_bytes) {
+    return Update([&](JobCatalog::Edit& edit) {
+      *OperationOf(edit).mutable_plan() = ToProto(plan);
+      OperationOf(edit).set_moved_bytes(moved_bytes);
+      return absl::OkStatus();
+    });
+  };
+  PTC_ASSIGN_OR_RETURN(const Switchover::Result moved,
+                       Switchover(node_, job_, planning, std::move(options)).Run());
+  return Commit(planning.target().mesh, verdict, moved);
+}
+
+absl::Status Rescale::Commit(const Mesh& mesh, const StopVerdict& verdict,
+                             const Switchover::Result& moved) {
+  const Plan& plan = moved.planned.plan;
+  const std::vector<std::string> nodes = NodesOf(plan.ranks);
   PTC_RETURN_IF_ERROR(node_.membership.CheckAlive(nodes));
-  PTC_ASSIGN_OR_RETURN(const Mesh mesh, ParseMesh(spec_, request_.mesh()));
   PTC_RETURN_IF_ERROR(Update([&](JobCatalog::Edit& edit) {
+    if (moved.restored && !HasPin(edit.record, moved.restored->id())) {
+      return absl::UnavailableError("its coordinator was taken for dead; try again");
+    }
     v1::Operation& operation = OperationOf(edit);
-    *operation.mutable_plan() = ToProto(planned.plan);
-    operation.set_moved_bytes(moved_bytes);
-    operation.set_transfer_seconds(absl::ToDoubleSeconds(transfer_time));
-    operation.set_switch_seconds(absl::ToDoubleSeconds(absl::Now() - stopped_.value_or(frozen)));
-    CommitRescale(edit, mesh, planned.plan.ranks);
+    *operation.mutable_plan() = ToProto(plan);
+    if (least_bytes_ == plan.network_bytes) operation.mutable_plan()->set_optimal(true);
+    operation.set_moved_bytes(moved.moved_bytes);
+    operation.set_transfer_seconds(absl::ToDoubleSeconds(moved.transfer_time));
+    operation.set_save_seconds(absl::ToDoubleSeconds(frozen_ - stopped_.value_or(frozen_)));
+    operation.set_switch_seconds(absl::ToDoubleSeconds(absl::Now() - stopped_.value_or(frozen_)));
+    if (!moved.fallback.empty()) operation.add_notes(moved.fallback);
+    const std::string recovery = absl::StrJoin(operation.notes(), "; ");
+    for (const std::string& note : moved.notes) operation.add_notes(note);
+
+    CommitRescale(edit, mesh, plan.ranks, moved.start ? &*moved.start : nullptr);
+    v1::GenerationRecord& opened = *edit.record.mutable_generation();
+    opened.set_recovery(recovery);
+    opened.set_step_seconds(step_seconds_);
+    if (verdict.saved) opened.set_stopped_for(number_);
     // This node may be about to be taken away.
     edit.resign = std::ranges::count(nodes, node_.name) == 0;
     return absl::OkStatus();
   }));
   spdlog::info("job '{}' is now {} on {}; {} bytes moved", request_.job(), request_.mesh(),
-               ToString(planned.plan.ranks), moved_bytes);
+               ToString(plan.ranks), moved.moved_bytes);
+  if (!moved.fallback.empty()) spdlog::warn("job '{}' {}", request_.job(), moved.fallback);
   return absl::OkStatus();
 }
 
-void Rescale::Prepare() {
-  // The latest snapshot is only a guide to the one that will move, so no failure counts here.
-  const JobView::Record record = job_->view().record();
-  const absl::StatusOr<RescalePlan> guess = MakePlan(node_, job_->view(), *record, spec_, request_);
-  if (!guess.ok()) return;
-  const absl::Time limit = deadline_ - AllowedTime(request_) * 3 / 4;
-  FanOut(guess->plan.nodes.size(), [&](size_t i) {
-    v1::PrepareRequest request;
-    *request.mutable_job() = RefOf(*record);
-    request.set_operation(number_);
-    request.set_receive_bytes(guess->plan.nodes[i].receive_bytes);
-    while (request.receive_bytes() > 0 && CheckRunning().ok() && absl::Now() < limit) {
-      const auto reply = node_.peers.Call(guess->plan.nodes[i].name, request);
-      if (!reply.ok() || reply->ready()) break;
-      absl::SleepFor(kPollTime);
-    }
-  });
+absl::Status Rescale::Prepare(Planning& planning) {
+  // A job that saves often may replace the snapshot while it is being planned from.
+  absl::StatusOr<Plan> forecast;
+  for (int attempt = 0; attempt < 5 && !forecast.ok(); ++attempt) {
+    PTC_RETURN_IF_ERROR(jobs_.Refresh(request_.job()).status());
+    forecast = planning.Forecast(*job_->view().record());
+    if (!absl::IsDataLoss(forecast.status())) break;
+  }
+  // The latest snapshot is only a guide to the one that will move, so its faults do not count.
+  if (!forecast.ok() || forecast->ranks.empty()) return absl::OkStatus();
+
+  if (!job_->view().record()->generation().launch().rendezvous().empty()) {
+    planning.Settle(*forecast);
+    if (forecast->optimal) least_bytes_ = forecast->network_bytes;
+    PTC_RETURN_IF_ERROR(Update([&](JobCatalog::Edit& edit) {
+      edit.record.mutable_rescale()->set_placement(ToString(forecast->ranks));
+      return absl::OkStatus();
+    }));
+  }
+  AwaitReadiness(*forecast);
+  return absl::OkStatus();
+}
+
+void Rescale::AwaitReadiness(const Plan& forecast) const {
+  // A scheduler may start a node's launcher together with the rescale.
+  const absl::Time launchers_due = absl::Now() + absl::Seconds(2);
+  const absl::Time limit = deadline_ - AllowedTime(request_) / 2;
+  std::vector<v1::PrepareRequest> requests(forecast.nodes.size());
+  for (size_t i = 0; i < requests.size(); ++i) {
+    *requests[i].mutable_job() = RefOf(*job_->view().record());
+    requests[i].set_operation(number_);
+    requests[i].set_receive_bytes(forecast.nodes[i].receive_bytes);
+  }
+  for (const Link& link : forecast.links) {
+    requests[link.receiver].add_sources(forecast.nodes[link.source].name);
+  }
+
+  std::vector<char> ready(requests.size());
+  // Without one node's workers the others may never get as far as waiting.
+  std::atomic<bool> hopeless = false;
+  while (CheckRunning().ok() && !AwaitsRestart(*job_->view().record())) {
+    FanOut(requests.size(), [&](size_t i) {
+      if (ready[i] != 0) return;
+      const auto reply = node_.peers.Call(forecast.nodes[i].name, requests[i]);
+      ready[i] = static_cast<char>(reply.ok() && reply->ready());
+      if ((!reply.ok() || reply->no_launcher()) && absl::Now() > launchers_due) hopeless = true;
+    });
+    if (hopeless || std::ranges::count(ready, 0) == 0 || absl::Now() > limit) return;
+    absl::SleepFor(kPollTime);
+  }
 }
 
 absl::StatusOr<Workforce> Rescale::AskWorkers(bool hold) {
@@ -175,7 +213,13 @@ absl::StatusOr<Workforce> Rescale::AskWorkers(bool hold) {
   request.set_operation(number_);
   request.set_hold(hold);
   std::vector<absl::StatusOr<v1::WorkersReply>> replies(nodes.size());
-  FanOut(nodes.size(), [&](size_t i) { replies[i] = node_.peers.Call(nodes[i], request); });
+  FanOut(nodes.size(), [&](size_t i) {
+    v1::WorkersReply reply;
+    const absl::Status status =
+        node_.peers.CallWatched(nodes[i], "/ptc.v1.Peer/Workers", request,
+                                [&](auto& input) { return reply.ParseFromCodedStream(&input); });
+    replies[i] = status.ok() ? absl::StatusOr<v1::WorkersReply>(reply) : status;
+  });
 
   Workforce workforce;
   for (size_t i = 0; i < nodes.size(); ++i) {
@@ -193,7 +237,7 @@ absl::StatusOr<Workforce> Rescale::AskWorkers(bool hold) {
   return workforce;
 }
 
-absl::StatusOr<std::string> Rescale::StopWorkers() {
+absl::StatusOr<StopVerdict> Rescale::StopWorkers(Planning& planning) {
   enum class Phase { kUnprepared, kHolding, kAgreed };
   Phase phase = Phase::kUnprepared;
   std::optional<absl::Time> held;
@@ -203,15 +247,16 @@ absl::StatusOr<std::string> Rescale::StopWorkers() {
     if (workforce.total.has_stopped_step()) {
       stopped_ = absl::Now() - absl::Seconds(workforce.total.stopped_seconds());
     }
+    step_seconds_ = workforce.total.step_seconds();
     const JobView::Record record = job_->view().record();
     PTC_ASSIGN_OR_RETURN(StopVerdict verdict,
                          JudgeStop(*record, workforce, absl::Now() >= deadline_));
-    if (verdict.go_on) return std::move(verdict.note);
+    if (verdict.go_on) return verdict;
 
     if (phase == Phase::kAgreed || !workforce.silence.empty() || workforce.total.attached() == 0) {
       job_->view().AwaitChange(record, kPollTime);
     } else if (phase == Phase::kUnprepared) {
-      Prepare();
+      PTC_RETURN_IF_ERROR(Prepare(planning));
       phase = Phase::kHolding;
     } else {
       PTC_RETURN_IF_ERROR(Update([&](JobCatalog::Edit& edit) {
@@ -224,45 +269,6 @@ absl::StatusOr<std::string> Rescale::StopWorkers() {
       }));
       phase = Phase::kAgreed;
     }
-  }
-}
-
-absl::StatusOr<int64_t> Rescale::Move(const RescalePlan& planned) {
-  std::vector<Delivery> deliveries = Deliveries(planned, number_);
-  absl::Time reported = absl::Now();
-  while (true) {
-    PTC_RETURN_IF_ERROR(CheckRunning());
-    FanOut(deliveries.size(), [&](size_t i) {
-      Delivery& delivery = deliveries[i];
-      if (delivery.progress.done()) return;
-      const auto reply = node_.peers.Call(delivery.node, delivery.request);
-      delivery.status = reply.status();
-      if (!reply.ok()) return;
-      delivery.request.clear_transfers();
-      delivery.progress = *reply;
-      delivery.last_answer = absl::Now();
-    });
-    bool done = true;
-    int64_t moved_bytes = 0;
-    for (const Delivery& delivery : deliveries) {
-      if (absl::IsUnavailable(delivery.status) &&
-          absl::Now() < delivery.last_answer + kSilenceLimit) {
-        PTC_RETURN_IF_ERROR(node_.membership.CheckAlive({delivery.node}));
-        absl::SleepFor(kPollTime);
-      } else {
-        PTC_RETURN_IF_ERROR(WithContext(delivery.status, "the transfer failed"));
-      }
-      done &= delivery.progress.done();
-      moved_bytes += delivery.progress.moved_bytes();
-    }
-    if (done) return moved_bytes;
-    if (absl::Now() < reported + absl::Milliseconds(500)) continue;
-    reported = absl::Now();
-    PTC_RETURN_IF_ERROR(Update([&](JobCatalog::Edit& edit) {
-      *OperationOf(edit).mutable_plan() = ToProto(planned.plan);
-      OperationOf(edit).set_moved_bytes(moved_bytes);
-      return absl::OkStatus();
-    }));
   }
 }
 

@@ -10,6 +10,7 @@
 #include "daemon/job/job_table.h"
 #include "daemon/job/planning.h"
 #include "daemon/job/stop_verdict.h"
+#include "daemon/job/switchover.h"
 
 namespace ptc {
 
@@ -27,12 +28,15 @@ class Rescale {
 
  private:
   absl::Status Drive();
-  void Prepare();
-  // Returns once the latest snapshot is the one to go on from, with the note on it if any.
-  absl::StatusOr<std::string> StopWorkers();
-  absl::StatusOr<int64_t> Move(const RescalePlan& planned);
-
+  // Has the new nodes touch memory, connect and start their workers, while training goes on.
+  absl::Status Prepare(Planning& planning);
+  void AwaitReadiness(const Plan& forecast) const;
+  // Returns once the latest snapshot is the one to go on from.
+  absl::StatusOr<StopVerdict> StopWorkers(Planning& planning);
   absl::StatusOr<Workforce> AskWorkers(bool hold);
+  absl::Status Commit(const Mesh& mesh, const StopVerdict& verdict,
+                      const Switchover::Result& moved);
+
   // Fails once the rescale has ended or the daemon is closing.
   absl::Status CheckRunning() const;
   absl::Status Update(absl::FunctionRef<absl::Status(JobCatalog::Edit&)> change);
@@ -42,13 +46,17 @@ class Rescale {
   const std::shared_ptr<LocalJob> job_;
   const int64_t number_;
   const v1::RescaleRequest request_;
+  const bool recovery_;
   const int64_t term_;
   const absl::Notification& closing_;
   const absl::Time deadline_;
-  // Of the new generation.
-  Spec spec_;
-  // When the first rank was told to stop.
+
+  // When the first rank was told to stop, and from when no snapshot could commit.
   std::optional<absl::Time> stopped_;
+  absl::Time frozen_;
+  double step_seconds_ = 0;
+  // What a placement that was settled ahead was forecast to move, if no other would move less.
+  std::optional<int64_t> least_bytes_;
 };
 
 }  // namespace ptc

@@ -4,7 +4,6 @@
 
 #include "daemon/cluster/membership.h"
 #include "daemon/job/transitions.h"
-#include "daemon/store/checksum.h"
 #include "daemon/transport/peer_client.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
@@ -19,9 +18,9 @@ Sealer::~Sealer() {
   if (thread_.joinable()) thread_.join();
 }
 
-void Sealer::Submit(StoredPart part, std::shared_ptr<const PartLayout> layout) {
+void Sealer::Submit(StoredPart part, std::string layout_hash) {
   absl::MutexLock lock(&mutex_);
-  submitted_.push_back({std::move(part), std::move(layout)});
+  submitted_.push_back({std::move(part), std::move(layout_hash)});
   reporting_ = true;
   if (!thread_.joinable()) thread_ = std::thread(&Sealer::Run, this);
 }
@@ -52,9 +51,7 @@ void Sealer::Run() {
         [&](const Seal& seal) { return deleted || !MayCommit(*job, seal.part.snapshot); });
     for (Seal& seal : seals) {
       if (seal.part.block == nullptr) continue;
-      for (const Contents::Piece& piece : seal.part.contents->pieces()) {
-        seal.digests.push_back(Checksum(seal.part.block->data(), piece.view, piece.element_bytes));
-      }
+      seal.part.digests = store_.Digest(seal.part);
       seal.part.block.reset();
     }
     const absl::Status status = seals.empty() ? absl::OkStatus() : Report(*job, seals);
@@ -82,8 +79,8 @@ absl::Status Sealer::Report(const v1::JobRecord& job, std::list<Seal>& seals) {
     v1::ReportRequest::Seal& out = *request.add_seals();
     out.set_rank(*seal.part.rank);
     out.set_step(seal.part.snapshot.step);
-    out.set_layout_hash(seal.layout->hash);
-    out.mutable_digests()->Assign(seal.digests.begin(), seal.digests.end());
+    out.set_layout_hash(seal.layout_hash);
+    out.mutable_digests()->Assign(seal.part.digests->begin(), seal.part.digests->end());
   }
   if (sent.empty()) return absl::OkStatus();
 
@@ -91,8 +88,8 @@ absl::Status Sealer::Report(const v1::JobRecord& job, std::list<Seal>& seals) {
   if (reply.need_layouts()) {
     absl::flat_hash_set<std::string> included;
     for (int i = 0; i < sent.size(); ++i) {
-      if (!included.insert(sent[i]->layout->hash).second) continue;
-      request.mutable_seals(i)->set_layout(sent[i]->layout->serialized);
+      if (!included.insert(sent[i]->layout_hash).second) continue;
+      request.mutable_seals(i)->set_layout(*sent[i]->part.layout);
     }
     PTC_RETURN_IF_ERROR(node_.peers.Call(coordinator.node, request).status());
   }

@@ -9,7 +9,6 @@
 #include "absl/synchronization/mutex.h"
 #include "daemon/job/job_view.h"
 #include "daemon/job/node.h"
-#include "daemon/job/part_layout.h"
 #include "daemon/store/store.h"
 
 namespace ptc {
@@ -18,11 +17,12 @@ namespace ptc {
 // coordinator, and to each successor, until their snapshot is settled. Thread-safe.
 class Sealer {
  public:
-  Sealer(const Node& node, const JobView& view) : node_(node), view_(view) {}
+  Sealer(const Node& node, const JobView& view, Store& store)
+      : node_(node), view_(view), store_(store) {}
   ~Sealer();
 
-  // `part` is in the store, and has a rank.
-  void Submit(StoredPart part, std::shared_ptr<const PartLayout> layout);
+  // `part` is in the store, and has a rank and a layout, whose ContentHash is given.
+  void Submit(StoredPart part, std::string layout_hash);
 
   // Whether some parts have yet to reach the coordinator.
   bool Reporting() const;
@@ -33,8 +33,7 @@ class Sealer {
   struct Seal {
     // Its block is released once it has digests.
     StoredPart part;
-    std::shared_ptr<const PartLayout> layout;
-    std::vector<uint64_t> digests;
+    std::string layout_hash;
     // Of the coordinator that knows of it, or 0.
     int64_t term = 0;
   };
@@ -44,6 +43,7 @@ class Sealer {
 
   const Node& node_;
   const JobView& view_;
+  Store& store_;
   mutable absl::Mutex mutex_;
   std::list<Seal> submitted_ ABSL_GUARDED_BY(mutex_);
   bool reporting_ ABSL_GUARDED_BY(mutex_) = false;

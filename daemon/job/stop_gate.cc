@@ -4,10 +4,11 @@
 
 namespace ptc {
 
-void StopGate::Update(const v1::JobRecord& job) {
+void StopGate::Update(const v1::JobRecord& job, absl::Time now) {
   absl::MutexLock lock(&mutex_);
   if (job.generation().number() != current_.number) {
     previous_ = std::exchange(current_, {.number = job.generation().number()});
+    if (previous_.number != 0) current_.began = now;
     previous_.held_until.reset();
     for (const v1::GenerationRecord& past : job.past_generations()) {
       if (past.number() == previous_.number) {
@@ -24,6 +25,24 @@ void StopGate::Update(const v1::JobRecord& job) {
 void StopGate::Attached(int64_t generation, int rank) {
   absl::MutexLock lock(&mutex_);
   if (generation == current_.number) current_.ranks[rank] = {};
+}
+
+int64_t StopGate::Resumed(int64_t generation, int rank, int64_t step, bool stopped,
+                          absl::Time now) {
+  absl::MutexLock lock(&mutex_);
+  if (generation != current_.number) return 0;
+  current_.passed_step = std::max(current_.passed_step.value_or(step), step);
+  int64_t& stopped_for = current_.ranks[rank].stopped_for;
+  for (const v1::GenerationRecord::Stop& stop : current_.stops) {
+    if (stop.step() <= step) stopped_for = stop.operation();
+  }
+  if (stopped && stopped_for > current_.told.operation) current_.told = {stopped_for, step, now};
+  return stopped_for;
+}
+
+int StopGate::KnownRanks() const {
+  absl::MutexLock lock(&mutex_);
+  return static_cast<int>(current_.ranks.size());
 }
 
 void StopGate::Saved(int64_t generation, int rank, int64_t step) {
@@ -58,6 +77,10 @@ v1::WorkersReply StopGate::Describe(int64_t operation, absl::Time now) const {
     reply.set_stopped_step(current_.told.step);
     reply.set_stopped_seconds(absl::ToDoubleSeconds(now - current_.told.time));
   }
+  if (std::deque<absl::Duration> times = current_.step_times; !times.empty()) {
+    std::ranges::sort(times);
+    reply.set_step_seconds(absl::ToDoubleSeconds(times[(times.size() - 1) / 2]));
+  }
   reply.set_missed(current_.missed == operation);
   return reply;
 }
@@ -72,6 +95,7 @@ std::optional<int64_t> StopGate::Pass(int64_t generation, int rank, int64_t step
     state.missed = undecided_;
   }
   state.passed_step = std::max(state.passed_step.value_or(step), step);
+  TimeStep(state, rank, now);
 
   int64_t& stopped_for = state.ranks[rank].stopped_for;
   int64_t due = 0;
@@ -82,6 +106,25 @@ std::optional<int64_t> StopGate::Pass(int64_t generation, int rank, int64_t step
   }
   if (due > state.told.operation) state.told = {due, step, now};
   return due;
+}
+
+void StopGate::TimeStep(Generation& state, int rank, absl::Time now) {
+  constexpr size_t kTimedSteps = 15;
+  if (rank == 0 && state.began) {
+    first_step_ = {state.number, now - *state.began};
+    state.began.reset();
+  }
+  const std::optional<absl::Time> last = std::exchange(state.ranks[rank].passed, now);
+  // Steps that share their processors with the next workers' start are not ordinary ones.
+  if (!last || rank != state.ranks.begin()->first) return;
+  if (undecided_ != 0 && !state.step_times.empty()) return;
+  state.step_times.push_back(now - *last);
+  if (state.step_times.size() > kTimedSteps) state.step_times.pop_front();
+}
+
+std::optional<StopGate::FirstStep> StopGate::TakeFirstStep() {
+  absl::MutexLock lock(&mutex_);
+  return std::exchange(first_step_, std::nullopt);
 }
 
 }  // namespace ptc

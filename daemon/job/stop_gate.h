@@ -1,12 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <optional>
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
-#include "absl/time/time.h"
+#include "absl/time/clock.h"
 #include "ptc/v1/peer.pb.h"
 #include "ptc/v1/records.pb.h"
 
@@ -24,9 +25,20 @@ class StopGate {
   // A hold ends by itself after this, so that training goes on if the catalog is unreachable.
   static constexpr absl::Duration kHoldLimit = absl::Seconds(20);
 
-  void Update(const v1::JobRecord& job);
+  // How long after its beginning here rank 0 of a generation first called should_stop.
+  struct FirstStep {
+    int64_t generation = 0;
+    absl::Duration delay;
+  };
+
+  void Update(const v1::JobRecord& job, absl::Time now = absl::Now());
 
   void Attached(int64_t generation, int rank);
+  // After Attached: the rank had passed `step` to the last daemon, and perhaps been told to stop.
+  // Returns the last rescale that it has stopped for, or 0.
+  int64_t Resumed(int64_t generation, int rank, int64_t step, bool stopped, absl::Time now);
+  // How many ranks have attached to this daemon in the current generation.
+  int KnownRanks() const;
   void Saved(int64_t generation, int rank, int64_t step);
   void Detached(int64_t generation, int rank);
 
@@ -38,12 +50,16 @@ class StopGate {
   // `generation` may also be the one before the current, whose ranks may still have to be told.
   std::optional<int64_t> Pass(int64_t generation, int rank, int64_t step, absl::Time now);
 
+  // Each once.
+  std::optional<FirstStep> TakeFirstStep();
+
  private:
   struct Rank {
     bool attached = true;
     int64_t saved_step = -1;
     // The last rescale that it has stopped for.
     int64_t stopped_for = 0;
+    std::optional<absl::Time> passed;
   };
   struct Stop {
     int64_t operation = 0;
@@ -60,13 +76,20 @@ class StopGate {
     int64_t missed = 0;
     // The first rank to be told of the last stop.
     Stop told;
+    // Until rank 0's first step; null if the generation is older than this daemon.
+    std::optional<absl::Time> began;
+    // How long the last few steps took.
+    std::deque<absl::Duration> step_times;
   };
+
+  void TimeStep(Generation& state, int rank, absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   mutable absl::Mutex mutex_;
   Generation current_ ABSL_GUARDED_BY(mutex_);
   Generation previous_ ABSL_GUARDED_BY(mutex_);
   // The rescale under way, until it has a stop; else 0.
   int64_t undecided_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::optional<FirstStep> first_step_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ptc

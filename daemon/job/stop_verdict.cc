@@ -13,6 +13,7 @@ void Workforce::Add(const v1::WorkersReply& reply) {
   total.set_reporting(total.reporting() || reply.reporting());
   total.set_missed(total.missed() || reply.missed());
   total.set_stopped_seconds(std::max(total.stopped_seconds(), reply.stopped_seconds()));
+  total.set_step_seconds(std::max(total.step_seconds(), reply.step_seconds()));
   if (reply.has_passed_step()) {
     total.set_passed_step(std::max(total.passed_step(), reply.passed_step()));
   }
@@ -44,13 +45,14 @@ absl::StatusOr<StopVerdict> JudgeStop(const v1::JobRecord& job, const Workforce&
   if (workers.has_stopped_step()) {
     if (latest != nullptr && latest->generation() == generation &&
         latest->step() >= workers.stopped_step()) {
-      return StopVerdict{true};
+      return StopVerdict{.go_on = true, .saved = true};
     }
     if (const auto outcome = Outcome(job, {generation, workers.stopped_step()})) return *outcome;
   }
   if (!workers.reporting() && workforce.silence.empty()) {
     if (!workforce.dead_node.empty())
       return fall_back("node '" + workforce.dead_node + "' is dead");
+    if (AwaitsRestart(job)) return fall_back(job.generation().launch().crash());
     if (workers.attached() == 0) {
       return workers.has_stopped_step() ? fall_back("the workers exited without saving")
                                         : StopVerdict{true};

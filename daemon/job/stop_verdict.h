@@ -28,6 +28,8 @@ struct StopVerdict {
   bool go_on = false;
   // Why that is not the agreed step, if the caller should know.
   std::string note;
+  // The workers have stopped and saved it, and wait to hear whether to leave.
+  bool saved = false;
 };
 
 // `job` was read after the nodes answered. `late`: the deadline has passed. An error aborts the

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "daemon/job/safety.h"
 #include "daemon/store/checksum.h"
 #include "ptc/status.h"
 
@@ -25,14 +26,6 @@ void KeepLast(Field& field, int count) {
 template <typename Field, typename Value>
 bool Contains(const Field& field, const Value& value) {
   return std::find(field.begin(), field.end(), value) != field.end();
-}
-
-const v1::GenerationRecord* FindGeneration(const v1::JobRecord& job, int64_t number) {
-  if (job.generation().number() == number) return &job.generation();
-  for (const v1::GenerationRecord& past : job.past_generations()) {
-    if (past.number() == number) return &past;
-  }
-  return nullptr;
 }
 
 // -1 if it has committed nothing.
@@ -60,9 +53,7 @@ std::string Describe(const v1::GenerationRecord::Refusal& refusal) {
 
 absl::Status CheckTakesSnapshots(const v1::JobRecord& job, int64_t generation) {
   PTC_RETURN_IF_ERROR(CheckCurrent(job, generation));
-  if (job.rescale().operation().state() == v1::Operation::MOVING) {
-    return absl::UnavailableError("a rescale is moving the job's state");
-  }
+  if (IsMoving(job)) return absl::UnavailableError("a rescale is moving the job's state");
   return absl::OkStatus();
 }
 
@@ -71,10 +62,12 @@ void Advance(v1::JobRecord& job, v1::GenerationRecord next) {
     v1::GenerationRecord& past = *job.add_past_generations();
     past = job.generation();
     past.clear_devices();
+    past.clear_launch();
     KeepLast(*job.mutable_past_generations(), kGenerations);
   }
   if (!job.has_rescale()) job.set_last_generation(job.last_generation() + 1);
   next.set_number(job.last_generation());
+  next.set_spec_hash(job.spec_hash());
   if (const v1::SnapshotRecord* latest = FindSnapshot(job)) next.set_start_step(latest->step());
   *job.mutable_generation() = std::move(next);
 }
@@ -108,6 +101,14 @@ v1::SnapshotRef RefOf(const v1::JobRecord& job, const v1::SnapshotRecord& snapsh
 
 SnapshotId IdOf(const v1::SnapshotRecord& snapshot) {
   return {snapshot.generation(), snapshot.step()};
+}
+
+const v1::GenerationRecord* FindGeneration(const v1::JobRecord& job, int64_t number) {
+  if (job.generation().number() == number) return &job.generation();
+  for (const v1::GenerationRecord& past : job.past_generations()) {
+    if (past.number() == number) return &past;
+  }
+  return nullptr;
 }
 
 const v1::SnapshotRecord* FindSnapshot(const v1::JobRecord& job, std::optional<int64_t> step) {
@@ -170,6 +171,15 @@ std::optional<absl::Status> Outcome(const v1::JobRecord& job, SnapshotId snapsho
       snapshot.step));
 }
 
+bool IsMoving(const v1::JobRecord& job) {
+  return job.rescale().operation().state() == v1::Operation::MOVING;
+}
+
+bool HasPin(const v1::JobRecord& job, const std::string& id) {
+  return std::any_of(job.pins().begin(), job.pins().end(),
+                     [&](const v1::PinRecord& pin) { return pin.id() == id; });
+}
+
 bool MustKeep(const v1::JobRecord& job, const std::string& node, SnapshotId snapshot, bool in_use) {
   for (const v1::PinRecord& pin : job.pins()) {
     if (IdOf(pin.snapshot()) != snapshot) continue;
@@ -208,6 +218,13 @@ std::vector<std::string> Warnings(const v1::JobRecord& job) {
   if (latest != nullptr && latest->generation() == job.generation().number()) {
     for (const std::string& text : latest->spec_warnings()) warnings.push_back("the spec: " + text);
   }
+  if (LatestIsLost(job)) {
+    warnings.push_back(absl::StrFormat("some of the snapshot of step %d is lost", latest->step()));
+  }
+  if (!job.unprotected().empty()) warnings.push_back("no spare copies: " + job.unprotected());
+  if (!job.durable().error().empty()) {
+    warnings.push_back("the durable folder: " + job.durable().error());
+  }
   if (LastRefused(job.generation()) > LastCommitted(job.generation())) {
     warnings.push_back(Describe(*job.generation().refusals().rbegin()));
   }
@@ -222,16 +239,27 @@ void OpenGeneration(v1::JobRecord& job, const Mesh& mesh, absl::Span<const Devic
   Advance(job, std::move(next));
 }
 
-void Restart(JobCatalog::Edit& edit) {
-  v1::JobRecord& job = edit.record;
-  if (job.has_rescale()) {
-    FailRescale(edit, absl::AbortedError("the job's workers restarted meanwhile; try again"));
-  }
+void Restart(v1::JobRecord& job, const std::string& recovery) {
   v1::GenerationRecord next;
+  next.set_recovery(recovery);
   next.set_mesh(job.generation().mesh());
   next.set_devices(job.generation().devices());
   next.set_data_size(job.generation().data_size());
   Advance(job, std::move(next));
+}
+
+void RequestRestart(JobCatalog::Edit& edit, const std::string& why) {
+  v1::JobRecord& job = edit.record;
+  if (HasEnded(job)) {
+    job.mutable_generation()->clear_launch();
+    job.clear_crashes();
+    edit.claimed_devices = job.generation().devices();
+  }
+  if (!AwaitsRestart(job)) job.mutable_generation()->mutable_launch()->set_crash(why);
+}
+
+bool AwaitsRestart(const v1::JobRecord& job) {
+  return !job.generation().launch().crash().empty() && !HasEnded(job);
 }
 
 absl::Status CommitSnapshot(v1::JobRecord& job, v1::SnapshotRecord snapshot) {
@@ -239,8 +267,10 @@ absl::Status CommitSnapshot(v1::JobRecord& job, v1::SnapshotRecord snapshot) {
   if (!MayCommit(job, {snapshot.generation(), snapshot.step()})) return absl::OkStatus();
   job.mutable_generation()->add_committed_steps(snapshot.step());
   KeepLast(*job.mutable_generation()->mutable_committed_steps(), kCommittedSteps);
-  job.clear_snapshots();
+  if (snapshot.step() > job.generation().start_step() && !AwaitsRestart(job)) job.clear_crashes();
+  snapshot.set_copies(1);
   *job.add_snapshots() = std::move(snapshot);
+  DropUnneededSnapshots(job);
   return absl::OkStatus();
 }
 
@@ -302,25 +332,41 @@ void FailRescale(JobCatalog::Edit& edit, const absl::Status& why) {
   operation.set_error(std::string(why.message()));
 }
 
-void CommitRescale(JobCatalog::Edit& edit, const Mesh& mesh, absl::Span<const Device> ranks) {
+void CommitRescale(JobCatalog::Edit& edit, const Mesh& mesh, absl::Span<const Device> ranks,
+                   const v1::SnapshotRecord* start) {
   v1::JobRecord& job = edit.record;
-  if (const v1::SnapshotRecord* found = StartSnapshot(job, job.rescale().request())) {
-    v1::SnapshotRecord start = *found;
-    if (!ranks.empty()) {
-      start.set_placed_by(job.rescale().number());
-      start.clear_holders();
-      for (const std::string& node : NodesOf(ranks)) start.add_holders(node);
-    }
-    start.clear_unequal_replicas();  // If there were any, the request accepted them.
-    start.clear_more_unequal();
-    job.clear_snapshots();
-    *job.add_snapshots() = std::move(start);
+  std::set<std::string> leaving = NeededNodes(job);
+  const std::vector<std::string> nodes = NodesOf(ranks);
+  for (const std::string& node : nodes) leaving.erase(node);
+  if (start != nullptr) {
+    AbandonAfter(job, IdOf(*start));
+    if (job.snapshots().empty()) job.add_snapshots();
+    v1::SnapshotRecord& latest = *job.mutable_snapshots()->rbegin();
+    latest = *start;
+    latest.clear_unequal_replicas();  // If there were any, the request accepted them.
+    latest.clear_more_unequal();
   }
   job.set_spec_hash(job.rescale().spec_hash());
+  job.clear_unprotected();
+  if (!job.rescale().recovery()) job.clear_crashes();
   OpenGeneration(job, mesh, ranks);
+  *job.mutable_generation()->mutable_launch() = job.rescale().launch();
+  if (start != nullptr && !nodes.empty()) {
+    // The old holders stay until the new ones have all the copies between them.
+    std::vector<std::string> holders = nodes;
+    if (WantedCopies(job) > 1) {
+      std::copy_if(start->holders().begin(), start->holders().end(), std::back_inserter(holders),
+                   [&](const std::string& node) { return leaving.contains(node); });
+    }
+    Place(*job.mutable_snapshots()->rbegin(), holders,
+          std::clamp(start->copies(), 1, WantedCopies(job)));
+  }
+  DropUnneededSnapshots(job);
+
   v1::Operation& operation = Finish(edit, v1::Operation::SUCCEEDED);
   operation.set_generation(job.generation().number());
   if (job.generation().has_start_step()) operation.set_step(job.generation().start_step());
+  for (const std::string& node : leaving) operation.add_releases()->set_node(node);
 }
 
 }  // namespace ptc

@@ -20,6 +20,9 @@ v1::JobRef RefOf(const v1::JobRecord& job);
 v1::SnapshotRef RefOf(const v1::JobRecord& job, const v1::SnapshotRecord& snapshot);
 SnapshotId IdOf(const v1::SnapshotRecord& snapshot);
 
+// Null if it is long past, or has not begun.
+const v1::GenerationRecord* FindGeneration(const v1::JobRecord& job, int64_t number);
+
 // The kept snapshot of that step, or with no step the latest. Null if there is none.
 const v1::SnapshotRecord* FindSnapshot(const v1::JobRecord& job,
                                        std::optional<int64_t> step = std::nullopt);
@@ -41,6 +44,10 @@ bool MayCommit(const v1::JobRecord& job, SnapshotId snapshot);
 // OK if the snapshot has committed, an error if it never will, and null if that is open.
 std::optional<absl::Status> Outcome(const v1::JobRecord& job, SnapshotId snapshot);
 
+// Whether a rescale is moving the job's state, so that no snapshot commits.
+bool IsMoving(const v1::JobRecord& job);
+bool HasPin(const v1::JobRecord& job, const std::string& id);
+
 // Whether `node` must keep what it has of a snapshot. `in_use`: the node has workers or readers.
 bool MustKeep(const v1::JobRecord& job, const std::string& node, SnapshotId snapshot, bool in_use);
 
@@ -52,8 +59,12 @@ std::string DescribeUnequal(const v1::SnapshotRecord& snapshot);
 // Makes the next generation current, which fences the one before. It starts from the latest
 // snapshot.
 void OpenGeneration(v1::JobRecord& job, const Mesh& mesh, absl::Span<const Device> ranks);
-// The same with an unchanged placement, which ends a rescale that is under way.
-void Restart(JobCatalog::Edit& edit);
+// The same with an unchanged placement. No rescale is under way.
+void Restart(v1::JobRecord& job, const std::string& recovery);
+// Asks the coordinator for that, also if the job has ended.
+void RequestRestart(JobCatalog::Edit& edit, const std::string& why);
+// Whether the generation's workers have failed, and the next has yet to be opened.
+bool AwaitsRestart(const v1::JobRecord& job);
 
 // Both do nothing if the snapshot is settled already. They fail with Aborted for an old generation,
 // and with Unavailable while a rescale is moving the latest snapshot.
@@ -67,7 +78,9 @@ std::optional<int64_t> FindRequest(const v1::JobRecord& job, const std::string& 
 // These need a rescale under way.
 void PublishStop(v1::JobRecord& job, int64_t step);
 void FailRescale(JobCatalog::Edit& edit, const absl::Status& why);
-// The nodes of `ranks` hold the start snapshot between them; with no ranks, its holders stay.
-void CommitRescale(JobCatalog::Edit& edit, const Mesh& mesh, absl::Span<const Device> ranks);
+// The nodes of `ranks`, if there are any, hold `start` between them. It is null if the job has no
+// snapshot. One that the job does not keep replaces all that it does.
+void CommitRescale(JobCatalog::Edit& edit, const Mesh& mesh, absl::Span<const Device> ranks,
+                   const v1::SnapshotRecord* start);
 
 }  // namespace ptc

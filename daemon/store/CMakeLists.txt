@@ -3,6 +3,7 @@ add_library(ptc_store STATIC
   block.cc
   checksum.cc
   contents.cc
+  digests.cc
   files.cc
   store.cc
   truncation_guard.cc

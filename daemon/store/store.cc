@@ -1,6 +1,11 @@
 #include "daemon/store/store.h"
 
+#include <algorithm>
+#include <numeric>
+
+#include "absl/container/flat_hash_set.h"
 #include "absl/time/clock.h"
+#include "daemon/store/digests.h"
 #include "daemon/store/stored_format.h"
 #include "ptc/status.h"
 
@@ -10,6 +15,36 @@ namespace {
 // A peer that has not read for this long has finished.
 constexpr absl::Duration kReaderPause = absl::Seconds(2);
 
+absl::Status WriteLabel(const StoredPart& part) {
+  v1::BlockLabel label;
+  label.set_generation(part.snapshot.generation);
+  label.set_step(part.snapshot.step);
+  if (part.rank) label.set_rank(*part.rank);
+  if (part.layout != nullptr) label.set_layout(*part.layout);
+  if (part.digests != nullptr) {
+    label.mutable_digests()->Assign(part.digests->begin(), part.digests->end());
+  }
+  // Serialised messages merge when they are joined.
+  return part.block->WriteLabel(Encode(std::move(label)) + part.contents->label());
+}
+
+// Takes out the pieces that begin at these offsets, and returns how many there were.
+size_t RemovePieces(StoredPart& part, const absl::flat_hash_set<int64_t>& offsets_bytes) {
+  const std::vector<Contents::Piece>& all = part.contents->pieces();
+  std::vector<Contents::Piece> pieces;
+  std::vector<uint64_t> digests;
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (offsets_bytes.contains(all[i].view.offset_bytes)) continue;
+    pieces.push_back(all[i]);
+    digests.push_back((*part.digests)[i]);
+  }
+  const size_t removed = all.size() - pieces.size();
+  part.contents = std::make_shared<Contents>(std::move(pieces));
+  part.digests = std::make_shared<std::vector<uint64_t>>(std::move(digests));
+  part.layout.reset();
+  return removed;
+}
+
 }  // namespace
 
 absl::StatusOr<std::optional<StoredPart>> StoredPart::Adopt(std::shared_ptr<Block> block) {
@@ -17,10 +52,18 @@ absl::StatusOr<std::optional<StoredPart>> StoredPart::Adopt(std::shared_ptr<Bloc
   if (!text) return std::nullopt;
   PTC_ASSIGN_OR_RETURN(const auto label, Decode<v1::BlockLabel>(*text, "a block's label"));
   PTC_ASSIGN_OR_RETURN(Contents contents, Contents::FromLabel(label, block->size_bytes()));
-  return StoredPart{{label.generation(), label.step()},
-                    label.has_rank() ? std::optional(label.rank()) : std::nullopt,
-                    std::move(block),
-                    std::make_shared<Contents>(std::move(contents))};
+  StoredPart part{{label.generation(), label.step()},
+                  label.has_rank() ? std::optional(label.rank()) : std::nullopt,
+                  std::move(block),
+                  std::make_shared<Contents>(std::move(contents))};
+  if (!label.layout().empty()) part.layout = std::make_shared<std::string>(label.layout());
+  if (label.digests().empty()) return part;
+  if (label.digests_size() != label.pieces_size()) {
+    return absl::DataLossError("a block's label is damaged");
+  }
+  part.digests =
+      std::make_shared<std::vector<uint64_t>>(label.digests().begin(), label.digests().end());
+  return part;
 }
 
 std::vector<Box> Cover(std::vector<Box>& gaps, const Box& offered) {
@@ -50,6 +93,7 @@ Located Locate(absl::Span<const StoredPart> parts, const std::string& key, const
       }
       for (const Box& found : Cover(located.missing, piece.view.box)) {
         located.copies.push_back({index, MakeCopy(piece.view, target, found, element_bytes)});
+        located.pieces.push_back(piece_index);
       }
     }
   }
@@ -57,17 +101,60 @@ Located Locate(absl::Span<const StoredPart> parts, const std::string& key, const
 }
 
 absl::Status Store::Add(StoredPart part) {
-  if (!part.block->HasLabel()) {
-    v1::BlockLabel label;
-    label.set_generation(part.snapshot.generation);
-    label.set_step(part.snapshot.step);
-    if (part.rank) label.set_rank(*part.rank);
-    // Serialised messages merge when they are joined.
-    PTC_RETURN_IF_ERROR(part.block->WriteLabel(Encode(label) + part.contents->label()));
-  }
+  if (!part.block->HasLabel()) PTC_RETURN_IF_ERROR(WriteLabel(part));
   absl::MutexLock lock(&mutex_);
   snapshots_[part.snapshot].parts.push_back(std::move(part));
   return absl::OkStatus();
+}
+
+StoredPart* Store::Find(const StoredPart& part) {
+  const auto it = snapshots_.find(part.snapshot);
+  if (it == snapshots_.end()) return nullptr;
+  const auto found = std::ranges::find(it->second.parts, part.block, &StoredPart::block);
+  return found == it->second.parts.end() ? nullptr : &*found;
+}
+
+std::shared_ptr<const std::vector<uint64_t>> Store::Digest(const StoredPart& part) {
+  if (part.digests != nullptr) return part.digests;
+  std::vector<int> all(part.contents->pieces().size());
+  std::iota(all.begin(), all.end(), 0);
+  auto digests =
+      std::make_shared<const std::vector<uint64_t>>(DigestPieces(*part.block, *part.contents, all));
+  absl::MutexLock lock(&mutex_);
+  if (StoredPart* own = Find(part); own != nullptr && own->digests == nullptr) {
+    own->digests = digests;
+    WriteLabel(*own).IgnoreError();  // Then only the next daemon lacks them.
+  }
+  return digests;
+}
+
+bool Store::Verify(const StoredPart& part, absl::Span<const int> pieces) {
+  if (part.digests == nullptr) return true;
+  const std::vector<uint64_t> actual = DigestPieces(*part.block, *part.contents, pieces);
+  absl::flat_hash_set<int64_t> corrupt;
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    if (actual[i] == (*part.digests)[pieces[i]]) continue;
+    corrupt.insert(part.contents->pieces()[pieces[i]].view.offset_bytes);
+  }
+  if (corrupt.empty()) return true;
+  absl::MutexLock lock(&mutex_);
+  if (StoredPart* own = Find(part)) {
+    snapshots_[part.snapshot].corruptions += RemovePieces(*own, corrupt);
+    WriteLabel(*own).IgnoreError();  // Then the next daemon finds them again.
+    if (std::ranges::count(damaged_, part.snapshot) == 0) damaged_.push_back(part.snapshot);
+  }
+  return false;
+}
+
+int64_t Store::Corruptions(SnapshotId snapshot) const {
+  absl::MutexLock lock(&mutex_);
+  const auto it = snapshots_.find(snapshot);
+  return it == snapshots_.end() ? 0 : it->second.corruptions;
+}
+
+std::vector<SnapshotId> Store::TakeDamaged() {
+  absl::MutexLock lock(&mutex_);
+  return std::exchange(damaged_, {});
 }
 
 std::vector<StoredPart> Store::Parts(SnapshotId snapshot) const {
@@ -96,16 +183,23 @@ void Store::Retain(absl::FunctionRef<bool(SnapshotId)> needed, absl::Time now) {
   });
 }
 
-bool Store::DropExtras(SnapshotId snapshot, int64_t placed_by) {
+void Store::ForgetReaders(SnapshotId snapshot) {
+  absl::MutexLock lock(&mutex_);
+  if (const auto it = snapshots_.find(snapshot); it != snapshots_.end()) {
+    it->second.last_read = absl::InfinitePast();
+  }
+}
+
+bool Store::Drop(SnapshotId snapshot, absl::FunctionRef<bool(const StoredPart&)> dropped) {
   absl::MutexLock lock(&mutex_);
   const auto it = snapshots_.find(snapshot);
   if (it == snapshots_.end()) return false;
-  const size_t dropped = std::erase_if(it->second.parts, [&](const StoredPart& part) {
-    if (part.extra_under != placed_by) return false;
+  const size_t count = std::erase_if(it->second.parts, [&](const StoredPart& part) {
+    if (!dropped(part)) return false;
     part.block->RemoveLabel();
     return true;
   });
-  return dropped > 0;
+  return count > 0;
 }
 
 std::map<int, int> Store::CountByRank(absl::FunctionRef<bool(SnapshotId)> counted) const {

@@ -35,6 +35,12 @@ struct StoredPart {
   // For a fetched part, the snapshot's `placed_by` at the time. Until that changes it is an extra:
   // the snapshot is whole without it.
   std::optional<int64_t> extra_under;
+  // The rescale that fetched it; else 0.
+  int64_t brought_by = 0;
+  // For a rank's part: PartLayout::serialized.
+  std::shared_ptr<const std::string> layout;
+  // One for each piece; null until they have been computed.
+  std::shared_ptr<const std::vector<uint64_t>> digests;
 
   // What an earlier daemon left in `block`. Null if it has no label; FailedPrecondition if a newer
   // release wrote it, and DataLoss if the label is damaged.
@@ -54,6 +60,8 @@ struct Located {
   // No element is written twice. Earlier parts are preferred.
   std::vector<Source> copies;
   std::vector<Box> missing;
+  // For each copy, the piece of its part that it reads.
+  std::vector<int> pieces;
 };
 Located Locate(absl::Span<const StoredPart> parts, const std::string& key, const View& target,
                int element_bytes);
@@ -64,6 +72,16 @@ class Store {
   // Labels the block, so that a restarted daemon finds it.
   absl::Status Add(StoredPart part);
 
+  // The digests of a part that has been added. The first call computes and stores them.
+  std::shared_ptr<const std::vector<uint64_t>> Digest(const StoredPart& part);
+  // Whether these pieces still match their digests, if there are any yet. Those that do not are
+  // taken out of the store, so that they count as missing.
+  bool Verify(const StoredPart& part, absl::Span<const int> pieces);
+  // How many pieces of a snapshot have been taken out so.
+  int64_t Corruptions(SnapshotId snapshot) const;
+  // The snapshots that have lost pieces since the last call.
+  std::vector<SnapshotId> TakeDamaged();
+
   // Empty if the node has nothing of that snapshot.
   std::vector<StoredPart> Parts(SnapshotId snapshot) const;
   // The same, and notes that another node is reading it.
@@ -73,8 +91,11 @@ class Store {
   // reading: otherwise a reader that is slower than the saves would never finish.
   void Retain(absl::FunctionRef<bool(SnapshotId)> needed, absl::Time now);
 
-  // Drops the extras of a snapshot that has this `placed_by`. False if there were none.
-  bool DropExtras(SnapshotId snapshot, int64_t placed_by);
+  // Those who have read it so far have finished.
+  void ForgetReaders(SnapshotId snapshot);
+
+  // Drops some parts of a snapshot. False if there were none.
+  bool Drop(SnapshotId snapshot, absl::FunctionRef<bool(const StoredPart&)> dropped);
 
   // How many parts each rank has saved of the snapshots that are `counted`.
   std::map<int, int> CountByRank(absl::FunctionRef<bool(SnapshotId)> counted) const;
@@ -85,10 +106,15 @@ class Store {
   struct Held {
     std::vector<StoredPart> parts;
     absl::Time last_read = absl::InfinitePast();
+    int64_t corruptions = 0;
   };
+
+  // The store's own entry for that block; null if it has been dropped.
+  StoredPart* Find(const StoredPart& part) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   mutable absl::Mutex mutex_;
   std::map<SnapshotId, Held> snapshots_ ABSL_GUARDED_BY(mutex_);
+  std::vector<SnapshotId> damaged_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ptc

@@ -228,11 +228,51 @@ TEST(JobTest, LosingTheDaemonFailsCallsAndWarnsOfTheLastSave) {
     ASSERT_OK(job.Save(1, {From(Bare("x", {}), {1})}));
     cluster.daemon(0).Signal(SIGKILL);
     cluster.daemon(0).Wait();
-    EXPECT_THAT(job.Wait(1), FailsWith(StatusCode::kUnavailable, cluster.Endpoint(0)));
-    EXPECT_THAT(job.ShouldStop(1), FailsWith(StatusCode::kUnavailable, cluster.Endpoint(0)));
+    EXPECT_THAT(job.Wait(1, absl::Milliseconds(200)),
+                FailsWith(StatusCode::kUnavailable, cluster.Endpoint(0)));
+    EXPECT_THAT(job.ShouldStop(1, absl::Milliseconds(200)),
+                FailsWith(StatusCode::kUnavailable, cluster.Endpoint(0)));
     EXPECT_THAT(warnings, IsEmpty());
   }
   EXPECT_THAT(warnings, ElementsAre(::testing::StartsWith("the save of step 1 may not commit")));
+}
+
+TEST(JobTest, AnAttachmentOutlastsItsDaemon) {
+  TestCluster cluster(1);
+  cluster.CreateJob("dp=1", "n0:0");
+  Job job = cluster.Attach(0, 0);
+  const Array array = Bare("x", {});
+  for (const int step : {1, 2, 3}) {
+    ASSERT_OK(job.Save(step, {From(array, {step})}));
+    cluster.daemon(0).Signal(step == 2 ? SIGTERM : SIGKILL);
+    cluster.daemon(0).Wait();
+    auto waiting = std::async(std::launch::async, [&] { return job.Wait(step); });
+    cluster.Start(0);
+    ASSERT_OK(waiting.get());
+    EXPECT_THAT(LoadOne(job, array), ElementsAre(step));
+  }
+  EXPECT_THAT(job.Save(3, {From(array, {3})}), FailsWith(StatusCode::kInvalidArgument, "rise"));
+}
+
+TEST(JobTest, AnEarlyWorkerKnowsItsMeshBeforeTheOldOneStops) {
+  const TestCluster cluster(1);
+  cluster.CreateJob("dp=1", "n0:0");
+  Job old = cluster.Attach(0, 0);
+  const auto rescale = cluster.StartCtl("rescale job --devices n0:0-1");
+  ASSERT_OK_AND_ASSIGN(Job next, Job::Attach({.job = "job",
+                                              .rank = 1,
+                                              .endpoint = cluster.Endpoint(0),
+                                              .generation = 2,
+                                              .early = true}));
+  EXPECT_EQ(next.membership().data_size, 2);
+  EXPECT_THAT(next.Describe(std::nullopt, absl::Milliseconds(100)),
+              FailsWith(StatusCode::kDeadlineExceeded, "generation 2 to begin"));
+
+  int step = 1;
+  while (!old.ShouldStop(step).value()) ++step;
+  ASSERT_OK(old.Save(step, {From(Bare("x", {}), {step})}));
+  EXPECT_THAT(LoadOne(next, Bare("x", {})), ElementsAre(step));
+  EXPECT_EQ(rescale->Wait(), 0);
 }
 
 TEST(JobTest, AttachTakesItsDefaultsFromTheEnvironment) {

@@ -14,30 +14,31 @@ namespace ptc {
 
 namespace fs = std::filesystem;
 
-TestCluster::TestCluster(int nodes, const std::string& memory) {
+TestCluster::TestCluster(int nodes, std::string memory)
+    : memory_(std::move(memory)), daemons_(nodes) {
+  for (int node = 0; node < nodes; ++node) Start(node);
+}
+
+void TestCluster::Start(int node) {
   const std::string dir = dir_.path();
-  for (int node = 0; node < nodes; ++node) {
-    const std::string name = absl::StrCat("n", node);
-    daemons_.push_back(std::make_unique<ChildProcess>(
-        std::vector<std::string>{
-            absl::StrCat(PTC_BIN_DIR, "/ptcd"),
-            "--node=" + name,
-            absl::StrCat("--dir=", dir, "/", name),
-            absl::StrCat("--catalog=sqlite:", dir, "/catalog.db"),
-            absl::StrCat("--shm-dir=", dir, "/shm/", name),
-            "--memory=" + memory,
-            "--listen=127.0.0.1:0",
-            "--mount=none",
-        },
-        absl::StrCat(dir, "/", name, ".log")));
-  }
-  for (int node = 0; node < nodes; ++node) {
-    const bool settled = Eventually([&] {
-      return !daemon(node).Running() ||
-             StartCtl("node list --endpoint " + Endpoint(node))->Wait() == 0;
-    });
-    EXPECT_TRUE(settled && daemon(node).Running()) << "n" << node << " did not start";
-  }
+  const std::string name = absl::StrCat("n", node);
+  daemons_[node] = std::make_unique<ChildProcess>(
+      std::vector<std::string>{
+          absl::StrCat(PTC_BIN_DIR, "/ptcd"),
+          "--node=" + name,
+          absl::StrCat("--dir=", dir, "/", name),
+          absl::StrCat("--catalog=sqlite:", dir, "/catalog.db"),
+          absl::StrCat("--shm-dir=", dir, "/shm/", name),
+          "--memory=" + memory_,
+          "--listen=127.0.0.1:0",
+          "--mount=none",
+      },
+      absl::StrCat(dir, "/", name, ".log"));
+  const bool settled = Eventually([&] {
+    return !daemon(node).Running() ||
+           StartCtl("node list --endpoint " + Endpoint(node))->Wait() == 0;
+  });
+  EXPECT_TRUE(settled && daemon(node).Running()) << name << " did not start";
 }
 
 TestCluster::~TestCluster() {

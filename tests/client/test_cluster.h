@@ -14,9 +14,12 @@ namespace ptc {
 class TestCluster {
  public:
   // Returns once all serve; fails the test if one does not.
-  explicit TestCluster(int nodes, const std::string& memory = "256MiB");
+  explicit TestCluster(int nodes, std::string memory = "256MiB");
   // Shows the logs if the test has failed.
   ~TestCluster();
+
+  // Again, after it has exited.
+  void Start(int node);
 
   std::string Endpoint(int node) const;
   ChildProcess& daemon(int node) { return *daemons_[node]; }
@@ -37,6 +40,7 @@ class TestCluster {
 
  private:
   TempDir dir_;
+  std::string memory_;
   std::vector<std::unique_ptr<ChildProcess>> daemons_;
 };
 

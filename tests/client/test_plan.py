@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 
@@ -157,3 +158,21 @@ def test_bad_input_gets_one_message(write, spec, flags, message):
     assert (result.returncode != 0, result.stdout) == (True, "")
     [line] = result.stderr.splitlines()
     assert message in line
+
+
+def test_a_plan_draws_itself_as_one_page(write, tmp_path):
+    page = tmp_path / "plan.html"
+    result_of(f"plan --spec {write(SPEC)} {ORIGIN} --mesh tp=1 --devices c:0 --html {page}")
+    text = page.read_text()
+    drawing = ElementTree.fromstring(text[text.index("<svg") : text.index("</svg>") + 6])
+    assert [path.findtext("title") for path in drawing.iter("path")] == [
+        "a to c: 2.0 GiB",
+        "b to c: 2.0 GiB",
+    ]
+    boxes = [[line.text for line in box.iter("text")] for box in drawing.iter("g")]
+    assert boxes[0] == ["a", "rank 0", "sends 2.0 GiB"]
+    assert boxes[-1] == ["c", "rank 0", "gets 4.0 GiB"]
+    assert not any(word in text for word in ("<script", "src=", "href=", "url("))
+
+    refused = ptcctl(f"plan --spec {write(SPEC)} {ORIGIN} --devices c:0-1 --html {tmp_path}/no/x")
+    assert refused.returncode == 1 and "No such file" in refused.stderr

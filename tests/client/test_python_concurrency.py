@@ -48,7 +48,7 @@ def test_threads_share_an_attachment(lone_rank):
             other.result()
 
 
-@pytest.mark.parametrize("copier", ["write_arrays", "fill_array"])
+@pytest.mark.parametrize("copier", ["write_arrays", "fill_arrays"])
 def test_a_failed_copy_returns_its_loan(jobs, lone_rank, monkeypatch, copier):
     def fail(*_):
         assert jobs.loans()

@@ -230,14 +230,17 @@ def test_a_frozen_daemon_times_out_and_the_attachment_survives(jobs, lone_rank, 
     wait_until(lambda: not jobs.loans(), "the late reply's loans to be returned")
 
 
-def test_a_dead_daemon_is_an_error_that_names_it():
+def test_a_dead_daemon_is_an_error_that_names_it_until_it_returns():
     with Cluster() as cluster:
         cluster.create_job("j", "dp=1", "n0:0")
         with ptc.attach("j", rank=0, endpoint=cluster.endpoint()) as job:
             cluster.stop("n0", signal.SIGKILL)
             for _ in range(2):
                 with pytest.raises(ptc.Error, match=f"{cluster.endpoint()} was lost"):
-                    job.save(1, {"w": MATRIX})
+                    job.save(1, {"w": MATRIX}, timeout=0.5)
+            cluster.start("n0")
+            job.save(1, {"w": MATRIX})
+            job.wait(1)
 
 
 def test_the_package_imports_neither_torch_nor_grpc():

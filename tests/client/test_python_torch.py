@@ -82,9 +82,9 @@ def test_nested_values_come_back(lone_rank):
 
 def test_changing_values_keep_the_array_list(lone_rank):
     save(lone_rank, 1, {"seen": 1, "note": "a"})
-    first = lone_rank._reserved
+    first = lone_rank._session.reserved
     save(lone_rank, 2, {"seen": 10**12, "note": "a longer one"})
-    assert lone_rank._reserved is first
+    assert lone_rank._session.reserved is first
     save(lone_rank, 3, {"seen": 3, "note": "long" * 99})
     into = {"seen": 0, "note": ""}
     assert (load(lone_rank, into), into) == (3, {"seen": 3, "note": "long" * 99})

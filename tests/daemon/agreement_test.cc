@@ -125,7 +125,8 @@ TEST_F(AgreementTest, TheStartSnapshotStaysPutUntilTheRescaleCommits) {
   EXPECT_THAT(Commit(1, 11), FailsWith(StatusCode::kUnavailable, "moving"));
   EXPECT_TRUE(MustKeep(job, "n0", {1, 10}, false) && MustKeep(job, "n1", {1, 10}, false));
 
-  CommitRescale(edit, Mesh(), {{"n1", 0}});
+  const v1::SnapshotRecord start = *FindSnapshot(job);
+  CommitRescale(edit, Mesh(), {{"n1", 0}}, &start);
   EXPECT_EQ(job.generation().start_step(), 10);
   EXPECT_THAT(Commit(1, 11), FailsWith(StatusCode::kAborted, "fenced"));
   EXPECT_FALSE(MustKeep(job, "n0", {1, 10}, false) || MustKeep(job, "n0", {1, 11}, true));

@@ -47,8 +47,12 @@ TEST_F(StoreTest, ASpareIsReusedByItsJobAndNeverShownToAnother) {
   const uint64_t id = block->id();
   block->data()[0] = std::byte{7};
   block.reset();
-  ASSERT_OK_AND_ASSIGN(block, arena->Take("job", 2 * kMiB));
+  ASSERT_OK_AND_ASSIGN(block, arena->Take("job", 3 * kMiB));
   EXPECT_EQ(block->id(), id);
+  block.reset();
+  ASSERT_OK_AND_ASSIGN(block, arena->Take("job", 2 * kMiB));
+  EXPECT_EQ(block->data()[0], std::byte{7});
+  EXPECT_NE(block->id(), id) << "a worker may have pinned the pages that it has lost";
   EXPECT_EQ(arena->used_bytes(), 2 * kMiB);
   block.reset();
 

@@ -1,5 +1,6 @@
 """The socket to the daemon: frames, descriptors, deadlines, threads, signals and forks."""
 
+import contextlib
 import fcntl
 import itertools
 import math
@@ -25,6 +26,8 @@ _DESCRIPTOR = struct.Struct("i")
 _RECEIVE_ARGUMENTS = (1 << 16, socket.CMSG_SPACE(_DESCRIPTOR.size), socket.MSG_CMSG_CLOEXEC)
 # The daemon answers at the deadline, and its message says more than ours could.
 _GRACE_SECONDS = 10.0
+_RECONNECT_SECONDS = 30.0
+_CANCELLED = 1
 _MAX_TIMEOUT_SECONDS = 365 * 86400.0
 
 
@@ -37,6 +40,10 @@ def deadline_after(timeout: float) -> float:
 
 def _seconds_until(deadline: float) -> float:
     return max(0.0, deadline - time.monotonic())
+
+
+class _Lost(Error):
+    """The daemon has gone, and may return."""
 
 
 class _Exchange:
@@ -98,7 +105,11 @@ def _await(peer: socket.socket, event: int, deadline: float) -> None:
 
 
 class Connection:
-    """One attachment's socket. `run` and `close` are thread-safe; the rest is for use in `run`."""
+    """One attachment's socket. `run` and `close` are thread-safe; the rest is for use in `run`.
+
+    Attributes:
+        rejoin: Called with a deadline once a restarted daemon is reached. If None, none is sought.
+    """
 
     def __init__(self, path: str, deadline: float) -> None:
         self._path = path
@@ -109,15 +120,14 @@ class Connection:
         self._exchange: _Exchange | None = None
         self._unanswered: _Exchange | None = None
         self._warnings: list[str] = []
+        # Why the socket is closed, while a daemon may yet be reached again.
+        self._lost: str | None = None
+        self.rejoin: Callable[[float], None] | None = None
         self._socket = socket.socket(socket.AF_UNIX)
         _connections.add(self)
         try:
-            self._socket.settimeout(_seconds_until(deadline) + _GRACE_SECONDS)
-            self._socket.connect(path)
-            self._socket.sendall(_GREETING, socket.MSG_NOSIGNAL)
-            self._socket.setblocking(False)
+            self._dial(deadline)
         except OSError as error:
-            self._socket.close()
             raise Error(
                 f"cannot reach ptcd at unix:{path}: {error.strerror or error}. "
                 "Start it, or set PTC_ENDPOINT to its socket"
@@ -141,7 +151,7 @@ class Connection:
                 raise Error("a signal handler cannot use an attachment in the middle of a call")
             try:
                 self._busy = True
-                return action()
+                return self._persevere(action, deadline)
             finally:
                 self._busy = False
                 self._return_loans()
@@ -163,6 +173,8 @@ class Connection:
         self._exchange = exchange = _Exchange(request)
         self._unanswered = exchange
         reply = self._complete(exchange, deadline + _GRACE_SECONDS)
+        if reply.error.code == _CANCELLED:
+            raise self._lose("the daemon is shutting down")
         if reply.HasField("error"):
             raise from_status(reply.error.code, reply.error.message)
         return reply
@@ -181,21 +193,61 @@ class Connection:
         if not self.open:
             return
         self._ended = "this attachment is closed"
-        self._socket.shutdown(socket.SHUT_RDWR)
+        with contextlib.suppress(OSError):  # It may have been lost.
+            self._socket.shutdown(socket.SHUT_RDWR)
         with self._lock:
             # Under a signal handler the interrupted call may still be copying.
             if not self._busy:
                 self._return_loans()
                 self._socket.close()
 
+    def _dial(self, deadline: float) -> None:
+        self._socket.close()
+        self._socket = socket.socket(socket.AF_UNIX)
+        try:
+            self._socket.settimeout(_seconds_until(deadline) + _GRACE_SECONDS)
+            self._socket.connect(self._path)
+            self._socket.sendall(_GREETING, socket.MSG_NOSIGNAL)
+            self._socket.setblocking(False)
+        except OSError:
+            self._socket.close()
+            raise
+
+    def _lose(self, why: str) -> Error:
+        if self._ended is not None:
+            return Error(self._ended)
+        self._lost = f"the connection to ptcd at unix:{self._path} was lost: {why}"
+        self._unanswered = None
+        self._socket.close()
+        return _Lost(self._lost)
+
+    def _persevere(self, action: Callable[[], T], deadline: float) -> T:
+        """Runs `action` again from its beginning if the daemon restarts meanwhile."""
+        while True:
+            if self._lost is not None and self._ended is None:
+                self._reconnect(self._lost, deadline)
+            with contextlib.suppress(_Lost):
+                return action()
+
+    def _reconnect(self, lost: str, deadline: float) -> None:
+        limit = min(deadline, time.monotonic() + _RECONNECT_SECONDS)
+        while (rejoin := self.rejoin) is not None and self._ended is None:
+            with contextlib.suppress(_Lost, ConnectionError, FileNotFoundError):
+                self._unanswered = None
+                self._dial(deadline)
+                rejoin(deadline)
+                self._lost = None
+                return
+            if time.monotonic() >= limit:
+                break
+            time.sleep(0.05)
+        raise Error(self._ended or lost)
+
     def _complete(self, exchange: _Exchange, deadline: float) -> pb.Reply:
         try:
             reply = exchange.complete(self._socket, deadline)
         except ConnectionError as error:
-            if self._ended is None:
-                self._ended = f"the connection to ptcd at unix:{self._path} was lost: {error}"
-                self._socket.close()
-            raise Error(self._ended) from None
+            raise self._lose(str(error)) from None
         self._unanswered = None
         self._warnings.extend(reply.warnings)
         return reply

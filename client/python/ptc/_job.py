@@ -4,6 +4,7 @@ import operator
 import os
 import time
 import warnings
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn, Self, TypeVar, overload
@@ -41,19 +42,21 @@ def attach(
     rank: int | None = None,
     endpoint: str | None = None,
     read_only: bool = False,
+    early: bool = False,
     timeout: float = DEFAULT_TIMEOUT_SECONDS,
 ) -> "Job":
     """Joins a job as one of its ranks, through the daemon of that rank's node.
 
     The arguments default to PTC_JOB, RANK and PTC_ENDPOINT. With PTC_GENERATION set, it waits until
-    that generation begins. A rank's second attach counts as a restart, and fences the workers of
-    the current generation. A read-only attachment takes no rank and fences no one.
+    that generation begins; with `early`, the next call does that instead. A rank's second attach
+    counts as a restart, and fences the workers of the current generation. A read-only attachment
+    takes no rank and fences no one.
     """
     deadline = deadline_after(timeout)
     name = os.environ.get("PTC_JOB") if job is None else job
     if not name or not isinstance(name, str):
         raise Error(f"pass the job's name or set PTC_JOB; got {name!r}")
-    request = pb.Attach(protocol_version=_PROTOCOL_VERSION, job=name)
+    request = pb.Attach(protocol_version=_PROTOCOL_VERSION, job=name, early=bool(early))
     if not read_only:
         if rank is None and (rank := _environment.number("RANK")) is None:
             raise Error("pass rank=, set RANK, or attach with read_only=True")
@@ -63,6 +66,8 @@ def attach(
     elif rank is not None:
         raise Error("a read-only attachment takes no rank")
     connection = Connection(_environment.socket_path(endpoint), deadline)
+    # Only with a generation is it safe to repeat.
+    connection.rejoin = (lambda _: None) if request.HasField("generation") else None
     try:
         reply = connection.run(
             lambda: connection.call(pb.Request(attach=request), deadline), deadline
@@ -70,7 +75,26 @@ def attach(
     except BaseException:
         connection.close()
         raise
-    return Job(connection, name, rank, reply.attached)
+    return Job(connection, request, reply.attached)
+
+
+class _Session:
+    """What the daemon knows of an attachment, kept so that its successor can be told."""
+
+    def __init__(self, connection: Connection, request: pb.Attach, attached: pb.Attached) -> None:
+        self._request = pb.Request(attach=request)
+        self._connection = weakref.proxy(connection)
+        if request.HasField("rank"):
+            self._request.attach.generation = attached.generation
+        self.resume = self._request.attach.resume
+        self.resume.job_uid = attached.job_uid
+        # What the daemon takes `same_arrays` to mean, and those arrays' offsets.
+        self.reserved: tuple[list[_arrays.Description], list[int]] | None = None
+        connection.rejoin = self._rejoin
+
+    def _rejoin(self, deadline: float) -> None:
+        self.reserved = None
+        self._connection.call(self._request, deadline)
 
 
 class Job:
@@ -78,7 +102,7 @@ class Job:
 
     Threads may share it; their calls run one at a time. It stays usable after a call fails or is
     interrupted, though an interrupted save may have counted. A forked child cannot use it, and does
-    not keep it alive.
+    not keep it alive. If the daemon restarts, a call waits for it for up to 30 seconds.
 
     Attributes:
         name: The job's name.
@@ -89,11 +113,9 @@ class Job:
         data_size: How many such shares there are.
     """
 
-    def __init__(
-        self, connection: Connection, name: str, rank: int | None, attached: pb.Attached
-    ) -> None:
-        self.name = name
-        self.rank = rank
+    def __init__(self, connection: Connection, request: pb.Attach, attached: pb.Attached) -> None:
+        self.name = request.job
+        self.rank = request.rank if request.HasField("rank") else None
         self.generation = attached.generation
         self.mesh = {axis.name: axis.size for axis in attached.axes}
         self.data_rank = attached.data_rank
@@ -102,8 +124,7 @@ class Job:
         self._connection = connection
         self._mappings = Mappings()
         self._pins = _cuda.Pins()
-        # What the daemon takes `same_arrays` to mean, and those arrays' offsets.
-        self._reserved: tuple[list[_arrays.Description], list[int]] | None = None
+        self._session = _Session(connection, request, attached)
         self._saved_step: int | None = None
 
     def save(
@@ -189,7 +210,10 @@ class Job:
         Every rank calls it after every step, and all get True at the same one.
         """
         request = pb.Request(should_stop=pb.ShouldStop(step=_count("step", step)))
-        return self._call(request, timeout).answer
+        resume = self._session.resume
+        resume.stopped = self._call(request, timeout).answer
+        resume.passed_step = request.should_stop.step
+        return resume.stopped
 
     def leave(self, *, timeout: float = DEFAULT_TIMEOUT_SECONDS) -> bool:
         """Waits for the rescale. True if it committed: exit. False if it was aborted: train on."""
@@ -217,6 +241,7 @@ class Job:
 
     def close(self, *, timeout: float = 60.0) -> None:
         """Ends the attachment. Safe to repeat. Warns if the last save may not reach the job."""
+        self._connection.rejoin = None
         try:
             if self._connection.open and self.rank is not None:
                 # After Ctrl-C, do not sit out the rest of the call that it interrupted.
@@ -254,6 +279,10 @@ class Job:
         request = pb.Request(describe=pb.Describe(step=_optional_step(step)))
         return self._call(request, timeout).described
 
+    def _dataset(self, name: str) -> pb.DatasetOrder:
+        request = pb.Request(describe_dataset=pb.DescribeDataset(name=name))
+        return self._call(request, DEFAULT_TIMEOUT_SECONDS).dataset_order
+
     def _save(
         self,
         step: int,
@@ -262,19 +291,20 @@ class Job:
         deadline: float,
     ) -> None:
         request = pb.Reserve(step=step)
-        if self._reserved is not None and self._reserved[0] == descriptions:
+        if self._session.reserved is not None and self._session.reserved[0] == descriptions:
             request.same_arrays = True
         else:
             # If the call is interrupted, there is no telling which list the daemon remembers.
-            self._reserved = None
+            self._session.reserved = None
             request.arrays.extend(description.to_proto() for description in descriptions)
         reserved = self._connection.call(pb.Request(reserve=request), deadline).reserved
         if not reserved.HasField("block"):
+            self._session.resume.saved_step = step
             return
-        if self._reserved is None:
-            self._reserved = descriptions, list(reserved.offsets_bytes)
+        if self._session.reserved is None:
+            self._session.reserved = descriptions, list(reserved.offsets_bytes)
         (descriptor,) = self._connection.loans()
         block = self._mappings.get(reserved.block, descriptor, writable=True)
-        _copies.write_arrays(descriptions, arrays, self._reserved[1], block, self._pins)
+        _copies.write_arrays(descriptions, arrays, self._session.reserved[1], block, self._pins)
         self._connection.call(pb.Request(seal=pb.Seal()), deadline)
-        self._saved_step = step
+        self._saved_step = self._session.resume.saved_step = step

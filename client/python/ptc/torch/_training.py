@@ -61,7 +61,7 @@ class Training:
                 cleanup.callback(dist.destroy_process_group)
             # Our own, so that our messages never come between the user's.
             self._group = dist.new_group(backend="gloo")
-            self.job = cleanup.enter_context(attach(timeout=timeout))
+            self.job = cleanup.enter_context(attach(early=early, timeout=timeout))
             self.mesh = _ranks.device_mesh(self.job, self.device)
             if early:
                 _ranks.connect(self.mesh, self.device)

@@ -1,0 +1,55 @@
+#include "daemon/job/launcher_post.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace ptc {
+
+bool LauncherPost::Take(absl::Duration timeout) {
+  absl::MutexLock lock(&mutex_);
+  const auto vacant = [this] { return !taken_; };
+  mutex_.AwaitWithTimeout(absl::Condition(&vacant), timeout);
+  return !std::exchange(taken_, true);
+}
+
+void LauncherPost::Leave() {
+  absl::MutexLock lock(&mutex_);
+  taken_ = false;
+  running_.clear();
+}
+
+bool LauncherPost::taken() const {
+  absl::MutexLock lock(&mutex_);
+  return taken_;
+}
+
+void LauncherPost::Report(std::map<int64_t, int> running) {
+  absl::MutexLock lock(&mutex_);
+  running_ = std::move(running);
+}
+
+std::optional<int> LauncherPost::Running(int64_t generation) const {
+  absl::MutexLock lock(&mutex_);
+  const auto it = running_.find(generation);
+  return it == running_.end() ? std::nullopt : std::optional(it->second);
+}
+
+bool LauncherPost::RunsEarlierThan(int64_t generation) const {
+  absl::MutexLock lock(&mutex_);
+  return std::any_of(running_.begin(), running_.lower_bound(generation),
+                     [](const auto& entry) { return entry.second > 0; });
+}
+
+void LauncherPost::AddWaiting(int64_t generation, int count) {
+  absl::MutexLock lock(&mutex_);
+  waiting_[generation] += count;
+  if (waiting_[generation] == 0) waiting_.erase(generation);
+}
+
+int LauncherPost::Waiting(int64_t generation) const {
+  absl::MutexLock lock(&mutex_);
+  const auto it = waiting_.find(generation);
+  return it == waiting_.end() ? 0 : it->second;
+}
+
+}  // namespace ptc

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <memory>
+
+#include "daemon/job/job_table.h"
+#include "ptc/v1/worker.pb.h"
+
+namespace ptc {
+
+// One launcher's connection to its node. Used by one thread.
+class LauncherSession {
+ public:
+  explicit LauncherSession(JobTable& jobs) : jobs_(jobs) {}
+  LauncherSession(const LauncherSession&) = delete;
+  LauncherSession& operator=(const LauncherSession&) = delete;
+  ~LauncherSession();
+
+  bool begun() const { return job_ != nullptr; }
+
+  // Fails with AlreadyExists if the node has another launcher for the job, and with Aborted once
+  // the job is deleted.
+  absl::StatusOr<v1::worker::Orders> Follow(const v1::worker::Follow& call,
+                                            const Patience& patience);
+
+ private:
+  absl::Status Begin(const v1::worker::Follow& call);
+  // A new launcher cannot take up workers that an earlier one started.
+  absl::Status RestartIfUsed(LocalJob& job);
+  absl::Status Report(const v1::worker::Follow& call);
+
+  JobTable& jobs_;
+  std::shared_ptr<LocalJob> job_;
+  // Until then, a job that had ended may be started again by the launchers of its own nodes.
+  absl::Time end_due_ = absl::InfinitePast();
+  // The last report that is in the record, and what that record was.
+  std::string reported_;
+  JobView::Record reported_in_;
+  v1::worker::Orders orders_;
+  JobView::Record orders_from_;
+};
+
+}  // namespace ptc

@@ -1,0 +1,169 @@
+#include "daemon/job/protection.h"
+
+#include "absl/strings/str_format.h"
+#include "daemon/job/delivery.h"
+#include "daemon/job/inventory.h"
+#include "daemon/job/pin.h"
+#include "daemon/job/safety.h"
+#include "daemon/job/transitions.h"
+#include "ptc/byte_size.h"
+#include "ptc/copy_plan.h"
+#include "ptc/status.h"
+#include "spdlog/spdlog.h"
+
+namespace ptc {
+namespace {
+
+absl::Status Overtaken() { return absl::AbortedError("the copying is no longer wanted"); }
+
+// The copying of one pinned snapshot.
+class Copying {
+ public:
+  Copying(const Node& node, LocalJob& job, const Pin& pin, int64_t term)
+      : node_(node), job_(job), record_(job.view().record()), pin_(pin), term_(term) {}
+
+  // Fails with DataLoss if the live nodes do not cover it.
+  absl::Status Run(bool verify, const Patience& patience) {
+    PTC_ASSIGN_OR_RETURN(const auto manifest, job_.view().manifest(pin_.snapshot()));
+    PTC_RETURN_IF_ERROR(Survey(*manifest, verify));
+    int copies = WantedCopies(*record_);
+    if (sites_.size() < copies) return absl::UnavailableError("too few of its nodes answer");
+    PTC_ASSIGN_OR_RETURN(CopyPlan plan, PlanCopies(*manifest, inventory_.holdings, sites_, copies));
+    const std::string shortage = copies > 1 ? FindShortage(plan, *manifest) : "";
+    if (!shortage.empty()) {
+      copies = 1;
+      PTC_ASSIGN_OR_RETURN(plan, PlanCopies(*manifest, inventory_.holdings, sites_, copies));
+    }
+
+    v1::PrefetchRequest purpose;
+    *purpose.mutable_snapshot() = RefOf(*record_, pin_.snapshot());
+    purpose.set_pin(pin_.id());
+    PTC_RETURN_IF_ERROR(Delivery(node_, purpose, *manifest, plan.nodes, plan.transfers).Run([&] {
+      return HasPin(*job_.view().record(), pin_.id()) ? patience.Check("copies") : Overtaken();
+    }));
+    return Record(copies, shortage);
+  }
+
+ private:
+  absl::Status Survey(const Manifest& manifest, bool verify) {
+    const std::vector<std::string> home = HomeNodes(*record_);
+    std::set<std::string> asked(home.begin(), home.end());
+    asked.insert(pin_.snapshot().holders().begin(), pin_.snapshot().holders().end());
+    v1::InventoryRequest question;
+    *question.mutable_snapshot() = RefOf(*record_, pin_.snapshot());
+    question.set_pin(pin_.id());
+    question.set_verify(verify);
+    inventory_ = TakeInventory(node_, {asked.begin(), asked.end()}, question, manifest);
+
+    if (const absl::Status lost = CheckCovered(manifest, inventory_.holdings); !lost.ok()) {
+      if (inventory_.silent.empty()) PTC_RETURN_IF_ERROR(RecordLoss());
+      return inventory_.Judge(node_.membership, lost);
+    }
+    PTC_ASSIGN_OR_RETURN(const std::vector<v1::Node> nodes, node_.membership.Nodes());
+    std::map<std::string, const v1::Node*> live;
+    for (const v1::Node& node : nodes) {
+      if (node.alive()) live[node.name()] = &node;
+    }
+    for (const std::string& name : home) {
+      if (!live.contains(name)) continue;
+      if (inventory_.silent.contains(name)) return absl::UnavailableError(inventory_.silent[name]);
+      const v1::InventoryReply& totals = inventory_.totals[name];
+      sites_.push_back({name, live[name]->rack(), totals.room_bytes() / 2 - totals.held_bytes()});
+    }
+    return absl::OkStatus();
+  }
+
+  // Why the copies would keep a node from saving; empty if they would not.
+  std::string FindShortage(const CopyPlan& plan, const Manifest& manifest) {
+    Inventory older;
+    if (const v1::SnapshotRecord& first = record_->snapshots(0);
+        record_->snapshots_size() > 1 && IdOf(first) != IdOf(pin_.snapshot())) {
+      v1::InventoryRequest question;
+      *question.mutable_snapshot() = RefOf(*record_, first);
+      question.set_pin(pin_.id());
+      older = TakeInventory(node_, Holders(), TotalsOnly(question), manifest);
+    }
+    for (size_t i = 0; i < sites_.size(); ++i) {
+      const std::string& name = sites_[i].node;
+      const v1::InventoryReply& totals = inventory_.totals[name];
+      const int64_t size_bytes = totals.held_bytes() + plan.nodes[i].receive_bytes;
+      // Beside it lies the one before, then two saves, and then the next with its copies.
+      const int64_t needed_bytes = size_bytes + std::max({older.totals[name].held_bytes(),
+                                                          2 * totals.saved_bytes(), size_bytes});
+      if (needed_bytes <= totals.room_bytes()) continue;
+      return absl::StrFormat("node '%s' would need %s of memory, and has %s for the job", name,
+                             FormatBytes(needed_bytes), FormatBytes(totals.room_bytes()));
+    }
+    return "";
+  }
+
+  std::vector<std::string> Holders() const {
+    std::vector<std::string> holders(sites_.size());
+    std::ranges::transform(sites_, holders.begin(), &CopySite::node);
+    return holders;
+  }
+
+  absl::Status Update(absl::FunctionRef<void(v1::JobRecord&)> change) {
+    const auto while_pinned = [&](JobCatalog::Edit& edit) {
+      if (!HasPin(edit.record, pin_.id())) return Overtaken();
+      change(edit.record);
+      StopCopying(edit.record);
+      return absl::OkStatus();
+    };
+    return job_.Update(while_pinned, term_);
+  }
+
+  absl::Status RecordLoss() {
+    return Update([&](v1::JobRecord& job) {
+      if (v1::SnapshotRecord* kept = FindKept(job, IdOf(pin_.snapshot()))) kept->set_copies(0);
+    });
+  }
+
+  absl::Status Record(int copies, const std::string& shortage) {
+    return Update([&](v1::JobRecord& job) {
+      v1::SnapshotRecord* kept = FindKept(job, IdOf(pin_.snapshot()));
+      if (kept == nullptr) {
+        // A later one has committed meanwhile, and this one goes before it.
+        *job.add_snapshots() = pin_.snapshot();
+        const int last = job.snapshots_size() - 1;
+        job.mutable_snapshots()->SwapElements(last - 1, last);
+        kept = job.mutable_snapshots(last - 1);
+      }
+      Place(*kept, Holders(), copies);
+      job.set_unprotected(shortage);
+      DropUnneededSnapshots(job);
+    });
+  }
+
+  const Node& node_;
+  LocalJob& job_;
+  const JobView::Record record_;
+  const Pin& pin_;
+  const int64_t term_;
+  Inventory inventory_;
+  std::vector<CopySite> sites_;
+};
+
+}  // namespace
+
+absl::Status Protect(const Node& node, const std::shared_ptr<LocalJob>& job, int64_t term,
+                     bool verify, const Patience& patience) {
+  const JobView::Record record = job->view().record();
+  for (int index = record->snapshots_size() - 1; index >= 0; --index) {
+    const v1::SnapshotRecord& snapshot = record->snapshots(index);
+    if (!IsCopyable(snapshot)) continue;
+    // By the time it is pinned, the latest may be a later one.
+    const bool latest = index == record->snapshots_size() - 1;
+    PTC_ASSIGN_OR_RETURN(const std::unique_ptr<Pin> pin,
+                         Pin::Take(node, job, latest ? std::nullopt : std::optional(IdOf(snapshot)),
+                                   v1::PinRecord::COPYING));
+    if (!IsCopyable(pin->snapshot())) return Overtaken();
+    absl::Status status = Copying(node, *job, *pin, term).Run(verify, patience);
+    if (!absl::IsDataLoss(status)) return status;
+    spdlog::warn("job '{}': step {} has {}", record->name(), pin->snapshot().step(),
+                 std::string(status.message()));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace ptc

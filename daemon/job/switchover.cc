@@ -1,0 +1,121 @@
+#include "daemon/job/switchover.h"
+
+#include "absl/strings/str_format.h"
+#include "daemon/job/delivery.h"
+#include "daemon/job/durable_source.h"
+#include "daemon/job/source_check.h"
+#include "daemon/job/transitions.h"
+#include "ptc/status.h"
+
+namespace ptc {
+
+absl::StatusOr<Switchover::Result> Switchover::Run() && {
+  constexpr int kAttempts = 4;
+  for (int attempt = 1;; ++attempt) {
+    PTC_RETURN_IF_ERROR(ChooseStart());
+    bool again = false;
+    const absl::Time began = absl::Now();
+    const absl::Status status = Move(attempt, again);
+    result_.transfer_time += absl::Now() - began;
+    if (status.ok()) return std::move(result_);
+    if (!again || attempt == kAttempts) return status;
+    result_.notes.push_back(absl::StrCat("planned again, since ", status.message()));
+  }
+}
+
+absl::StatusOr<RescalePlan> Switchover::PlanPatiently(const v1::SnapshotRecord* snapshot) const {
+  // By then a node that has gone silent for good is known to be dead.
+  const absl::Time limit = absl::Now() + absl::Seconds(8);
+  while (true) {
+    absl::StatusOr<RescalePlan> planned = planning_.From(*job_->view().record(), snapshot);
+    if (!absl::IsUnavailable(planned.status()) || absl::Now() > limit) return planned;
+    PTC_RETURN_IF_ERROR(options_.proceed());
+    absl::SleepFor(absl::Milliseconds(250));
+  }
+}
+
+absl::Status Switchover::ChooseStart() {
+  const JobView::Record job = job_->view().record();
+  const v1::SnapshotRecord* wanted =
+      result_.restored ? &result_.restored->snapshot() : FindSnapshot(*job, options_.step);
+  if (wanted == nullptr && options_.step) return NoSuchSnapshot(*job, *options_.step);
+  absl::StatusOr<RescalePlan> planned = PlanPatiently(wanted);
+  if (absl::IsDataLoss(planned.status()) && options_.may_fall_back && !result_.restored) {
+    return FallBack(planned.status());
+  }
+  PTC_ASSIGN_OR_RETURN(result_.planned, std::move(planned));
+  if (wanted != nullptr) result_.start = *wanted;
+  return absl::OkStatus();
+}
+
+absl::Status Switchover::FallBack(const absl::Status& lost) {
+  const JobView::Record job = job_->view().record();
+  result_.start.reset();
+  for (int older = job->snapshots_size() - 2; older >= 0 && !result_.start; --older) {
+    absl::StatusOr<RescalePlan> planned = PlanPatiently(&job->snapshots(older));
+    if (absl::IsDataLoss(planned.status())) continue;
+    PTC_ASSIGN_OR_RETURN(result_.planned, std::move(planned));
+    result_.start = job->snapshots(older);
+  }
+  if (!job->policy().durable_dir().empty()) {
+    const Patience patience{absl::InfiniteFuture(), [this] { return !options_.proceed().ok(); }};
+    absl::StatusOr<std::unique_ptr<Pin>> restored =
+        node_.durable->Restore(job_, planning_.spec(), planning_.target(),
+                               result_.start ? IdOf(*result_.start) : SnapshotId(), patience);
+    if (restored.ok()) {
+      result_.restored = *std::move(restored);
+      PTC_RETURN_IF_ERROR(ChooseStart());
+    } else if (!result_.start) {
+      return {lost.code(), absl::StrCat(lost.message(), "; and ", restored.status().message())};
+    } else if (!absl::IsNotFound(restored.status())) {
+      result_.notes.push_back(absl::StrCat("the durable folder: ", restored.status().message()));
+    }
+  }
+  if (!result_.start) return lost;
+  result_.fallback =
+      absl::StrFormat("went back to step %d, from %s, the newest that is whole: step %d has %s",
+                      result_.start->step(), result_.restored ? "the durable folder" : "memory",
+                      FindSnapshot(*job)->step(), lost.message());
+  return absl::OkStatus();
+}
+
+absl::Status Switchover::Move(int attempt, bool& again) {
+  const RescalePlan& planned = result_.planned;
+  if (planned.plan.transfers.empty()) return absl::OkStatus();
+  v1::PrefetchRequest purpose;
+  *purpose.mutable_snapshot() = planned.snapshot;
+  purpose.set_operation(job_->view().record()->rescale().number());
+  purpose.set_attempt(attempt);
+  Delivery delivery(node_, purpose, *planned.manifest, planned.plan.nodes, planned.plan.transfers);
+  const SourceCheck check(node_, planned.snapshot, delivery.items());
+
+  absl::Time reported = absl::Now();
+  absl::Status status = delivery.Run([&] {
+    PTC_RETURN_IF_ERROR(options_.proceed());
+    if (absl::Now() < reported + absl::Milliseconds(500)) return absl::OkStatus();
+    reported = absl::Now();
+    return options_.report(planned.plan, delivery.moved_bytes());
+  });
+  result_.moved_bytes += delivery.moved_bytes();
+
+  std::string failed = delivery.failed_source();
+  if (status.ok()) {
+    const SourceCheck::Result checked = check.Finish();
+    failed = checked.silent;
+    status = checked.silence;
+    if (failed.empty() && checked.corrupt.empty()) return status;
+    if (failed.empty()) {
+      status = absl::DataLossError("node '" + checked.corrupt + "' has found corrupt bytes");
+    }
+  } else if (failed.empty()) {
+    return status;
+  }
+  // A new node is needed anyway, and one that is still there offers only what is sound.
+  if (!failed.empty() && std::ranges::count(planned.plan.ranks, failed, &Device::node) == 0) {
+    planning_.Avoid(failed, std::string(status.message()));
+  }
+  again = delivery.Discard().ok();
+  return status;
+}
+
+}  // namespace ptc

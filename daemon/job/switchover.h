@@ -1,0 +1,61 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "daemon/job/pin.h"
+#include "daemon/job/planning.h"
+
+namespace ptc {
+
+// The moving part of a rescale: chooses the snapshot to start from, and brings the new nodes what
+// they need of it. Where a source fails or turns out corrupt, it plans again without those bytes.
+class Switchover {
+ public:
+  struct Options {
+    // Starts from the kept snapshot of this step rather than the latest.
+    std::optional<int64_t> step;
+    // If some of the latest is lost, takes the newest that is whole, in memory or else on disk.
+    bool may_fall_back = false;
+    // An error ends the switchover.
+    std::function<absl::Status()> proceed;
+    // Called about twice a second while bytes move.
+    std::function<absl::Status(const Plan&, int64_t moved_bytes)> report;
+  };
+  struct Result {
+    // Null if the job has no snapshot.
+    std::optional<v1::SnapshotRecord> start;
+    // Keeps a snapshot that was read from disk.
+    std::unique_ptr<Pin> restored;
+    RescalePlan planned;
+    int64_t moved_bytes = 0;
+    absl::Duration transfer_time;
+    // Why `start` is not the latest; else empty.
+    std::string fallback;
+    std::vector<std::string> notes;
+  };
+
+  // The job's rescale is in the state MOVING.
+  Switchover(const Node& node, std::shared_ptr<LocalJob> job, Planning& planning, Options options)
+      : node_(node), job_(std::move(job)), planning_(planning), options_(std::move(options)) {}
+
+  absl::StatusOr<Result> Run() &&;
+
+ private:
+  absl::StatusOr<RescalePlan> PlanPatiently(const v1::SnapshotRecord* snapshot) const;
+  absl::Status ChooseStart();
+  // `lost` says what the latest lacks.
+  absl::Status FallBack(const absl::Status& lost);
+  // Sets `again` if another plan may succeed where this one has failed.
+  absl::Status Move(int attempt, bool& again);
+
+  const Node& node_;
+  const std::shared_ptr<LocalJob> job_;
+  Planning& planning_;
+  const Options options_;
+  Result result_;
+};
+
+}  // namespace ptc

@@ -7,7 +7,9 @@ add_subdirectory(transport)
 add_subdirectory(dataset)
 add_subdirectory(job)
 add_subdirectory(checkpoint)
+add_subdirectory(inspection)
 add_subdirectory(rpc)
 
 add_executable(ptcd daemon.cc log.cc main.cc options.cc)
-target_link_libraries(ptcd PRIVATE ptc_rpc ptc_tls CLI11::CLI11 spdlog::spdlog)
+target_link_libraries(ptcd PRIVATE ptc_rpc ptc_tls CLI11::CLI11 nlohmann_json::nlohmann_json
+  PkgConfig::SYSTEMD spdlog::spdlog)

@@ -6,6 +6,8 @@
 #include "daemon/checkpoint/checkpoints.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/dataset/grpc_peers.h"
+#include "daemon/inspection/metrics.h"
+#include "daemon/job/keeper.h"
 #include "daemon/job/mounted_jobs.h"
 #include "daemon/job/rescaler.h"
 #include "daemon/rpc/grpc_server.h"
@@ -56,17 +58,16 @@ void WarnOfStrayArenas(const std::filesystem::path& own, const std::string& pref
   }
 }
 
-// Null if all chunks are to go over gRPC.
+// Fails with Cancelled if the flags rule it out.
 absl::StatusOr<std::unique_ptr<NcclTransport>> StartNccl(const Options& options, PeerClient& peers,
                                                          Transport& grpc) {
   const bool insist = options.transport == TransportChoice::kNccl;
-  // NCCL neither checks its peers nor encrypts, so it is not chosen unasked on any other network.
-  if (!insist && (options.transport == TransportChoice::kGrpc || !options.insecure)) return nullptr;
-  auto nccl = NcclTransport::Start({.insist = insist, .loopback = options.loopback}, peers, grpc);
-  if (nccl.ok()) return nccl;
-  if (insist) return WithContext(nccl.status(), "--transport nccl cannot work here");
-  spdlog::info("rescales will use gRPC, not NCCL: {}", std::string(nccl.status().message()));
-  return nullptr;
+  if (options.transport == TransportChoice::kGrpc) return absl::CancelledError("--transport grpc");
+  if (!insist && !options.insecure) {
+    return absl::CancelledError(
+        "NCCL neither checks its peers nor encrypts, so it takes --transport nccl or --insecure");
+  }
+  return NcclTransport::Start({.insist = insist, .loopback = options.loopback}, peers, grpc);
 }
 
 }  // namespace
@@ -89,7 +90,9 @@ struct Daemon::Parts {
   std::optional<MountedJobs> mounted_jobs;
   std::unique_ptr<Datasets> datasets;
   std::unique_ptr<GrpcServer> server;
+  std::unique_ptr<MetricsServer> metrics;
   std::optional<Rescaler> rescaler;
+  std::optional<Keeper> keeper;
   std::unique_ptr<LocalSocket> socket;
 };
 
@@ -131,7 +134,20 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options) {
   parts.peers.emplace(address_of, token, options.tls_dir);
   parts.dataset_peers.emplace(address_of, token, options.tls_dir);
   parts.transport.emplace(*parts.peers);
-  PTC_ASSIGN_OR_RETURN(parts.nccl, StartNccl(options, *parts.peers, *parts.transport));
+  auto nccl = StartNccl(options, *parts.peers, *parts.transport);
+  Setup setup{.shm_dir = options.shm_dir,
+              .catalog = options.catalog,
+              .tls_dir = options.tls_dir,
+              .etcd_tls_dir = options.etcd_tls_dir,
+              .insecure = options.insecure,
+              .nccl = nccl.status()};
+  if (nccl.ok()) {
+    parts.nccl = *std::move(nccl);
+  } else if (options.transport == TransportChoice::kNccl) {
+    return WithContext(setup.nccl, "--transport nccl cannot work here");
+  } else if (!absl::IsCancelled(setup.nccl)) {
+    spdlog::info("rescales will use gRPC, not NCCL: {}", std::string(setup.nccl.message()));
+  }
   Transport& transport = parts.nccl ? static_cast<Transport&>(*parts.nccl) : *parts.transport;
   parts.node.emplace(Node{options.node, *parts.membership, *parts.job_catalog, *parts.arena,
                           *parts.peers, transport});
@@ -150,14 +166,22 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options) {
   auto datasets = Datasets::Start(dataset_options, *parts.mounted_jobs);
   if (!datasets.ok() && options.mount_optional) {
     spdlog::warn("going on without a mount: {}", std::string(datasets.status().message()));
+    setup.mount_failure = datasets.status();
     dataset_options.mount.clear();
     datasets = Datasets::Start(dataset_options, *parts.mounted_jobs);
   }
   PTC_ASSIGN_OR_RETURN(parts.datasets, std::move(datasets));
 
-  const GrpcServer::Options door{options.listen, options.tls_dir, options.insecure ? "" : token};
+  setup.mount = dataset_options.mount;
+  const GrpcServer::Options door{options.listen, options.tls_dir, options.insecure ? "" : token,
+                                 setup};
   PTC_ASSIGN_OR_RETURN(parts.server, GrpcServer::Start(door, roles, *parts.jobs, *parts.datasets,
                                                        *parts.checkpoints));
+  if (!options.metrics_listen.empty()) {
+    PTC_ASSIGN_OR_RETURN(parts.metrics, MetricsServer::Start(options.metrics_listen, *parts.jobs));
+    spdlog::info("metrics are on port {}", parts.metrics->port());
+  }
+
   v1::NodeRecord self;
   self.set_name(options.node);
   self.set_address(options.advertise.ends_with(":0")
@@ -166,9 +190,11 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options) {
                        : options.advertise);
   self.set_rack(options.rack);
   self.set_memory_bytes(options.memory_bytes);
+  self.set_job_memory_bytes(options.job_memory_bytes);
   PTC_ASSIGN_OR_RETURN(*self.mutable_identity(), ReadOrMakeIdentity(options.dir / "identity"));
   PTC_RETURN_IF_ERROR(parts.membership->Join(self));
   parts.rescaler.emplace(*parts.jobs);
+  parts.keeper.emplace(*parts.jobs);
   parts.checkpoints->StartPersisting();
 
   // Last, so that whoever can connect finds the node ready.

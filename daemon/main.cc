@@ -8,6 +8,7 @@
 #include "daemon/log.h"
 #include "gpu/pump_child.h"
 #include "spdlog/spdlog.h"
+#include <systemd/sd-daemon.h>
 
 namespace {
 
@@ -27,14 +28,16 @@ int Run(const ptc::Options& options) {
     setrlimit(RLIMIT_NOFILE, &files);
   }
 
-  ptc::StartLog();
+  ptc::StartLog(options.log_json, options.log_level);
   const absl::StatusOr<std::unique_ptr<ptc::Daemon>> daemon = ptc::Daemon::Start(options);
   if (!daemon.ok()) {
     std::fprintf(stderr, "ptcd: %s\n", std::string(daemon.status().message()).c_str());
     return 1;
   }
+  sd_notify(0, "READY=1");
   int signal = 0;
   sigwait(&signals, &signal);
+  sd_notify(0, "STOPPING=1");
   spdlog::info("shutting down");
   return 0;
 }

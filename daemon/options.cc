@@ -107,6 +107,9 @@ absl::Status FillDefaults(Options& options) {
   if (!options.rack.empty()) PTC_RETURN_IF_ERROR(CheckName("rack", options.rack));
   PTC_ASSIGN_OR_RETURN(const std::string host, HostOf("--listen", options.listen));
   options.loopback = IsLoopback(host);
+  if (!options.metrics_listen.empty()) {
+    PTC_RETURN_IF_ERROR(HostOf("--metrics-listen", options.metrics_listen).status());
+  }
   if (options.advertise.empty()) {
     options.advertise = (host == "0.0.0.0" || host == "[::]" ? HostName() : host) + ":0";
   }
@@ -150,6 +153,13 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
   CLI::App app("Keeps the state and data position of training jobs, and moves them between GPUs.",
                "ptcd");
   app.set_version_flag("--version", "ptcd " PTC_VERSION);
+  app.set_config("--config", "", "Lines such as `memory = \"64GiB\"`; flags take precedence")
+      ->type_name("FILE");
+  app.allow_config_extras(CLI::config_extras_mode::error);
+  app.footer(
+      "Example:\n  ptcd --catalog etcd://etcd0:2379 --listen 0.0.0.0:7420 --tls-dir /etc/ptcd/tls "
+      "\\\n       --etcd-tls-dir /etc/ptcd/etcd --data-root /data\n\n"
+      "The exit status is 0 after a signal, 1 if it cannot start, and 2 for wrong flags.");
   app.add_option("--node", options.node, "Name in the cluster; the host name by default")
       ->type_name("NAME");
   app.add_option("--rack", options.rack, "Spare copies go to other racks where they can")
@@ -200,6 +210,16 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
                  "What carries a rescale's bytes; auto takes NCCL, where it works, with --insecure")
       ->check(CLI::IsMember({"auto", "grpc", "nccl"}).description(""))
       ->type_name("auto|grpc|nccl");
+  app.add_option("--metrics-listen", options.metrics_listen,
+                 "Serve /metrics to Prometheus, and to whoever else reaches it")
+      ->type_name("HOST:PORT");
+  std::string log_format = "text";
+  app.add_option("--log-format", log_format, "Of the lines on standard error")
+      ->check(CLI::IsMember({"text", "json"}).description(""))
+      ->type_name("text|json");
+  app.add_option("--log-level", options.log_level, "The least that is logged; info by default")
+      ->check(CLI::IsMember({"debug", "info", "warning", "error"}).description(""))
+      ->type_name("debug|info|warning|error");
   for (CLI::Option* option : app.get_options()) {
     if (option->get_name() != "--data-root" && option->get_name() != "--admin") option->take_last();
   }
@@ -208,6 +228,7 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
+  options.log_json = log_format == "json";
   if (transport == "grpc") options.transport = TransportChoice::kGrpc;
   if (transport == "nccl") options.transport = TransportChoice::kNccl;
   if (const absl::Status status = FillDefaults(options); !status.ok()) {

@@ -33,6 +33,9 @@ struct Options {
   std::filesystem::path tls_dir;
   std::filesystem::path etcd_tls_dir;
   std::filesystem::path token_file;
+  std::string metrics_listen;
+  bool log_json = false;
+  std::string log_level = "info";
   TransportChoice transport = TransportChoice::kAuto;
   // Whether `listen` is a loopback address.
   bool loopback = true;

@@ -1,25 +1,34 @@
 add_executable(ptcctl
   checkpoint_client.cc
   checkpoint_commands.cc
-  checkpoint_progress.cc
   command.cc
+  completion_command.cc
+  crew.cc
   dataset_command.cc
   dataset_output.cc
   follow_operation.cc
   indexing_bar.cc
+  inspection_commands.cc
   job_command.cc
+  job_output.cc
+  launcher.cc
   main.cc
   node_command.cc
   output.cc
   plan_command.cc
   plan_output.cc
+  plan_page.cc
   read_file.cc
   rescale_command.cc
+  run_command.cc
   scheduler_client.cc
   spec_file.cc
+  transfer_progress.cc
+  worker_environment.cc
 )
 target_link_libraries(ptcctl PRIVATE
-  ptc_checkpoint_grpc ptc_plan_message ptc_scheduler_grpc ptc_tls
+  ptc_checkpoint_grpc ptc_inspection_grpc ptc_plan_message ptc_scheduler_grpc ptc_tls ptc_wire
+  ptc_worker_proto
   CLI11::CLI11 nlohmann_json::nlohmann_json)
 # Its time is spent in ptc/ and in waiting; optimising it would only slow the build.
 target_compile_options(ptcctl PRIVATE -O0)

@@ -4,8 +4,9 @@
 #include <thread>
 
 #include "absl/synchronization/notification.h"
-#include "client/ptcctl/checkpoint_progress.h"
 #include "client/ptcctl/scheduler_client.h"
+#include "client/ptcctl/transfer_progress.h"
+#include "grpcpp/channel.h"
 #include "ptc/status.h"
 #include "ptc/v1/checkpoint.grpc.pb.h"
 

@@ -75,8 +75,10 @@ class Export final : public Command {
 }  // namespace
 
 void AddCheckpointCommands(CommandLine& line) {
-  line.Add("import", "Start a job from safetensors files", std::make_unique<Import>());
-  line.Add("export", "Write a job's state as a safetensors file", std::make_unique<Export>());
+  line.Add("import", "Start a job from safetensors files", "import gpt /data/gpt2 --prefix model.",
+           std::make_unique<Import>());
+  line.Add("export", "Write a job's state as a safetensors file",
+           "export gpt /data/out --prefix model.", std::make_unique<Export>());
 }
 
 }  // namespace ptc::ctl

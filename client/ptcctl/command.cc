@@ -1,6 +1,7 @@
 #include "client/ptcctl/command.h"
 
 #include <iostream>
+#include <set>
 #include <utility>
 
 #include "CLI/App.hpp"
@@ -52,6 +53,28 @@ std::pair<const CLI::App*, std::string> Chosen(const CLI::App& root) {
   return {app, words};
 }
 
+std::string Footer(const std::string& example) {
+  return "Example:\n  ptcctl " + example +
+         "\n\nEvery command takes --endpoint, --tls-dir, --token-file and --json.\n"
+         "The exit status is 0 on success, 1 on failure, and 2 for a wrong command line.";
+}
+
+void AddWords(const CLI::App& root, const CLI::App& app, const std::string& path,
+              std::map<std::string, std::vector<std::string>>& vocabulary) {
+  std::set<std::string> words;
+  for (const CLI::App* holder : {&root, &app}) {
+    for (const CLI::Option* option : holder->get_options()) {
+      for (const std::string& name : option->get_lnames()) words.insert("--" + name);
+    }
+  }
+  for (const CLI::App* child : app.get_subcommands({})) {
+    words.insert(child->get_name());
+    AddWords(root, *child, absl::StrCat(path, path.empty() ? "" : " ", child->get_name()),
+             vocabulary);
+  }
+  vocabulary[path].assign(words.begin(), words.end());
+}
+
 int FailUsage(const CLI::App& root, const std::string& problem) {
   return Fail(kBadUsage, absl::StrCat(problem, "; see `", Chosen(root).second, " --help`"));
 }
@@ -97,11 +120,18 @@ Flag Flags::Add(const std::string& usage, std::optional<absl::Duration>& value,
                    });
 }
 
+Flag Flags::AddSize(const std::string& usage, int64_t& bytes, const std::string& help) {
+  return Describe(app_->add_option(NameIn(usage), bytes, help)
+                      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+                      ->check(CLI::Range(int64_t{4096}, int64_t{1} << 56).description("")),
+                  usage);
+}
+
 CommandLine::CommandLine()
     : root_(std::make_unique<CLI::App>("Manages the jobs of a ptcd cluster.", "ptcctl")) {
   // Commands inherit these. Falling through lets the flags below come after a command too.
   root_->fallthrough()->require_subcommand(0, 1);
-  root_->footer("Every command takes --endpoint, --tls-dir, --token-file and --json.");
+  root_->footer(Footer("status"));
   root_->set_version_flag("--version", "ptcctl " PTC_VERSION);
   daemon_.endpoint = "unix:" + DefaultSocket().string();
   root_->add_option("--endpoint", daemon_.endpoint, "The daemon; by default " + daemon_.endpoint)
@@ -122,19 +152,38 @@ void CommandLine::AddGroup(const std::string& name, const std::string& help) {
   root_->add_subcommand(name, help);
 }
 
-void CommandLine::Add(const std::string& name, const std::string& help,
+void CommandLine::Add(const std::string& name, const std::string& help, const std::string& example,
                       std::unique_ptr<Command> command) {
   const std::vector<std::string> words = absl::StrSplit(name, ' ');
   CLI::App* parent = words.size() == 1 ? root_.get() : root_->get_subcommand(words.front());
   CLI::App* app = parent->add_subcommand(words.back(), help);
+  app->footer(Footer(example));
+  if (parent != root_.get() && parent->get_subcommands({}).size() == 1) {
+    parent->footer(Footer(example));
+  }
   Flags flags(app);
   command->Declare(flags);
-  entries_.push_back({app, std::move(command)});
+  entries_.push_back({app, std::move(command), flags.rest_});
+}
+
+std::map<std::string, std::vector<std::string>> CommandLine::Vocabulary() const {
+  std::map<std::string, std::vector<std::string>> vocabulary;
+  AddWords(*root_, *root_, "", vocabulary);
+  return vocabulary;
 }
 
 int CommandLine::Run(int argc, const char* const* argv) {
+  const std::vector<std::string> words(argv, argv + argc);
+  auto own_end = std::ranges::find(words, "--");
+  // CLI11 would look for its own flags and commands in what a command passes on.
+  if (std::ranges::none_of(entries_, [&](const Entry& entry) {
+        return entry.rest != nullptr &&
+               std::find(words.begin(), own_end, entry.app->get_name()) != own_end;
+      })) {
+    own_end = words.end();
+  }
   try {
-    root_->parse(argc, argv);
+    root_->parse(static_cast<int>(own_end - words.begin()), argv);
   } catch (const CLI::Success& request) {
     return root_->exit(request);
   } catch (const CLI::ParseError& error) {
@@ -143,12 +192,19 @@ int CommandLine::Run(int argc, const char* const* argv) {
   const CLI::App* chosen = Chosen(*root_).first;
   for (const Entry& entry : entries_) {
     if (entry.app != chosen) continue;
+    if (entry.rest != nullptr) {
+      if (words.end() - own_end < 2) return FailUsage(*root_, "give -- and the command to run");
+      entry.rest->assign(own_end + 1, words.end());
+    } else if (own_end != words.end()) {
+      return FailUsage(*root_, "this command takes nothing after --");
+    }
     const absl::StatusOr<Output> output = entry.command->Run(daemon_);
     if (!output.ok()) return Fail(kFailed, std::string(output.status().message()));
     // Paths need not be UTF-8.
     std::cout << (json_ ? output->json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n"
                         : Printable(output->text, "\n"));
-    return std::cout.flush() ? 0 : Fail(kFailed, "cannot write to standard output");
+    return std::cout.flush() ? output->exit_status
+                             : Fail(kFailed, "cannot write to standard output");
   }
   std::vector<std::string> names;
   for (const CLI::App* app : chosen->get_subcommands({})) names.push_back(app->get_name());

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -46,9 +47,15 @@ class Flags {
   Flag Add(const std::string& usage, uint64_t& value, const std::string& help);
   // Positive, such as "300s" or "5m".
   Flag Add(const std::string& usage, std::optional<absl::Duration>& value, const std::string& help);
+  // Positive, such as "8GiB".
+  Flag AddSize(const std::string& usage, int64_t& bytes, const std::string& help);
+  // All that follows "--", of which there must be something.
+  void AddRest(std::vector<std::string>& words) { rest_ = &words; }
 
  private:
+  friend class CommandLine;
   CLI::App* app_;
+  std::vector<std::string>* rest_ = nullptr;
 };
 
 // How to reach a daemon.
@@ -76,8 +83,12 @@ class CommandLine {
 
   // A word, such as "job", under which commands are then added.
   void AddGroup(const std::string& name, const std::string& help);
-  // `name` is one word, or a group and a word.
-  void Add(const std::string& name, const std::string& help, std::unique_ptr<Command> command);
+  // `name` is one word, or a group and a word. `example` is what follows "ptcctl".
+  void Add(const std::string& name, const std::string& help, const std::string& example,
+           std::unique_ptr<Command> command);
+
+  // For each command and group, such as "job create" or "", the words that may follow it.
+  std::map<std::string, std::vector<std::string>> Vocabulary() const;
 
   // Runs the command that the arguments name, prints its result, and returns the exit status.
   int Run(int argc, const char* const* argv);
@@ -86,6 +97,7 @@ class CommandLine {
   struct Entry {
     CLI::App* app;
     std::unique_ptr<Command> command;
+    std::vector<std::string>* rest;
   };
 
   std::unique_ptr<CLI::App> root_;

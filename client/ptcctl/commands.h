@@ -10,6 +10,9 @@ void AddJobCommand(CommandLine& line);
 void AddDatasetCommand(CommandLine& line);
 void AddRescaleCommand(CommandLine& line);
 void AddPlanCommand(CommandLine& line);
+void AddRunCommand(CommandLine& line);
+void AddInspectionCommands(CommandLine& line);
+void AddCompletionCommand(CommandLine& line);
 void AddCheckpointCommands(CommandLine& line);
 
 }  // namespace ptc::ctl

@@ -96,7 +96,9 @@ class AddDataset final : public Command {
 
 void AddDatasetCommand(CommandLine& line) {
   line.AddGroup("dataset", "The data that jobs read through the mount");
-  line.Add("dataset add", "Index files and give them to a job", std::make_unique<AddDataset>());
+  line.Add("dataset add", "Index files and give them to a job",
+           "dataset add gpt text /data/corpus --global-batch 512 --epochs 3",
+           std::make_unique<AddDataset>());
 }
 
 }  // namespace ptc::ctl

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "client/ptcctl/transfer_progress.h"
 
 namespace ptc::ctl {
 namespace {
@@ -92,9 +93,18 @@ absl::StatusOr<v1::Operation> FollowOperation(
   v1::Operation operation = *std::move(started);
   const std::string id = operation.id();
   ShowPhase(operation.state());
+  std::optional<TransferProgress> progress;
+  if (operation.state() == v1::Operation::MOVING) progress.emplace("Moving");
   const auto update = [&](const v1::Operation& next) {
     patience.Heard();
-    if (next.state() != operation.state()) ShowPhase(next.state());
+    if (next.state() != operation.state()) {
+      progress.reset();
+      ShowPhase(next.state());
+      if (next.state() == v1::Operation::MOVING) progress.emplace("Moving");
+    }
+    int64_t total_bytes = 0;
+    for (const v1::NodeTraffic& node : next.plan().nodes()) total_bytes += node.receive_bytes();
+    if (progress) progress->Show(next.moved_bytes(), total_bytes);
     operation = next;
   };
   patience.Heard();

@@ -1,8 +1,12 @@
-#include "absl/strings/ascii.h"
-#include "absl/strings/str_cat.h"
+#include <pwd.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <iostream>
+
+#include "absl/strings/numbers.h"
 #include "client/ptcctl/commands.h"
-#include "client/ptcctl/dataset_output.h"
-#include "client/ptcctl/plan_output.h"
+#include "client/ptcctl/job_output.h"
 #include "client/ptcctl/scheduler_client.h"
 #include "client/ptcctl/spec_file.h"
 #include "ptc/status.h"
@@ -10,49 +14,20 @@
 namespace ptc::ctl {
 namespace {
 
-std::string StateOf(const v1::Job& job) {
-  // A newer daemon may have more states.
-  if (!v1::Job::State_IsValid(job.state())) return "unknown";
-  return absl::AsciiStrToLower(v1::Job::State_Name(job.state()));
+absl::StatusOr<int> ToCount(const char* flag, std::optional<int64_t> value) {
+  constexpr int kMaxCount = 1 << 20;
+  if (!value || (*value >= 1 && *value <= kMaxCount)) return static_cast<int>(value.value_or(0));
+  return absl::InvalidArgumentError(absl::StrCat(flag, " must be from 1 to ", kMaxCount));
 }
 
-std::string LatestStepOf(const v1::Job& job) {
-  return job.has_latest_step() ? absl::StrCat(job.latest_step()) : "none";
+absl::StatusOr<uint32_t> ToUid(const std::string& user) {
+  if (const passwd* account = getpwnam(user.c_str())) return account->pw_uid;
+  if (uint32_t uid = 0; absl::SimpleAtoi(user, &uid)) return uid;
+  return absl::InvalidArgumentError("there is no user '" + user + "'");
 }
 
-Output DescribeJob(const v1::Job& job) {
-  const Output ranks = DescribeRanks(job.ranks());
-  Json datasets = Json::array();
-  std::string remarks;
-  for (const v1::Dataset& dataset : job.datasets()) {
-    const Output described = DescribeDataset(dataset);
-    datasets.push_back(described.json);
-    remarks += described.text;
-  }
-  for (const std::string& warning : job.warnings()) remarks += "Warning: " + warning + "\n";
-  Output output;
-  output.json = {
-      {"name", job.name()},
-      {"state", StateOf(job)},
-      {"generation", job.generation()},
-      {"mesh", job.mesh()},
-      {"ranks", ranks.json},
-      {"latest_step", ValueOrNull(job.has_latest_step(), job.latest_step())},
-      // The daemon makes no spare or durable copies.
-      {"protected_step", nullptr},
-      {"durable_step", nullptr},
-      {"operation", ValueOrNull(!job.operation().empty(), job.operation())},
-      {"datasets", datasets},
-      {"warnings", std::vector(job.warnings().begin(), job.warnings().end())},
-  };
-  output.text = Format({{"Job:", job.name()},
-                        {"State:", StateOf(job)},
-                        {"Generation:", absl::StrCat(job.generation())},
-                        {"Mesh:", job.mesh()},
-                        {"Latest step:", LatestStepOf(job)}});
-  if (!ranks.text.empty()) output.text += "\n" + ranks.text;
-  if (!remarks.empty()) output.text += "\n" + remarks;
-  return output;
+std::string Absolute(const std::string& path) {
+  return path.empty() ? path : std::filesystem::absolute(path).string();
 }
 
 class CreateJob final : public Command {
@@ -63,11 +38,32 @@ class CreateJob final : public Command {
     flags.Add("--devices DEVICES", *request_.mutable_devices(), "In rank order, as n0:0-3,n1:0-3")
         .Required();
     flags.Add("--spec FILE", spec_file_, "The rules by which tensors are cut");
+    flags.Add("--copies N", copies_, "How many nodes hold every byte; 2 by default");
+    flags.Add("--on-node-loss wait|shrink", on_node_loss_, "Whether to go on without a dead node")
+        .OneOf({"wait", "shrink"});
+    flags.Add("--durable DIR", durable_dir_, "Also write snapshots to this shared folder");
+    flags.Add("--durable-keep N", durable_keep_, "How many of them stay there; 2 by default");
+    flags.Add("--from DIR", from_dir_, "Start from the newest snapshot in this durable folder");
+    flags.AddSize("--memory SIZE", memory_bytes_, "The most that the job may take on a node");
+    flags.Add("--owner USER", owner_, "For administrators: whose job it is");
   }
 
   absl::StatusOr<Output> Run(const DaemonAddress& daemon) override {
     if (!spec_file_.empty()) {
       PTC_ASSIGN_OR_RETURN(*request_.mutable_spec(), ReadSpecFile(spec_file_));
+    }
+    v1::JobPolicy& policy = *request_.mutable_policy();
+    PTC_ASSIGN_OR_RETURN(const int copies, ToCount("--copies", copies_));
+    PTC_ASSIGN_OR_RETURN(const int durable_keep, ToCount("--durable-keep", durable_keep_));
+    policy.set_copies(copies);
+    policy.set_durable_keep(durable_keep);
+    policy.set_durable_dir(Absolute(durable_dir_));
+    policy.set_memory_bytes(memory_bytes_);
+    if (on_node_loss_ == "shrink") policy.set_on_node_loss(v1::JobPolicy::SHRINK);
+    request_.set_from_dir(Absolute(from_dir_));
+    if (!owner_.empty()) {
+      PTC_ASSIGN_OR_RETURN(const uint32_t uid, ToUid(owner_));
+      request_.set_owner_uid(uid);
     }
     PTC_ASSIGN_OR_RETURN(const auto client, SchedulerClient::Connect(daemon));
     PTC_ASSIGN_OR_RETURN(const v1::Job job, client->CreateJob(request_));
@@ -77,6 +73,13 @@ class CreateJob final : public Command {
  private:
   v1::CreateJobRequest request_;
   std::string spec_file_;
+  std::optional<int64_t> copies_;
+  std::string on_node_loss_;
+  std::string durable_dir_;
+  std::optional<int64_t> durable_keep_;
+  std::string from_dir_;
+  int64_t memory_bytes_ = 0;
+  std::string owner_;
 };
 
 class ListJobs final : public Command {
@@ -84,14 +87,8 @@ class ListJobs final : public Command {
   absl::StatusOr<Output> Run(const DaemonAddress& daemon) override {
     PTC_ASSIGN_OR_RETURN(const auto client, SchedulerClient::Connect(daemon));
     PTC_ASSIGN_OR_RETURN(const v1::ListJobsReply reply, client->ListJobs());
-    Json jobs = Json::array();
-    Table table = {{"JOB", "STATE", "GENERATION", "MESH", "RANKS", "LATEST STEP"}};
-    for (const v1::Job& job : reply.jobs()) {
-      jobs.push_back(DescribeJob(job).json);
-      table.push_back({job.name(), StateOf(job), absl::StrCat(job.generation()), job.mesh(),
-                       absl::StrCat(job.ranks_size()), LatestStepOf(job)});
-    }
-    return Output{{{"jobs", jobs}}, jobs.empty() ? "There are no jobs.\n" : Format(table)};
+    const Output jobs = DescribeJobs(reply);
+    return Output{{{"jobs", jobs.json}}, jobs.text};
   }
 };
 
@@ -109,28 +106,68 @@ class ShowJob final : public Command {
   std::string job_;
 };
 
-class DeleteJob final : public Command {
+class ShowHistory final : public Command {
  public:
-  void Declare(Flags& flags) override { flags.Add("JOB", job_, "The job to delete"); }
+  void Declare(Flags& flags) override { flags.Add("JOB", job_, "The job whose rescales to show"); }
 
   absl::StatusOr<Output> Run(const DaemonAddress& daemon) override {
     PTC_ASSIGN_OR_RETURN(const auto client, SchedulerClient::Connect(daemon));
-    PTC_RETURN_IF_ERROR(client->DeleteJob(job_));
-    return Output{{{"deleted", job_}}, "Deleted job " + job_ + ".\n"};
+    PTC_ASSIGN_OR_RETURN(const v1::ListOperationsReply reply, client->ListOperations(job_));
+    const Output history = DescribeHistory(reply.operations());
+    return Output{{{"operations", history.json}}, history.text};
   }
 
  private:
   std::string job_;
 };
 
+class DeleteJob final : public Command {
+ public:
+  void Declare(Flags& flags) override {
+    flags.Add("JOB", job_, "The job to delete");
+    flags.Add("--yes", confirmed_, "Do not ask, as it does on a terminal if the job has state");
+  }
+
+  absl::StatusOr<Output> Run(const DaemonAddress& daemon) override {
+    PTC_ASSIGN_OR_RETURN(const auto client, SchedulerClient::Connect(daemon));
+    if (!confirmed_ && isatty(STDIN_FILENO) != 0) {
+      PTC_ASSIGN_OR_RETURN(const v1::Job job, client->GetJob(job_));
+      if (job.has_latest_step()) PTC_RETURN_IF_ERROR(Confirm(job));
+    }
+    PTC_RETURN_IF_ERROR(client->DeleteJob(job_));
+    return Output{{{"deleted", job_}}, "Deleted job " + job_ + ".\n"};
+  }
+
+ private:
+  static absl::Status Confirm(const v1::Job& job) {
+    std::cerr << "Job " << job.name() << " is at step " << job.latest_step()
+              << ", and its durable step is "
+              << StepOrNone(job.has_durable_step(), job.durable_step())
+              << ". Delete it and its state in memory? [y/N] ";
+    std::string answer;
+    std::getline(std::cin, answer);
+    if (answer == "y" || answer == "Y" || answer == "yes") return absl::OkStatus();
+    return absl::CancelledError("the job was not deleted");
+  }
+
+  std::string job_;
+  bool confirmed_ = false;
+};
+
 }  // namespace
 
 void AddJobCommand(CommandLine& line) {
   line.AddGroup("job", "Create, inspect and delete jobs");
-  line.Add("job create", "Create a job on the given devices", std::make_unique<CreateJob>());
-  line.Add("job list", "List the jobs", std::make_unique<ListJobs>());
-  line.Add("job show", "Show a job's state, placement and datasets", std::make_unique<ShowJob>());
-  line.Add("job delete", "Fence a job's workers and free its state", std::make_unique<DeleteJob>());
+  line.Add("job create", "Create a job on the given devices",
+           "job create gpt --mesh dp=8 --devices n0:0-3,n1:0-3 --durable /data/gpt",
+           std::make_unique<CreateJob>());
+  line.Add("job list", "List the jobs", "job list --json", std::make_unique<ListJobs>());
+  line.Add("job show", "Show a job's state, placement and datasets", "job show gpt",
+           std::make_unique<ShowJob>());
+  line.Add("job history", "Show a job's rescales, and where each pause went", "job history gpt",
+           std::make_unique<ShowHistory>());
+  line.Add("job delete", "Fence a job's workers and free its state", "job delete gpt --yes",
+           std::make_unique<DeleteJob>());
 }
 
 }  // namespace ptc::ctl

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iostream>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "proto/printable.h"
@@ -28,6 +29,12 @@ std::string Format(const Table& table) {
 
 std::string Count(int64_t count, const std::string& noun) {
   return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
+}
+
+std::string StepOrNone(bool present, int64_t step) { return present ? absl::StrCat(step) : "none"; }
+
+std::string EnumWord(const std::string& name) {
+  return name.empty() ? "unknown" : absl::AsciiStrToLower(name);
 }
 
 void PrintNote(const std::string& message) {

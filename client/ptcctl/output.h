@@ -17,6 +17,7 @@ struct Output {
   Json json = Json::object();
   // Whole lines.
   std::string text;
+  int exit_status = 0;
 };
 
 template <typename T>
@@ -32,6 +33,12 @@ std::string Format(const Table& table);
 
 // "1 rank", "4 ranks".
 std::string Count(int64_t count, const std::string& noun);
+
+// The number, or "none".
+std::string StepOrNone(bool present, int64_t step);
+
+// "RUNNING" as "running". An empty name, of a value that only a newer daemon knows, is "unknown".
+std::string EnumWord(const std::string& name);
 
 // Writes one line to standard error, after the program's name.
 void PrintNote(const std::string& message);

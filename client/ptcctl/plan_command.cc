@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <fstream>
 #include <utility>
 
 #include "absl/strings/ascii.h"
@@ -10,6 +11,7 @@
 #include "absl/strings/strip.h"
 #include "client/ptcctl/commands.h"
 #include "client/ptcctl/plan_output.h"
+#include "client/ptcctl/plan_page.h"
 #include "client/ptcctl/spec_file.h"
 #include "ptc/builtin_specs.h"
 #include "ptc/planner.h"
@@ -85,6 +87,7 @@ class PlanCommand final : public Command {
         .OneOf({"best", "fixed"});
     flags.Add("--link-speed SPEED,NODE=SPEED,...", link_speeds_,
               "Such as 25GB/s; predicts the time");
+    flags.Add("--html FILE", page_file_, "Also draw the plan, as a self-contained page");
   }
 
   absl::StatusOr<Output> Run(const DaemonAddress& /*daemon*/) override {
@@ -101,6 +104,12 @@ class PlanCommand final : public Command {
       PTC_ASSIGN_OR_RETURN(target.link_speeds, ParseLinkSpeeds(link_speeds_, origin, target));
     }
     PTC_ASSIGN_OR_RETURN(const Plan plan, PlanOffline(origin, file.spec, target));
+    if (!page_file_.empty()) {
+      std::ofstream page(page_file_);
+      if (!(page << PlanPage(origin, target, plan)).flush()) {
+        return absl::ErrnoToStatus(errno, "cannot write " + page_file_);
+      }
+    }
     return DescribePlan(plan, target);
   }
 
@@ -123,6 +132,7 @@ class PlanCommand final : public Command {
   std::string mesh_;
   std::string devices_;
   std::string lost_;
+  std::string page_file_;
   std::string placement_ = "best";
   std::string link_speeds_;
 };
@@ -143,9 +153,12 @@ class SpecCommand final : public Command {
 }  // namespace
 
 void AddPlanCommand(CommandLine& line) {
-  line.Add("plan", "Show what a rescale would move, without a daemon",
-           std::make_unique<PlanCommand>());
-  line.Add("spec", "Print a built-in spec, to copy and change", std::make_unique<SpecCommand>());
+  line.Add(
+      "plan", "Show what a rescale would move, without a daemon",
+      "plan --spec gpt.json --from-mesh dp=4 --from-devices n0:0-3 --mesh tp=2 --devices n1:0-1",
+      std::make_unique<PlanCommand>());
+  line.Add("spec", "Print a built-in spec, to copy and change",
+           "spec builtin:llama3-8b > llama.json", std::make_unique<SpecCommand>());
 }
 
 }  // namespace ptc::ctl

@@ -3,6 +3,7 @@
 #include "absl/strings/str_format.h"
 #include "client/ptcctl/commands.h"
 #include "client/ptcctl/follow_operation.h"
+#include "client/ptcctl/job_output.h"
 #include "client/ptcctl/plan_output.h"
 #include "client/ptcctl/scheduler_client.h"
 #include "client/ptcctl/spec_file.h"
@@ -33,27 +34,23 @@ std::string Headline(const v1::Operation& operation, bool dry_run) {
 Output DescribeRescale(const v1::Operation& operation, bool dry_run) {
   const Output plan = DescribePlan(operation.plan());
   Output output;
-  output.json = {
-      {"job", operation.job()},
-      {"operation", ValueOrNull(!operation.id().empty(), operation.id())},
-      {"generation", ValueOrNull(operation.has_generation(), operation.generation())},
-      {"step", ValueOrNull(operation.has_step(), operation.step())},
-      {"mesh", operation.mesh()},
-      {"devices", operation.devices()},
-      {"moved_bytes", operation.moved_bytes()},
-      {"transfer_seconds", operation.transfer_seconds()},
-      {"switch_seconds", operation.switch_seconds()},
-      {"notes", std::vector(operation.notes().begin(), operation.notes().end())},
-  };
+  output.json = ToJson(operation);
   output.json.update(plan.json);
   output.text = Headline(operation, dry_run);
-  if (!dry_run) {
+  if (dry_run) {
+    absl::StrAppendFormat(&output.text, "Training would pause for about %.1f s.\n",
+                          operation.predicted_pause_seconds());
+  } else {
     absl::StrAppendFormat(&output.text, "Moved %s in %.3f s; the switch took %.3f s.\n",
                           FormatBytes(operation.moved_bytes()), operation.transfer_seconds(),
                           operation.switch_seconds());
   }
+  for (const v1::Release& release : operation.releases()) {
+    absl::StrAppend(&output.text, "Node ", release.node(),
+                    release.free() ? " may be taken away.\n" : " still holds state of the job.\n");
+  }
   for (const std::string& note : operation.notes()) output.text += "Note: " + note + "\n";
-  output.text += "\n" + plan.text;
+  if (!operation.plan().ranks().empty()) output.text += "\n" + plan.text;
   return output;
 }
 
@@ -70,6 +67,8 @@ class Rescale final : public Command {
     flags.Add("--step N", step_, "Roll back to this snapshot");
     flags.Add("--deadline TIME", deadline_, "For the workers to stop and save; 300s by default");
     flags.Add("--accept-unequal-replicas", accept_unequal_replicas_, "Go on if replicas differ");
+    flags.Add("--wait-released", until_released_,
+              "Also wait until the old nodes may be taken away");
     flags.Add("--dry-run", dry_run_, "Only show the plan");
   }
 
@@ -82,14 +81,13 @@ class Rescale final : public Command {
       PTC_ASSIGN_OR_RETURN(*request_.mutable_spec(), ReadSpecFile(spec_file_));
     }
     if (step_) request_.set_step(*step_);
-    if (deadline_) {
-      const timespec deadline = absl::ToTimespec(*deadline_);
-      request_.mutable_deadline()->set_seconds(deadline.tv_sec);
-      request_.mutable_deadline()->set_nanos(deadline.tv_nsec);
-    }
+    if (deadline_) *request_.mutable_deadline() = ToProto(*deadline_);
     PTC_ASSIGN_OR_RETURN(const auto client, SchedulerClient::Connect(daemon));
-    PTC_ASSIGN_OR_RETURN(const v1::Operation operation,
+    PTC_ASSIGN_OR_RETURN(v1::Operation operation,
                          FollowOperation(*client, [&] { return client->Rescale(request_); }));
+    if (until_released_ && !dry_run_) {
+      PTC_ASSIGN_OR_RETURN(operation, client->AwaitRelease(operation.id()));
+    }
     return DescribeRescale(operation, dry_run_);
   }
 
@@ -100,13 +98,15 @@ class Rescale final : public Command {
   std::optional<int64_t> step_;
   std::optional<absl::Duration> deadline_;
   bool accept_unequal_replicas_ = false;
+  bool until_released_ = false;
   bool dry_run_ = false;
 };
 
 }  // namespace
 
 void AddRescaleCommand(CommandLine& line) {
-  line.Add("rescale", "Move a job to other devices", std::make_unique<Rescale>());
+  line.Add("rescale", "Move a job to other devices",
+           "rescale gpt --mesh tp=2,dp=4 --devices n0:0-3,n2:0-3", std::make_unique<Rescale>());
 }
 
 }  // namespace ptc::ctl

@@ -73,6 +73,14 @@ v1::OperationRequest ForOperation(const std::string& id) {
 
 }  // namespace
 
+google::protobuf::Duration ToProto(absl::Duration duration) {
+  const timespec parts = absl::ToTimespec(duration);
+  google::protobuf::Duration out;
+  out.set_seconds(parts.tv_sec);
+  out.set_nanos(static_cast<int32_t>(parts.tv_nsec));
+  return out;
+}
+
 struct SchedulerClient::Channel {
   bool Connected() const { return channel->GetState(false) == GRPC_CHANNEL_READY; }
 
@@ -176,6 +184,16 @@ absl::StatusOr<v1::ListNodesReply> SchedulerClient::ListNodes() {
   return channel_->Call(&Stub::ListNodes, v1::ListNodesRequest());
 }
 
+absl::StatusOr<v1::DrainNodeReply> SchedulerClient::DrainNode(const v1::DrainNodeRequest& request) {
+  return channel_->Call(&Stub::DrainNode, request, kFilesTimeout);
+}
+
+absl::Status SchedulerClient::RemoveNode(const std::string& node) {
+  v1::RemoveNodeRequest request;
+  request.set_node(node);
+  return channel_->Call(&Stub::RemoveNode, request).status();
+}
+
 absl::StatusOr<v1::Job> SchedulerClient::CreateJob(const v1::CreateJobRequest& request) {
   return channel_->Call(&Stub::CreateJob, request,
                         request.from_dir().empty() ? kCallTimeout : kFilesTimeout);
@@ -204,6 +222,26 @@ absl::StatusOr<v1::IndexingProgress> SchedulerClient::GetIndexingProgress(
 
 absl::StatusOr<v1::Operation> SchedulerClient::Rescale(const v1::RescaleRequest& request) {
   return channel_->Call(&Stub::Rescale, request);
+}
+
+absl::StatusOr<v1::Operation> SchedulerClient::GetOperation(const std::string& id) {
+  return channel_->Call(&Stub::GetOperation, ForOperation(id));
+}
+
+absl::StatusOr<v1::ListOperationsReply> SchedulerClient::ListOperations(const std::string& job) {
+  return channel_->Call(&Stub::ListOperations, ForJob(job));
+}
+
+absl::StatusOr<v1::Operation> SchedulerClient::AwaitRelease(const std::string& id) {
+  v1::OperationRequest request = ForOperation(id);
+  request.set_until_released(true);
+  v1::Operation last;
+  PTC_RETURN_IF_ERROR(CallOther([&](const auto& /*channel*/, grpc::ClientContext& context) {
+    const auto reader = channel_->stub->WatchOperation(&context, request);
+    for (v1::Operation operation; reader->Read(&operation);) last = operation;
+    return reader->Finish();
+  }));
+  return last;
 }
 
 absl::StatusOr<v1::Operation> SchedulerClient::CancelOperation(const std::string& id) {

@@ -5,6 +5,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "client/ptcctl/command.h"
 #include "ptc/v1/scheduler.pb.h"
 
@@ -16,6 +17,8 @@ class Status;
 
 namespace ptc::ctl {
 
+google::protobuf::Duration ToProto(absl::Duration duration);
+
 // The calls of scheduler.proto, each with a deadline and with errors that are fit to print.
 class SchedulerClient {
  public:
@@ -24,6 +27,8 @@ class SchedulerClient {
   ~SchedulerClient();
 
   absl::StatusOr<v1::ListNodesReply> ListNodes();
+  absl::StatusOr<v1::DrainNodeReply> DrainNode(const v1::DrainNodeRequest& request);
+  absl::Status RemoveNode(const std::string& node);
   absl::StatusOr<v1::Job> CreateJob(const v1::CreateJobRequest& request);
   absl::StatusOr<v1::Job> GetJob(const std::string& job);
   absl::StatusOr<v1::ListJobsReply> ListJobs();
@@ -32,6 +37,10 @@ class SchedulerClient {
   // May be called while AddDataset is in progress.
   absl::StatusOr<v1::IndexingProgress> GetIndexingProgress(const v1::AddDatasetRequest& request);
   absl::StatusOr<v1::Operation> Rescale(const v1::RescaleRequest& request);
+  absl::StatusOr<v1::Operation> GetOperation(const std::string& id);
+  absl::StatusOr<v1::ListOperationsReply> ListOperations(const std::string& job);
+  // Returns the operation once the nodes that it has left are free.
+  absl::StatusOr<v1::Operation> AwaitRelease(const std::string& id);
   absl::StatusOr<v1::Operation> CancelOperation(const std::string& id);
 
   // Passes on the operation's states until it is done. Ends sooner with Cancelled once `stop`,

@@ -54,9 +54,11 @@ struct GrpcServer::State {
     auto entrance = std::make_unique<Entrance>(Gatekeeper(jobs, roles, std::move(door)));
     entrance->services.push_back(MakeSchedulerService(entrance->gate, jobs, datasets, checkpoints));
     entrance->services.push_back(MakeCheckpointService(entrance->gate, checkpoints));
+    entrance->services.push_back(MakeInspectionService(entrance->gate, jobs, setup));
     return entrance;
   }
 
+  const Setup setup;
   const Roles& roles;
   JobTable& jobs;
   Datasets& datasets;
@@ -83,7 +85,7 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const Options& opt
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
 
-  std::unique_ptr<State> state(new State{roles, jobs, datasets, checkpoints});
+  std::unique_ptr<State> state(new State{options.setup, roles, jobs, datasets, checkpoints});
   Door door{.kind = Door::kCertificate, .token = options.token};
   if (options.tls_dir.empty()) door.kind = options.token.empty() ? Door::kOpen : Door::kToken;
   state->tcp = state->NewEntrance(std::move(door));

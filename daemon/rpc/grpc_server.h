@@ -7,6 +7,7 @@
 #include "daemon/access/roles.h"
 #include "daemon/checkpoint/checkpoints.h"
 #include "daemon/dataset/datasets.h"
+#include "daemon/inspection/doctor.h"
 #include "daemon/job/job_table.h"
 #include "proto/unique_fd.h"
 
@@ -20,6 +21,7 @@ class GrpcServer {
     // TCP callers need a certificate if this is set, else the token unless that is empty.
     std::string tls_dir;
     std::string token;
+    Setup setup;
   };
 
   static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(const Options& options,

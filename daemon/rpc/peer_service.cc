@@ -1,7 +1,9 @@
 #include "absl/time/clock.h"
 #include "daemon/job/inventory.h"
 #include "daemon/job/probes.h"
+#include "daemon/job/transitions.h"
 #include "daemon/rpc/services.h"
+#include "daemon/store/arena.h"
 #include "daemon/transport/grpc_transport.h"
 #include "ptc/status.h"
 #include "ptc/v1/peer.grpc.pb.h"
@@ -15,6 +17,26 @@ bool AnyRecord(const v1::JobRecord& /*job*/) { return true; }
 
 Fresh KnowsOperation(int64_t number) {
   return [number](const v1::JobRecord& job) { return job.last_operation() >= number; };
+}
+
+// Of a request that serves a rescale or a pin.
+template <typename Request>
+Fresh KnowsPurpose(const Request& request) {
+  return [&request](const v1::JobRecord& job) {
+    return job.last_operation() >= request.operation() &&
+           (request.pin().empty() || HasPin(job, request.pin()));
+  };
+}
+
+// What the arena could give the job if it kept nothing else of it.
+int64_t RoomBytes(const JobTable& jobs, const std::string& uid) {
+  const Arena& arena = jobs.node().arena;
+  int64_t room_bytes = arena.capacity_bytes();
+  for (const std::shared_ptr<LocalJob>& other : jobs.All()) {
+    if (other->view().record()->uid() == uid) continue;
+    room_bytes -= other->store().SizeBytes([](SnapshotId) { return true; });
+  }
+  return std::min(room_bytes, arena.quota_bytes(uid));
 }
 
 class PeerService : public v1::Peer::Service {
@@ -38,8 +60,12 @@ class PeerService : public v1::Peer::Service {
 
   grpc::Status Inventory(grpc::ServerContext* context, const v1::InventoryRequest* request,
                          v1::InventoryReply* reply) override {
-    return ForJob(*context, request->snapshot().job(), KnowsOperation(request->operation()), *reply,
-                  [&](LocalJob& job) { return ServeInventory(job.store(), *request); });
+    return ForJob(*context, request->snapshot().job(), KnowsPurpose(*request), *reply,
+                  [&](LocalJob& job) {
+                    v1::InventoryReply inventory = ServeInventory(job.store(), *request);
+                    inventory.set_room_bytes(RoomBytes(jobs_, request->snapshot().job().uid()));
+                    return inventory;
+                  });
   }
 
   grpc::Status Read(grpc::ServerContext* context, const v1::ReadRequest* request,
@@ -52,25 +78,21 @@ class PeerService : public v1::Peer::Service {
   grpc::Status Prepare(grpc::ServerContext* context, const v1::PrepareRequest* request,
                        v1::PrepareReply* reply) override {
     return ForJob(*context, request->job(), KnowsOperation(request->operation()), *reply,
-                  [&](LocalJob& job) { return job.receiver().Prepare(*request); });
+                  [&](LocalJob& job) { return job.Prepare(*request); });
   }
 
   grpc::Status Workers(grpc::ServerContext* context, const v1::WorkersRequest* request,
                        v1::WorkersReply* reply) override {
-    return ForJob(
-        *context, request->job(), KnowsOperation(request->operation()), *reply, [&](LocalJob& job) {
-          if (request->hold()) job.gate().Hold(request->operation(), absl::Now());
-          v1::WorkersReply workers = job.gate().Describe(request->operation(), absl::Now());
-          // Second, since a rank submits its last save before it detaches.
-          workers.set_reporting(job.sealer().Reporting());
-          return workers;
-        });
+    return ForJob(*context, request->job(), KnowsOperation(request->operation()), *reply,
+                  [&](LocalJob& job) { return job.Workers(*request); });
   }
 
   grpc::Status Prefetch(grpc::ServerContext* context, const v1::PrefetchRequest* request,
                         v1::PrefetchReply* reply) override {
-    return ForJob(*context, request->snapshot().job(), KnowsOperation(request->operation()), *reply,
-                  [&](LocalJob& job) { return job.receiver().Prefetch(*request); });
+    return ForJob(
+        *context, request->snapshot().job(), KnowsPurpose(*request), *reply, [&](LocalJob& job) {
+          return (request->pin().empty() ? job.receiver() : job.copier()).Prefetch(*request);
+        });
   }
 
  private:

@@ -1,5 +1,6 @@
 #include "daemon/cluster/membership.h"
 #include "daemon/job/administration.h"
+#include "daemon/job/drain.h"
 #include "daemon/job/operations.h"
 #include "daemon/rpc/services.h"
 #include "ptc/status.h"
@@ -43,7 +44,8 @@ class SchedulerService : public v1::Scheduler::Service {
   grpc::Status WatchOperation(grpc::ServerContext* context, const v1::OperationRequest* request,
                               grpc::ServerWriter<v1::Operation>* writer) override {
     return gate_.OrOwnerOfOperation(request->id()).Run(*context, [&] {
-      return ptc::WatchOperation(jobs_, request->id(), PatienceOf(*context),
+      return ptc::WatchOperation(jobs_, request->id(), request->until_released(),
+                                 PatienceOf(*context),
                                  [&](const v1::Operation& state) { writer->Write(state); });
     });
   }
@@ -53,6 +55,13 @@ class SchedulerService : public v1::Scheduler::Service {
     return gate_.OrOwnerOf(request->job()).Run(*context, [&] {
       return ptc::WatchJob(jobs_, request->job(), PatienceOf(*context),
                            [&](const v1::Job& state) { writer->Write(state); });
+    });
+  }
+
+  grpc::Status ListOperations(grpc::ServerContext* context, const v1::JobRequest* request,
+                              v1::ListOperationsReply* reply) override {
+    return gate_.OrOwnerOf(request->job()).Answer(*context, *reply, [&] {
+      return ptc::ListOperations(jobs_, request->job());
     });
   }
 
@@ -117,6 +126,17 @@ class SchedulerService : public v1::Scheduler::Service {
       reply->mutable_nodes()->Assign(nodes.begin(), nodes.end());
       return absl::OkStatus();
     });
+  }
+
+  grpc::Status DrainNode(grpc::ServerContext* context, const v1::DrainNodeRequest* request,
+                         v1::DrainNodeReply* reply) override {
+    return gate_.Answer(*context, *reply,
+                        [&] { return ptc::DrainNode(jobs_, *request, PatienceOf(*context)); });
+  }
+
+  grpc::Status RemoveNode(grpc::ServerContext* context, const v1::RemoveNodeRequest* request,
+                          v1::RemoveNodeReply* /*reply*/) override {
+    return gate_.Run(*context, [&] { return ptc::RemoveNode(jobs_, request->node()); });
   }
 
  private:

@@ -5,7 +5,8 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
-#include "daemon/job/attachment.h"
+#include "daemon/job/attach.h"
+#include "daemon/job/launcher_session.h"
 #include "daemon/rpc/gatekeeper.h"
 #include "ptc/status.h"
 #include "ptc/v1/worker.pb.h"
@@ -53,11 +54,18 @@ std::optional<int64_t> StepOf(const Call& call) {
   return call.has_step() ? std::optional(call.step()) : std::nullopt;
 }
 
+absl::Status CheckProtocol(int version) {
+  if (version == kWorkerProtocolVersion) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrFormat("the client speaks protocol %d, and this ptcd %d; upgrade the older one",
+                      version, kWorkerProtocolVersion));
+}
+
 // Translates between one worker's messages and its attachment.
 class Session {
  public:
   Session(const absl::StatusOr<Caller>& caller, JobTable& jobs, const std::string& mount)
-      : caller_(caller), jobs_(jobs), mount_(mount) {}
+      : caller_(caller), jobs_(jobs), mount_(mount), launcher_(jobs) {}
 
   // Fills `reply`, and `loans` with the descriptors that go with it.
   void Answer(const pb::Request& request, const Patience& patience, pb::Reply& reply,
@@ -72,23 +80,37 @@ class Session {
     }
   }
 
-  bool attached() const { return attachment_ != nullptr; }
+  bool attached() const { return attachment_ != nullptr || early_; }
 
  private:
   // A call names its job, or is on the one that the connection has attached to.
   absl::Status Admit(const pb::Request& request) const {
     PTC_RETURN_IF_ERROR(caller_.status());
     if (request.has_attach()) return CheckMayUse(jobs_, *caller_, request.attach().job());
-    if (request.has_follow()) return CheckMayUse(jobs_, *caller_, request.follow().job());
-    if (attached() || caller_->admin) return absl::OkStatus();
+    if (request.has_follow() && !launcher_.begun()) {
+      return CheckMayUse(jobs_, *caller_, request.follow().job());
+    }
+    if (attached() || launcher_.begun() || caller_->admin) return absl::OkStatus();
     return absl::PermissionDeniedError("this call needs an attachment to a job");
   }
 
   absl::Status Dispatch(const pb::Request& request, const Patience& patience, pb::Reply& reply,
                         std::vector<UniqueFd>& loans) {
     PTC_RETURN_IF_ERROR(Admit(request));
+    if (request.has_follow() && !attached()) {
+      PTC_RETURN_IF_ERROR(CheckProtocol(request.follow().protocol_version()));
+      PTC_ASSIGN_OR_RETURN(*reply.mutable_orders(), launcher_.Follow(request.follow(), patience));
+      return absl::OkStatus();
+    }
     if (request.has_attach() == attached()) {
       return absl::FailedPreconditionError("a connection attaches once, before all else");
+    }
+    if (early_) {
+      if (!request.has_detach()) {
+        PTC_ASSIGN_OR_RETURN(attachment_, ptc::Attach(jobs_, *early_, patience));
+      }
+      early_.reset();
+      if (attachment_ == nullptr) return absl::OkStatus();
     }
     const auto answer = [&](const absl::StatusOr<bool>& result) {
       if (result.ok()) reply.set_answer(*result);
@@ -113,8 +135,9 @@ class Session {
         return answer(attachment_->Leave(patience));
       case pb::Request::kDetach:
         return std::exchange(attachment_, nullptr)->Flush(patience);
-      case pb::Request::kFollow:
       case pb::Request::kDescribeDataset:
+        return DescribeDataset(request.describe_dataset().name(), *reply.mutable_dataset_order());
+      case pb::Request::kFollow:
       case pb::Request::CALL_NOT_SET:
         break;
     }
@@ -122,19 +145,20 @@ class Session {
   }
 
   absl::Status Attach(const pb::Attach& call, const Patience& patience, pb::Attached& out) {
-    if (call.protocol_version() != kWorkerProtocolVersion) {
-      return absl::FailedPreconditionError(
-          absl::StrFormat("the client speaks protocol %d, and this ptcd %d; upgrade the older one",
-                          call.protocol_version(), kWorkerProtocolVersion));
+    PTC_RETURN_IF_ERROR(CheckProtocol(call.protocol_version()));
+    PTC_ASSIGN_OR_RETURN(const auto preview, PreviewGeneration(jobs_, call, patience));
+    if (preview) {
+      early_ = call;
+      out.set_generation(call.generation());
+      out.set_job_uid(preview->job_uid);
+    } else {
+      PTC_ASSIGN_OR_RETURN(attachment_, ptc::Attach(jobs_, call, patience));
+      out.set_generation(attachment_->generation());
+      out.set_job_uid(attachment_->job_uid());
+      if (attachment_->start_step()) out.set_start_step(*attachment_->start_step());
     }
-    PTC_ASSIGN_OR_RETURN(
-        attachment_,
-        ptc::Attach(jobs_, call.job(), call.has_rank() ? std::optional(call.rank()) : std::nullopt,
-                    call.has_generation() ? std::optional(call.generation()) : std::nullopt,
-                    patience));
-    const Mesh& mesh = attachment_->mesh();
-    const int rank = attachment_->rank().value_or(0);
-    out.set_generation(attachment_->generation());
+    const Mesh& mesh = preview ? preview->mesh : attachment_->mesh();
+    const int rank = call.rank();
     for (const Mesh::Axis& axis : mesh.axes()) {
       pb::Axis& added = *out.add_axes();
       added.set_name(axis.name);
@@ -143,8 +167,26 @@ class Session {
     }
     out.set_data_rank(mesh.DataRank(rank));
     out.set_data_size(mesh.DataSize());
-    if (attachment_->start_step()) out.set_start_step(*attachment_->start_step());
     out.set_mount(mount_);
+    return absl::OkStatus();
+  }
+
+  absl::Status DescribeDataset(const std::string& name, pb::DatasetOrder& out) {
+    PTC_ASSIGN_OR_RETURN(const v1::Dataset dataset, attachment_->FindDataset(name));
+    const v1::DatasetOptions& options = dataset.options();
+    out.set_order_version(dataset.order_version());
+    out.set_samples(dataset.samples());
+    out.set_global_batch(options.global_batch());
+    out.set_seed(options.seed());
+    out.set_epochs(options.epochs());
+    out.set_no_shuffle(options.no_shuffle());
+    out.set_first_step(options.first_step());
+    out.set_shuffle_block(options.shuffle_block());
+    for (const v1::BatchChange& change : options.batch_changes()) {
+      pb::DatasetOrder::BatchChange& added = *out.add_batch_changes();
+      added.set_step(change.step());
+      added.set_global_batch(change.global_batch());
+    }
     return absl::OkStatus();
   }
 
@@ -231,6 +273,9 @@ class Session {
   JobTable& jobs_;
   const std::string& mount_;
   std::unique_ptr<Attachment> attachment_;
+  // An early attach, which the next call completes.
+  std::optional<pb::Attach> early_;
+  LauncherSession launcher_;
 };
 
 }  // namespace

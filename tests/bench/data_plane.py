@@ -2,7 +2,7 @@
 
 Run it from the repository's root, as root for the shaped links:
     build/venv/bin/python -m tests.bench.data_plane
-It prints a Markdown table, and fails if a ratio is above its target. Every load's bytes are checked.
+It prints a Markdown table, and fails if a ratio is above its target. It checks all that is loaded.
 """
 
 import argparse

@@ -48,7 +48,9 @@ class Model:
             dim = next((dim for match, dim in self.cuts.items() if re.search(match, name)), None)
             if dim is not None:
                 size = -(-array.shape[dim] // tp)
-                array = array[(slice(None),) * dim + (slice(rank % tp * size, (rank % tp + 1) * size),)]
+                array = array[
+                    (slice(None),) * dim + (slice(rank % tp * size, (rank % tp + 1) * size),)
+                ]
             state[name] = array
         return state
 

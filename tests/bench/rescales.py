@@ -14,8 +14,6 @@ from tests.bench.models import size_bytes
 from tests.cluster.harness import Cluster
 from tests.cluster.model_job import Ranks, in_background
 
-COPIES = []
-
 
 @dataclasses.dataclass
 class Outcome:
@@ -66,7 +64,7 @@ def rescale(network, model, old, new, flags=()):
         spec = cluster.dir / "spec.json"
         spec.write_text(json.dumps(model.spec()))
         placement = ["--mesh", old[0], "--devices", devices(old[1])]
-        cluster.ctl("job", "create", "job", *placement, "--spec", spec, *COPIES)
+        cluster.ctl("job", "create", "job", *placement, "--spec", spec, "--copies=1")
         outcome = Outcome()
         _stop_and_move(cluster, model, old, new, outcome)
         _load(cluster, model, outcome)
@@ -95,7 +93,10 @@ def _stop_and_move(cluster, model, old, new, outcome):
         result = running.result()
         assert all(job.leave() for job in ranks)
     assert result["moved_bytes"] == result["network_bytes"]
-    outcome.transfer_seconds, outcome.moved_bytes = result["transfer_seconds"], result["moved_bytes"]
+    outcome.transfer_seconds, outcome.moved_bytes = (
+        result["transfer_seconds"],
+        result["moved_bytes"],
+    )
     missing = {node["name"]: node["receive_bytes"] for node in result["nodes"]}
     outcome.window_bytes = max(peak[node] - before[node] - missing.get(node, 0) for node in peak)
 

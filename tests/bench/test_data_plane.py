@@ -7,10 +7,22 @@ import pytest
 
 from tests.cluster.harness import ROOT
 
-ROWS = {"saves": 2, "loads": 6, "links": 8, "fan_out": 1, "loopback": 2, "small_tensors": 1, "growth": 4}
+ROWS = {
+    "saves": 2,
+    "loads": 6,
+    "links": 8,
+    "fan_out": 1,
+    "loopback": 2,
+    "small_tensors": 1,
+    "growth": 4,
+}
 
 
-@pytest.mark.parametrize("groups", [["saves", "loads"], ["links", "fan_out"], ["loopback", "small_tensors", "growth"]], ids="-".join)
+@pytest.mark.parametrize(
+    "groups",
+    [["saves", "loads"], ["links", "fan_out"], ["loopback", "small_tensors", "growth"]],
+    ids="-".join,
+)
 def test_every_row_is_measured(groups):
     flags = ["--scale=0.0001", "--repetitions=1"]
     command = [sys.executable, "-m", "tests.bench.data_plane", *flags, *groups]

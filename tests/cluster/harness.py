@@ -156,11 +156,18 @@ class Cluster:
         return json.loads(result.stdout)
 
     def create_job(self, job, mesh, devices, spec=None, *flags):
+        """With no spare copies unless `flags` ask for some, so that bytes can be counted."""
+        if not any(str(flag).startswith("--copies") for flag in flags):
+            flags += ("--copies=1",)
         if spec is not None:
             path = self.dir / f"{job}.spec.json"
             path.write_text(json.dumps(spec))
             flags += ("--spec", path)
         return self.ctl("job", "create", job, "--mesh", mesh, "--devices", devices, *flags)
+
+    def delete_jobs(self):
+        for job in self.ctl("job", "list")["jobs"]:
+            self.ctl("job", "delete", job["name"])
 
     def close(self):
         statuses = {node: self.stop(node) for node in list(self.daemons)}

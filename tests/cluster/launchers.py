@@ -3,7 +3,7 @@
 import os
 import subprocess
 
-from tests.cluster.harness import PTCCTL, wait_until
+from tests.cluster.harness import PTCCTL, ROOT, wait_until
 
 # The nodes share this machine's few cores.
 ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -12,18 +12,31 @@ ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 class Launchers:
     """One for each node. They end with the `with` block, which prints their output if it fails."""
 
-    def __init__(self, cluster, job, command, max_restarts=0):
-        self._logs = {node: cluster.dir / f"run-{job}-{node}.txt" for node in cluster.daemons}
+    def __init__(self, cluster, job, command, max_restarts=0, nodes=None):
+        self._cluster = cluster
+        self._logs = {}
         self._processes = {}
-        arguments = ["run", job, f"--max-restarts={max_restarts}", "--", *command]
-        for node, path in self._logs.items():
-            with path.open("w") as log:
-                self._processes[node] = subprocess.Popen(
-                    [PTCCTL, "--endpoint", cluster.endpoint(node), *arguments],
-                    stdout=log,
-                    stderr=log,
-                    env=os.environ | ENVIRONMENT,
-                )
+        self._job = job
+        self._arguments = ["run", job, f"--max-restarts={max_restarts}", "--", *command]
+        for node in cluster.daemons if nodes is None else nodes:
+            self.start(node)
+
+    def start(self, node):
+        self._logs[node] = self._cluster.dir / f"run-{self._job}-{node}.txt"
+        with self._logs[node].open("a") as log:
+            self._processes[node] = subprocess.Popen(
+                [PTCCTL, "--endpoint", self._cluster.endpoint(node), *self._arguments],
+                stdout=log,
+                stderr=log,
+                cwd=ROOT,
+                env=os.environ | ENVIRONMENT,
+            )
+
+    def __getitem__(self, node):
+        return self._processes[node]
+
+    def output(self, node):
+        return self._logs[node].read_text()
 
     def wait_until(self, condition, what, timeout=400):
         """Fails as soon as a launcher does."""

@@ -2,12 +2,12 @@
 
 import concurrent.futures
 import itertools
+import shutil
 
-import grpc
 import numpy as np
 
 import ptc
-from ptc.v1 import scheduler_pb2_grpc
+from tests.cluster.harness import wait_until
 
 LAYERS = 4
 SHAPES = {
@@ -63,8 +63,10 @@ def assert_same(actual, expected):
 
 
 def scheduler(cluster, node="n0"):
-    options = [("grpc.enable_http_proxy", 0)]
-    return scheduler_pb2_grpc.SchedulerStub(grpc.insecure_channel(cluster.endpoint(node), options))
+    # Not at the top, since workers that import this file should start quickly.
+    from ptc.v1 import channel, scheduler_pb2_grpc
+
+    return scheduler_pb2_grpc.SchedulerStub(channel.connect(cluster.endpoint(node)))
 
 
 class Ranks(list):
@@ -109,9 +111,9 @@ def in_background(function, *arguments, **keywords):
     return future
 
 
-def saved_job(cluster, mesh, devices, step=1):
+def saved_job(cluster, mesh, devices, *flags, step=1):
     """Creates the job "job" with a snapshot and no workers."""
-    cluster.create_job("job", mesh, devices, SPEC)
+    cluster.create_job("job", mesh, devices, SPEC, *flags)
     with Ranks(cluster) as ranks:
         ranks.save(step)
 
@@ -122,5 +124,30 @@ def blocks(cluster, node):
 
 def labelled_bytes(cluster, node):
     """The size of the blocks that hold state, as opposed to spares."""
-    labels = (cluster.shm / node).glob("*/*.label")
-    return sum(label.with_suffix(".block").stat().st_size for label in labels)
+    return sum(block.stat().st_size for block in labelled_blocks(cluster, node))
+
+
+def show(cluster):
+    return cluster.ctl("job", "show", "job")
+
+
+def await_protected(cluster, step):
+    wait_until(lambda: show(cluster)["protected_step"] == step, f"copies of step {step}")
+
+
+def lose(cluster, node):
+    """Takes a node away with its memory."""
+    cluster.stop(node)
+    shutil.rmtree(cluster.shm / node)
+
+
+def flip_byte(block, offset=1000):
+    with block.open("r+b") as file:
+        file.seek(offset)
+        byte = file.read(1)[0]
+        file.seek(offset)
+        file.write(bytes([byte ^ 1]))
+
+
+def labelled_blocks(cluster, node):
+    return sorted(label.with_suffix(".block") for label in (cluster.shm / node).glob("*/*.label"))

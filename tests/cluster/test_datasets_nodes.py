@@ -117,8 +117,11 @@ def test_a_billion_records_are_served_without_an_index():
 
 
 def open_indexes(cluster):
-    descriptors = Path(f"/proc/{cluster.daemons['n0'].pid}/fd").iterdir()
-    return [fd for fd in descriptors if "/indexes/" in os.path.realpath(fd)]
+    paths = []
+    for descriptor in Path(f"/proc/{cluster.daemons['n0'].pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            paths.append(os.readlink(descriptor))
+    return [path for path in paths if "/indexes/" in path]
 
 
 @pytest.mark.parametrize("stopped", ["ptcd", "ptcctl"])

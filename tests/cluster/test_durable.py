@@ -194,6 +194,7 @@ def test_saves_go_on_while_the_disk_fails_and_the_steps_between_are_skipped(fold
 
 
 @pytest.mark.parametrize("victim", ["n0", "n1"])
+@pytest.mark.filterwarnings("ignore:the save of step")
 def test_a_daemon_that_is_killed_while_writing_leaves_the_folder_sound(folder, victim):
     with start(folder, 2) as cluster:
         flags = ["--durable", folder, "--copies", 1]
@@ -211,12 +212,12 @@ def test_a_daemon_that_is_killed_while_writing_leaves_the_folder_sound(folder, v
                         break
                 daemon.send_signal(signal.SIGSTOP)
                 written = any(folder.glob(f".partial-*/part-{victim}.*"))
-                if any(map(os.path.exists, drafts)) and not written:
-                    if not any(folder.glob(f"*-step-{step}")):
-                        break
+                begun = any(map(os.path.exists, drafts))
+                if begun and not written and not any(folder.glob(f"*-step-{step}")):
+                    break
                 daemon.send_signal(signal.SIGCONT)
                 await_durable(cluster, step)
-        cluster.stop(victim, signal.SIGKILL)
+            cluster.stop(victim, signal.SIGKILL)
         await_warning(cluster, f"step {step} is not in it")
         with start(folder, 1) as other:
             restore(other, folder)
@@ -246,7 +247,10 @@ def test_a_job_that_has_lost_its_only_copy_recovers_in_place(written, folder, in
             persist(cluster, 30)
         step = 20 if inherited else 30
         lose(cluster, "n2")
-        assert cluster.ctl("rescale", "job", "--mesh", "tp=2", "--devices", "n0:0,n1:0")["step"] == step
+        assert (
+            cluster.ctl("rescale", "job", "--mesh", "tp=2", "--devices", "n0:0,n1:0")["step"]
+            == step
+        )
         with Ranks(cluster) as ranks:
             ranks.check(step)
             ranks.save(31)

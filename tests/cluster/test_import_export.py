@@ -229,7 +229,9 @@ def vocabulary_spec(pad):
 def test_vocabulary_padding_follows_tp_and_real_rows_stay(cluster):
     rows = np.arange(1, 11, dtype=np.float32).reshape(5, 2)
     imported(cluster, {"embed": rows}, spec=vocabulary_spec(2))
-    for step, (tp, devices, padded) in enumerate([(1, "n0:0", 6), (2, "n0:0,n1:0", 8), (1, "n1:0", 6)]):
+    for step, (tp, devices, padded) in enumerate(
+        [(1, "n0:0", 6), (2, "n0:0,n1:0", 8), (1, "n1:0", 6)]
+    ):
         cluster.ctl("rescale", "job", "--mesh", f"tp={tp}", "--devices", devices)
         with Ranks(cluster) as ranks:
             shards = [job.load()[1]["embed"] for job in ranks]
@@ -321,7 +323,9 @@ def test_progress_is_a_bar_on_a_terminal_and_plain_lines_elsewhere(cluster, term
     command = [PTCCTL, "--endpoint", cluster.endpoint(), "import", "job", "a.safetensors"]
     cluster.daemons["n1"].send_signal(signal.SIGSTOP)
     try:
-        process = subprocess.Popen(command, cwd=cluster.files, stdout=subprocess.PIPE, stderr=writer)
+        process = subprocess.Popen(
+            command, cwd=cluster.files, stdout=subprocess.PIPE, stderr=writer
+        )
         os.close(writer)
         shown = b""
         while b" left" not in shown:

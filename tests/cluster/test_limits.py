@@ -18,9 +18,15 @@ MIB = 1 << 20
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def shared_cluster():
     with Cluster(nodes=2, mount=True, flags=["--memory=64MiB", "--job-memory=16MiB"]) as cluster:
         yield cluster
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    yield shared_cluster
+    shared_cluster.delete_jobs()
 
 
 def new_worker(cluster, job, *flags):

@@ -117,24 +117,33 @@ def test_jobs_are_created_listed_shown_and_deleted(cluster):
         "protected_step": None,
         "durable_step": None,
         "operation": None,
+        "owner_uid": os.geteuid(),
+        "copies": 1,
+        "on_node_loss": "wait",
+        "durable_dir": None,
+        "holding_nodes": [],
+        "dead_nodes": [],
+        "recovery": None,
+        "failure": None,
         "datasets": [],
         "warnings": [],
     }
     assert cluster.ctl("job", "show", "big", node="n1") == created
     assert cluster.ctl("job", "list") == {"jobs": [created, show(cluster)]}
     assert output(on(cluster, "job show big")).splitlines() == [
-        "Job:          big",
-        "State:        created",
-        f"Generation:   {generation}",
-        "Mesh:         dp=2,tp=2",
-        "Latest step:  none",
+        "Job:             big",
+        "State:           created",
+        f"Generation:      {generation}",
+        "Mesh:            dp=2,tp=2",
+        "Latest step:     none",
+        "Protected step:  none",
         "",
         "RANKS  DEVICES",
         "0-2    n1:2-3,n1:0",
         "3      n0:1",
     ]
     row = output(on(cluster, "job list")).splitlines()[1]
-    assert row.split() == ["big", "created", str(generation), "dp=2,tp=2", "4", "none"]
+    assert row.split() == ["big", "created", str(generation), "dp=2,tp=2", "4", *["none"] * 3]
 
     assert cluster.ctl("job", "delete", "big") == {"deleted": "big"}
     assert output(on(cluster, "job delete gpt")) == "Deleted job gpt.\n"

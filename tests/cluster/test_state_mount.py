@@ -40,7 +40,9 @@ def test_every_node_shows_whole_tensors_and_each_ranks_shards(cluster):
                 assert os.readlink(latest) == f"gen-1/step-{step}"
                 assert_same(load_file(latest / "full.safetensors"), whole(step))
                 for job in ranks:
-                    assert_same(load_file(latest / f"rank-{job.rank}.safetensors"), shards(job, step))
+                    assert_same(
+                        load_file(latest / f"rank-{job.rank}.safetensors"), shards(job, step)
+                    )
     assert sorted(os.listdir(state(cluster))) == ["gen-1", "latest"]
     assert sorted(os.listdir(latest)) == ["full.safetensors"] + [
         f"rank-{rank}.safetensors" for rank in range(4)
@@ -65,7 +67,13 @@ def test_after_a_rescale_the_start_snapshot_shows_in_the_new_layout_too(cluster)
 
 def test_any_range_of_padded_transposed_fused_and_flat_shards_reads_right(cluster):
     tp = {"axis": "tp", "dim": 0}
-    shapes = {"embed": (1001, 33), "qkv": (96, 5, 7), "t": (301, 203), "m.a": (77, 3), "m.b": (130,)}
+    shapes = {
+        "embed": (1001, 33),
+        "qkv": (96, 5, 7),
+        "t": (301, 203),
+        "m.a": (77, 3),
+        "m.b": (130,),
+    }
     dtypes = {"embed": "U8", "qkv": "I64", "t": "I16", "m.a": "I32", "m.b": "I32"}
     spec = {
         "rules": [

@@ -52,7 +52,7 @@ def foreign(tmp_path_factory, keys):
 
 
 @pytest.fixture(scope="module")
-def cluster(keys):
+def shared_cluster(keys):
     flags = ["--admin=scheduler", f"--etcd-tls-dir={keys}/etcd/client"]
     with Cluster(nodes=0, flags=flags) as cluster:
         cluster.etcd = Etcd(cluster.dir, keys / "etcd/server")
@@ -60,6 +60,12 @@ def cluster(keys):
         cluster.start("n0", f"--tls-dir={keys}/nodes/n0")
         cluster.start("n1", f"--tls-dir={keys}/nodes/n1")
         yield cluster
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    yield shared_cluster
+    shared_cluster.delete_jobs()
 
 
 def test_a_scheduler_moves_a_job_between_nodes_over_tls(cluster, keys):
@@ -96,7 +102,7 @@ def test_a_users_certificate_opens_only_that_users_jobs(cluster, keys):
     user = keys / "users/40001"
     cluster.create_job("roots", "dp=1", "n0:0")
     assert "belongs to user root" in ctl(cluster, "job delete roots", user).stderr
-    assert ctl(cluster, "job create own --mesh dp=1 --devices n0:0", user).returncode == 0
+    assert ctl(cluster, "job create own --mesh dp=1 --devices n0:1", user).returncode == 0
     assert cluster.ctl("job", "show", "own")["owner_uid"] == 40001
     assert ctl(cluster, "job delete own", user).returncode == 0
 
@@ -114,7 +120,7 @@ def codes_of_all_methods(channel, folder):
     codes = {}
     for package, service, method in all_methods(folder):
         request = b""
-        if service in ("Scheduler", "Checkpoint"):
+        if service in ("Scheduler", "Checkpoint") or method.name == "ListTensors":
             operation = method.input_type.endswith(".OperationRequest")
             request = pb.JobRequest(job="target/0/1" if operation else "target").SerializeToString()
         call = channel.stream_stream(f"/{package}.{service}/{method.name}")(iter([request]))
@@ -127,12 +133,17 @@ def codes_of_all_methods(channel, folder):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root's daemon serves other users")
-def test_every_call_but_three_refuses_another_user(cluster, keys, tmp_path):
+def test_every_call_but_four_refuses_another_user(cluster, keys, tmp_path):
     cluster.create_job("target", "dp=1", "n0:0")
     with connect(address_of(cluster), tls_dir=keys / "users/40001") as channel:
         codes = codes_of_all_methods(channel, tmp_path)
     let_in = {name for name, code in codes.items() if code != grpc.StatusCode.PERMISSION_DENIED}
-    assert let_in == {"Scheduler.CreateJob", "Scheduler.ListJobs", "Scheduler.ListNodes"}
+    assert let_in == {
+        "Inspection.GetUsage",
+        "Scheduler.CreateJob",
+        "Scheduler.ListJobs",
+        "Scheduler.ListNodes",
+    }
 
 
 def test_every_call_needs_the_token_which_is_not_in_the_catalog(tmp_path):

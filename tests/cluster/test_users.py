@@ -92,11 +92,17 @@ class AlicesJob:
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def shared_cluster():
     with Cluster(nodes=2, mount=True, flags=[f"--admin={ADMIN}"]) as cluster:
         for folder in (cluster.dir, cluster.data, cluster.shm):
             folder.chmod(0o755)
         yield cluster
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    yield shared_cluster
+    shared_cluster.delete_jobs()
 
 
 @pytest.fixture
@@ -135,7 +141,7 @@ def test_the_owner_and_administrators_can(job):
 
 
 def test_only_an_administrator_creates_a_job_for_another(job):
-    command = ["job", "create", "gift", "--mesh", "dp=1", "--devices", "n0:0", "--owner", ALICE]
+    command = ["job", "create", "gift", "--mesh", "dp=1", "--devices", "n0:1", "--owner", ALICE]
     with pytest.raises(CtlError, match="only an administrator"):
         job.ctl(BOB, *command)
     assert job.ctl(ADMIN, *command)["owner_uid"] == ALICE
@@ -180,7 +186,7 @@ def test_a_dataset_has_only_files_that_the_jobs_owner_can_read(job, cluster):
 
     # Nor through the descriptor that the daemon holds for Bob.
     bobs = f"bobs-{job.name}"
-    job.ctl(BOB, "job", "create", bobs, "--mesh", "dp=1", "--devices", "n0:0")
+    job.ctl(BOB, "job", "create", bobs, "--mesh", "dp=1", "--devices", "n0:1")
     job.ctl(BOB, "dataset", "add", bobs, "d", closed, "--global-batch", 1)
     (cluster.mount() / bobs / "data/d/current/dp-0/step-00000000.txt").read_text()
     descriptors = f"/proc/{cluster.daemons['n0'].pid}/fd"
@@ -195,7 +201,7 @@ def test_a_file_that_was_closed_to_the_owner_comes_from_no_node(job, cluster):
     job.add(ALICE, folder)
     # Both daemons have it open for root's job.
     roots = f"roots-{job.name}"
-    cluster.create_job(roots, "dp=1", "n0:0")
+    cluster.create_job(roots, "dp=1", "n0:1")
     cluster.ctl("dataset", "add", roots, "d", folder, "--global-batch", 1)
     for node in ("n0", "n1"):
         (cluster.mount(node) / roots / "data/d/current/dp-0/step-00000000.txt").read_text()
@@ -242,3 +248,23 @@ def test_a_users_own_daemon_serves_only_its_administrators(cluster):
         finally:
             daemon.terminate()
     shutil.rmtree(home)
+
+
+def test_checkpoints_are_read_and_written_as_the_jobs_owner(job, cluster):
+    own, closed = job.folder(ALICE, 0o700), job.folder(BOB, 0o700)
+    job.save()
+    job.ctl(0, "export", job.name, own / "out")
+    assert (own / "out/model.safetensors").stat().st_uid == ALICE
+    with pytest.raises(CtlError, match="Permission denied"):
+        job.ctl(0, "export", job.name, closed / "out")
+
+    create = ["job", "create", "second", "--mesh=dp=1", "--devices=n1:5", "--durable"]
+    with pytest.raises(CtlError, match="Permission denied"):
+        job.ctl(BOB, *create, own / "durable")
+    job.ctl(BOB, *create, closed / "durable")
+    with pytest.raises(CtlError, match="Permission denied"):
+        job.ctl(BOB, "import", "second", own / "out")
+    shutil.copy(own / "out/model.safetensors", closed)
+    job.ctl(BOB, "import", "second", closed)
+    wait_until(lambda: job.ctl(BOB, "job", "show", "second")["durable_step"] == 0, "the folder")
+    assert {path.stat().st_uid for path in (closed / "durable").rglob("*")} == {BOB}

@@ -42,11 +42,10 @@ class PumpTest : public testing::Test {
   void StartNodes(int count, absl::Duration stall_limit = absl::Seconds(60)) {
     for (int node = 0; node < count; ++node) {
       // NCCL lets two ranks share a GPU only if it takes them to be on different hosts.
-      const Pump::Options options{
-          .environment = {absl::StrCat("NCCL_HOSTID=node", node), "NCCL_SOCKET_IFNAME=lo",
-                          "NCCL_IB_DISABLE=1"},
-          .setup_limit = absl::Seconds(60),
-          .stall_limit = stall_limit};
+      const Pump::Options options{.environment = {absl::StrCat("NCCL_HOSTID=node", node),
+                                                  "NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1"},
+                                  .setup_limit = absl::Seconds(60),
+                                  .stall_limit = stall_limit};
       ASSERT_OK_AND_ASSIGN(nodes.emplace_back(), Pump::Start(options));
     }
   }
@@ -67,8 +66,8 @@ class PumpTest : public testing::Test {
   }
 
   // `meanwhile` runs once both ends have agreed on the transfer.
-  absl::Status Move(int from, int to, const Bytes& bytes,
-                    const std::function<void()>& meanwhile = [] {}) {
+  absl::Status Move(
+      int from, int to, const Bytes& bytes, const std::function<void()>& meanwhile = [] {}) {
     PTC_ASSIGN_OR_RETURN(const Pump::Offered offered, Offer(from, to, bytes));
     const auto send = [&](int64_t turn) {
       meanwhile();

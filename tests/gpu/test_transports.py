@@ -1,7 +1,6 @@
 """What every transport must do, between real daemons: gRPC, and NCCL on its double and on a GPU."""
 
 import contextlib
-import json
 import os
 import re
 import signal
@@ -12,9 +11,8 @@ from unittest import mock
 import pytest
 
 from tests.cluster.harness import BUILD, PTCD, Cluster, CtlError, wait_until
-from tests.cluster.model_job import SPEC, STATE_BYTES, Ranks, in_background, shards
+from tests.cluster.model_job import STATE_BYTES, Ranks, in_background, saved_job, shards
 
-COPIES = []
 DOUBLES = BUILD / "tests" / "gpu-double"
 NO_DOUBLES = pytest.mark.skipif(not DOUBLES.exists(), reason="built without cuda.h and nccl.h")
 NO_GPU = pytest.mark.skipif(not Path("/dev/nvidiactl").exists(), reason="there is no GPU")
@@ -37,14 +35,6 @@ def cluster_of(kind, nodes):
             start(cluster, f"n{index}", kind)
         yield cluster
         assert not any("BROKEN RULE" in cluster.log(node) for node in cluster.daemons)
-
-
-def save_job(cluster, mesh, devices):
-    spec = cluster.dir / "spec.json"
-    spec.write_text(json.dumps(SPEC))
-    cluster.ctl("job", "create", "job", "--mesh", mesh, "--devices", devices, "--spec", spec, *COPIES)
-    with Ranks(cluster) as ranks:
-        ranks.save(1)
 
 
 def rescale(cluster, mesh, devices, *flags):
@@ -84,7 +74,7 @@ def pumps(cluster):
 @every_transport
 def test_strided_and_small_boxes_arrive_as_they_were_saved(kind):
     with cluster_of(kind, 2) as cluster:
-        save_job(cluster, "tp=1", "n0:0")
+        saved_job(cluster, "tp=1", "n0:0")
         result = rescale(cluster, "tp=2", "n0:0,n1:0")
         assert result["moved_bytes"] == result["network_bytes"] > 0
         assert_carried(cluster, kind, "n1")
@@ -95,7 +85,7 @@ def test_strided_and_small_boxes_arrive_as_they_were_saved(kind):
 @every_transport
 def test_relays_pass_on_what_they_receive(kind):
     with cluster_of(kind, 4) as cluster:
-        save_job(cluster, "dp=1", "n0:0")
+        saved_job(cluster, "dp=1", "n0:0")
         assert rescale(cluster, "dp=4", "n0:0,n1:0,n2:0,n3:0")["moved_bytes"] == 3 * STATE_BYTES
         assert_carried(cluster, kind, "n1", "n2", "n3")
         check(cluster)
@@ -104,7 +94,7 @@ def test_relays_pass_on_what_they_receive(kind):
 @every_transport
 def test_all_nodes_exchange_with_all_and_do_so_again(kind):
     with cluster_of(kind, 3) as cluster:
-        save_job(cluster, "tp=3", "n0:0,n1:0,n2:0")
+        saved_job(cluster, "tp=3", "n0:0,n1:0,n2:0")
         for mesh in "pp=3", "dp=3":
             result = rescale(cluster, mesh, "n0:0,n1:0,n2:0")
             assert result["moved_bytes"] == result["network_bytes"] > 0
@@ -116,7 +106,7 @@ def test_all_nodes_exchange_with_all_and_do_so_again(kind):
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_lost_source_fails_the_rescale_and_loses_nothing(kind, how):
     with cluster_of(kind, 2) as cluster:
-        save_job(cluster, "dp=1", "n1:0")
+        saved_job(cluster, "dp=1", "n1:0")
         cluster.daemons["n1"].send_signal(how)
         with pytest.raises(CtlError, match="n1"):
             rescale(cluster, "dp=1", "n0:0")
@@ -129,7 +119,7 @@ def test_a_lost_source_fails_the_rescale_and_loses_nothing(kind, how):
 @pytest.mark.parametrize("kind", NCCL)
 def test_links_are_made_while_training_still_runs(kind):
     with cluster_of(kind, 2) as cluster:
-        save_job(cluster, "dp=1", "n0:0")
+        saved_job(cluster, "dp=1", "n0:0")
         with Ranks(cluster) as ranks:
             ranks.check(1)
             result = in_background(rescale, cluster, "dp=1", "n1:0")
@@ -147,7 +137,7 @@ def test_links_are_made_while_training_still_runs(kind):
 @pytest.mark.parametrize("kind", NCCL)
 def test_a_link_that_dies_before_the_move_is_replaced_or_done_without(kind):
     with cluster_of(kind, 2) as cluster:
-        save_job(cluster, "dp=1", "n0:0")
+        saved_job(cluster, "dp=1", "n0:0")
         with Ranks(cluster) as ranks:
             result = in_background(rescale, cluster, "dp=1", "n1:0")
             step = ranks.step_until_stopped(2)
@@ -169,7 +159,8 @@ def test_a_link_that_dies_before_the_move_is_replaced_or_done_without(kind):
         ("n1", "DOUBLE_NCCL_FAULT", "crash:1", "died"),
         ("n0", "DOUBLE_NCCL_FAULT", "damage:2", "damaged"),
         ("n1", "DOUBLE_NCCL_FAULT", "refuse", "ncclCommInitRank"),
-        ("n0", "DOUBLE_GPU_IS_FULL", "1", "left to its job"),
+        ("n0", "DOUBLE_GPU_IS_FULL", "1", "left to its job|remote process"),
+        ("n1", "DOUBLE_GPU_IS_FULL", "1", "left to its job"),
         ("n1", "DOUBLE_CANNOT_PIN", "1", "cuMemHostRegister"),
     ],
 )
@@ -177,7 +168,7 @@ def test_what_nccl_fails_to_carry_goes_over_grpc(node, variable, value, reason):
     with cluster_of("double", 0) as cluster:
         for name in "n0", "n1":
             start(cluster, name, "double", **({variable: value} if name == node else {}))
-        save_job(cluster, "dp=1", "n0:0")
+        saved_job(cluster, "dp=1", "n0:0")
         assert rescale(cluster, "dp=1", "n1:0")["moved_bytes"] == STATE_BYTES
         assert "grpc" in carriers(cluster, "n1")
         assert re.search(f"fall back to gRPC: .*({reason})", cluster.log("n1"))
@@ -188,7 +179,7 @@ def test_what_nccl_fails_to_carry_goes_over_grpc(node, variable, value, reason):
 def test_nodes_with_different_transports_work_together():
     with cluster_of("double", 1) as cluster:
         start(cluster, "n1", "grpc")
-        save_job(cluster, "dp=1", "n0:0")
+        saved_job(cluster, "dp=1", "n0:0")
         for node in "n1", "n0":
             assert rescale(cluster, "dp=1", f"{node}:0")["moved_bytes"] == STATE_BYTES
             assert carriers(cluster, node) == {"grpc"}
@@ -203,7 +194,7 @@ def test_auto_takes_nccl_only_on_a_trusted_network_and_for_large_transfers():
         start(cluster, "n1", "double", "--transport=auto", "--insecure")
         assert "NCCL" not in cluster.log("n0")
         assert "rescales will use NCCL" in cluster.log("n1")
-        save_job(cluster, "dp=1", "n0:0")
+        saved_job(cluster, "dp=1", "n0:0")
         rescale(cluster, "dp=1", "n1:0")
         assert carriers(cluster, "n1") == {"grpc"}
         assert "fall back" not in cluster.log("n1")

@@ -280,7 +280,8 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t size_bytes) {
 
 CUresult cuMemHostRegister(void* address, size_t size_bytes, unsigned flags) {
   if (contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT;
-  if (!(flags & CU_MEMHOSTREGISTER_READ_ONLY) && !Writable(address)) return CUDA_ERROR_INVALID_VALUE;
+  if (!(flags & CU_MEMHOSTREGISTER_READ_ONLY) && !Writable(address))
+    return CUDA_ERROR_INVALID_VALUE;
   if (std::getenv("DOUBLE_CANNOT_PIN") != nullptr) return CUDA_ERROR_OPERATING_SYSTEM;
   const Lock lock(device.mutex);
   if (Overlap(device.pinned, Number(address), size_bytes) != device.pinned.end()) {

@@ -1,4 +1,4 @@
-#include "client/ptcctl/checkpoint_progress.h"
+#include "client/ptcctl/transfer_progress.h"
 
 #include <unistd.h>
 

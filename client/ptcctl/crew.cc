@@ -1,0 +1,131 @@
+#include "client/ptcctl/crew.h"
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <cstring>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "proto/unique_fd.h"
+#include "ptc/status.h"
+
+namespace ptc::ctl {
+namespace {
+
+// As a shell reports them.
+constexpr int kCannotRun = 127;
+constexpr int kSignalled = 128;
+
+std::vector<char*> Pointers(std::vector<std::string>& strings) {
+  std::vector<char*> pointers(strings.size() + 1);
+  std::ranges::transform(strings, pointers.begin(), [](std::string& text) { return text.data(); });
+  return pointers;
+}
+
+absl::StatusOr<pid_t> Spawn(std::vector<std::string> command, const Environment& environment) {
+  std::vector<std::string> entries;
+  for (const auto& [name, value] : environment) entries.push_back(absl::StrCat(name, "=", value));
+  const std::vector<char*> arguments = Pointers(command);
+  const std::vector<char*> variables = Pointers(entries);
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) return absl::ErrnoToStatus(errno, "cannot make a pipe");
+  const UniqueFd failures(ends[0]);
+  UniqueFd child_end(ends[1]);
+
+  const pid_t launcher = getpid();
+  const pid_t child = fork();
+  if (child < 0) return absl::ErrnoToStatus(errno, "cannot start a process");
+  if (child == 0) {
+    sigset_t none;
+    sigemptyset(&none);
+    sigprocmask(SIG_SETMASK, &none, nullptr);
+    setsid();
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (getppid() == launcher) execvpe(arguments[0], arguments.data(), variables.data());
+    const int cause = errno;
+    _exit(write(child_end.get(), &cause, sizeof(cause)) < 0 ? 1 : kCannotRun);
+  }
+  child_end = UniqueFd();
+  int cause = 0;
+  if (read(failures.get(), &cause, sizeof(cause)) <= 0) return child;
+  waitpid(child, nullptr, 0);
+  return absl::ErrnoToStatus(cause, "cannot run " + command[0]);
+}
+
+}  // namespace
+
+Crew::Crew(const v1::worker::Orders::Launch& launch, const std::vector<std::string>& command,
+           const Environment& environment) {
+  report_.set_generation(launch.generation());
+  for (int index = 0; index < launch.ranks_size() && report_.crash().empty(); ++index) {
+    const absl::StatusOr<Environment> own = WorkerEnvironment(environment, launch, index);
+    const absl::StatusOr<pid_t> process = own.ok() ? Spawn(command, *own) : own.status();
+    if (process.ok()) {
+      ranks_[*process] = launch.ranks(index);
+    } else {
+      NoteCrash(absl::CHexEscape(process.status().message()), kCannotRun);
+    }
+  }
+  report_.set_running(static_cast<int>(ranks_.size()));
+}
+
+Crew::~Crew() {
+  Signal(SIGKILL);
+  for (const auto& [process, rank] : ranks_) waitpid(process, nullptr, 0);
+}
+
+void Crew::NoteCrash(const std::string& what, int status) {
+  if (dismissed() || !report_.crash().empty()) return;
+  report_.set_crash(what);
+  report_.set_crash_status(status);
+}
+
+void Crew::Tend() {
+  std::erase_if(ranks_, [&](const auto& entry) {
+    const auto [process, rank] = entry;
+    siginfo_t exit{};
+    if (waitid(P_PID, process, &exit, WEXITED | WNOHANG | WNOWAIT) != 0 || exit.si_pid == 0) {
+      return false;
+    }
+    // Until it is reaped, its number cannot be another group's.
+    if (exit.si_status != 0) kill(-process, SIGKILL);
+    waitpid(process, nullptr, 0);
+    if (exit.si_code != CLD_EXITED) {
+      const char* name = sigabbrev_np(exit.si_status);
+      NoteCrash(absl::StrFormat("rank %d was killed by SIG%s", rank, name != nullptr ? name : "RT"),
+                kSignalled + exit.si_status);
+    } else if (exit.si_status != 0) {
+      NoteCrash(absl::StrFormat("rank %d exited with status %d", rank, exit.si_status),
+                exit.si_status);
+    }
+    return true;
+  });
+  report_.set_running(static_cast<int>(ranks_.size()));
+
+  if (absl::Now() >= terminate_at_) {
+    terminate_at_ = absl::InfiniteFuture();
+    Signal(SIGTERM);
+  }
+  if (absl::Now() >= kill_at_) Signal(SIGKILL);
+}
+
+void Crew::Signal(int number) const {
+  for (const auto& [process, rank] : ranks_) {
+    // The others are for the worker, and would end children that do not expect them.
+    kill(number == SIGUSR1 || number == SIGUSR2 ? process : -process, number);
+  }
+}
+
+void Crew::Dismiss(absl::Duration grace, absl::Duration limit) {
+  if (dismissed()) return;
+  terminate_at_ = absl::Now() + grace;
+  kill_at_ = terminate_at_ + limit;
+}
+
+}  // namespace ptc::ctl

@@ -1,0 +1,167 @@
+#include "client/ptcctl/job_output.h"
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "client/ptcctl/dataset_output.h"
+#include "client/ptcctl/plan_output.h"
+#include "ptc/byte_size.h"
+
+namespace ptc::ctl {
+namespace {
+
+using Strings = google::protobuf::RepeatedPtrField<std::string>;
+
+Json ToJson(const Strings& strings) { return std::vector(strings.begin(), strings.end()); }
+Json TextOrNull(const std::string& text) { return ValueOrNull(!text.empty(), text); }
+std::string StateOf(const v1::Job& job) { return EnumWord(v1::Job::State_Name(job.state())); }
+std::string Seconds(bool present, double seconds) {
+  return present ? absl::StrFormat("%.2f s", seconds) : "-";
+}
+
+}  // namespace
+
+std::vector<std::string> Concerns(const v1::Job& job) {
+  std::vector<std::string> concerns;
+  if (!job.failure().empty()) concerns.push_back("it has failed: " + job.failure());
+  for (const std::string& node : job.dead_nodes()) concerns.push_back("node " + node + " is dead");
+  concerns.insert(concerns.end(), job.warnings().begin(), job.warnings().end());
+  return concerns;
+}
+
+Output DescribeJob(const v1::Job& job) {
+  const Output ranks = DescribeRanks(job.ranks());
+  Json datasets = Json::array();
+  std::string remarks;
+  for (const v1::Dataset& dataset : job.datasets()) {
+    const Output described = DescribeDataset(dataset);
+    datasets.push_back(described.json);
+    remarks += described.text;
+  }
+  if (!job.recovery().empty()) remarks += "Recovery: " + job.recovery() + "\n";
+  for (const std::string& concern : Concerns(job)) remarks += "Warning: " + concern + "\n";
+
+  const v1::JobPolicy& policy = job.policy();
+  Output output;
+  output.json = {
+      {"name", job.name()},
+      {"state", StateOf(job)},
+      {"generation", job.generation()},
+      {"mesh", job.mesh()},
+      {"ranks", ranks.json},
+      {"latest_step", ValueOrNull(job.has_latest_step(), job.latest_step())},
+      {"protected_step", ValueOrNull(job.has_protected_step(), job.protected_step())},
+      {"durable_step", ValueOrNull(job.has_durable_step(), job.durable_step())},
+      {"operation", TextOrNull(job.operation())},
+      {"owner_uid", job.owner_uid()},
+      {"copies", policy.copies()},
+      {"on_node_loss", EnumWord(v1::JobPolicy::OnNodeLoss_Name(policy.on_node_loss()))},
+      {"durable_dir", TextOrNull(policy.durable_dir())},
+      {"holding_nodes", ToJson(job.holding_nodes())},
+      {"dead_nodes", ToJson(job.dead_nodes())},
+      {"recovery", TextOrNull(job.recovery())},
+      {"failure", TextOrNull(job.failure())},
+      {"datasets", datasets},
+      {"warnings", ToJson(job.warnings())},
+  };
+  Table table = {{"Job:", job.name()},
+                 {"State:", StateOf(job)},
+                 {"Generation:", absl::StrCat(job.generation())},
+                 {"Mesh:", job.mesh()},
+                 {"Latest step:", StepOrNone(job.has_latest_step(), job.latest_step())},
+                 {"Protected step:", StepOrNone(job.has_protected_step(), job.protected_step())}};
+  if (!policy.durable_dir().empty()) {
+    table.push_back({"Durable step:", StepOrNone(job.has_durable_step(), job.durable_step()) +
+                                          ", in " + policy.durable_dir()});
+  }
+  if (!job.holding_nodes().empty()) {
+    table.push_back({"State also on:", absl::StrJoin(job.holding_nodes(), ", ")});
+  }
+  output.text = Format(table);
+  if (!ranks.text.empty()) output.text += "\n" + ranks.text;
+  if (!remarks.empty()) output.text += "\n" + remarks;
+  return output;
+}
+
+Output DescribeJobs(const v1::ListJobsReply& reply) {
+  Json jobs = Json::array();
+  Table table = {{"JOB", "STATE", "GENERATION", "MESH", "RANKS", "LATEST", "PROTECTED", "DURABLE"}};
+  for (const v1::Job& job : reply.jobs()) {
+    jobs.push_back(DescribeJob(job).json);
+    table.push_back({job.name(), StateOf(job), absl::StrCat(job.generation()), job.mesh(),
+                     absl::StrCat(job.ranks_size()),
+                     StepOrNone(job.has_latest_step(), job.latest_step()),
+                     StepOrNone(job.has_protected_step(), job.protected_step()),
+                     StepOrNone(job.has_durable_step(), job.durable_step())});
+  }
+  return {jobs, jobs.empty() ? "There are no jobs.\n" : Format(table)};
+}
+
+Output DescribeNodes(const v1::ListNodesReply& reply) {
+  Json nodes = Json::array();
+  Table table = {{"NODE", "STATE", "ADDRESS", "MEMORY", "RACK"}};
+  for (const v1::Node& node : reply.nodes()) {
+    nodes.push_back({{"name", node.name()},
+                     {"alive", node.alive()},
+                     {"address", node.address()},
+                     {"memory_bytes", node.memory_bytes()},
+                     {"rack", TextOrNull(node.rack())}});
+    table.push_back({node.name(), node.alive() ? "alive" : "dead", node.address(),
+                     FormatBytes(node.memory_bytes()), node.rack().empty() ? "-" : node.rack()});
+  }
+  return {nodes, Format(table)};
+}
+
+Json ToJson(const v1::Operation& operation) {
+  Json releases = Json::array();
+  for (const v1::Release& release : operation.releases()) {
+    releases.push_back({{"node", release.node()}, {"free", release.free()}});
+  }
+  return {
+      {"job", operation.job()},
+      {"operation", TextOrNull(operation.id())},
+      {"state", EnumWord(v1::Operation::State_Name(operation.state()))},
+      {"error", TextOrNull(operation.error())},
+      {"generation", ValueOrNull(operation.has_generation(), operation.generation())},
+      {"step", ValueOrNull(operation.has_step(), operation.step())},
+      {"mesh", operation.mesh()},
+      {"devices", operation.devices()},
+      {"moved_bytes", operation.moved_bytes()},
+      {"save_seconds", operation.save_seconds()},
+      {"transfer_seconds", operation.transfer_seconds()},
+      {"switch_seconds", operation.switch_seconds()},
+      {"pause_seconds", ValueOrNull(operation.has_pause_seconds(), operation.pause_seconds())},
+      {"predicted_pause_seconds",
+       ValueOrNull(operation.has_predicted_pause_seconds(), operation.predicted_pause_seconds())},
+      {"releases", releases},
+      {"notes", ToJson(operation.notes())},
+  };
+}
+
+Output DescribeHistory(const google::protobuf::RepeatedPtrField<v1::Operation>& operations) {
+  Json json = Json::array();
+  Table table = {{"#", "STATE", "MESH", "DEVICES", "STEP", "MOVED", "PAUSE", "= SAVE", "+ TRANSFER",
+                  "+ COMMIT", "+ START"}};
+  std::string remarks;
+  for (const v1::Operation& operation : operations) {
+    json.push_back(ToJson(operation));
+    const std::string number = operation.id().substr(operation.id().rfind('/') + 1);
+    const bool done = operation.state() == v1::Operation::SUCCEEDED;
+    const bool timed = operation.has_pause_seconds();
+    table.push_back(
+        {number, EnumWord(v1::Operation::State_Name(operation.state())), operation.mesh(),
+         operation.devices(), operation.has_step() ? absl::StrCat(operation.step()) : "-",
+         FormatBytes(operation.moved_bytes()), Seconds(timed, operation.pause_seconds()),
+         Seconds(done, operation.save_seconds()), Seconds(done, operation.transfer_seconds()),
+         Seconds(done, operation.switch_seconds() - operation.save_seconds() -
+                           operation.transfer_seconds()),
+         Seconds(timed, operation.pause_seconds() - operation.switch_seconds())});
+    if (!operation.error().empty())
+      absl::StrAppend(&remarks, "#", number, ": ", operation.error(), "\n");
+    for (const std::string& note : operation.notes())
+      absl::StrAppend(&remarks, "#", number, ": ", note, "\n");
+  }
+  if (json.empty()) return {json, "There has been no rescale.\n"};
+  return {json, Format(table) + (remarks.empty() ? "" : "\n" + remarks)};
+}
+
+}  // namespace ptc::ctl

@@ -1,0 +1,76 @@
+#include "client/ptcctl/worker_environment.h"
+
+#include <unistd.h>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "ptc/status.h"
+
+namespace ptc::ctl {
+namespace {
+
+constexpr char kVisible[] = "CUDA_VISIBLE_DEVICES";
+
+absl::StatusOr<std::string> VisibleDevices(const Environment& base,
+                                           const v1::worker::Orders::Launch& launch) {
+  const auto limit = base.find(kVisible);
+  if (limit == base.end()) return absl::StrJoin(launch.devices(), ",");
+  // That hides every GPU, on purpose.
+  if (limit->second.empty() || limit->second == "-1") return limit->second;
+  const std::vector<std::string> allowed = absl::StrSplit(limit->second, ',');
+  std::vector<std::string> chosen;
+  for (const int device : launch.devices()) {
+    if (device >= allowed.size()) {
+      return absl::FailedPreconditionError(absl::StrFormat(
+          "the job has device %d, but %s lists only %d", device, kVisible, allowed.size()));
+    }
+    chosen.push_back(allowed[device]);
+  }
+  return absl::StrJoin(chosen, ",");
+}
+
+}  // namespace
+
+Environment OwnEnvironment() {
+  Environment environment;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::pair<std::string, std::string> parts =
+        absl::StrSplit(*entry, absl::MaxSplits('=', 1));
+    environment.insert(parts);
+  }
+  return environment;
+}
+
+absl::StatusOr<Environment> WorkerEnvironment(Environment base,
+                                              const v1::worker::Orders::Launch& launch,
+                                              int local_rank) {
+  PTC_ASSIGN_OR_RETURN(base[kVisible], VisibleDevices(base, launch));
+  const std::pair<const char*, int64_t> numbers[] = {
+      {"RANK", launch.ranks(local_rank)},
+      {"ROLE_RANK", launch.ranks(local_rank)},
+      {"WORLD_SIZE", launch.world_size()},
+      {"ROLE_WORLD_SIZE", launch.world_size()},
+      {"LOCAL_RANK", local_rank},
+      {"LOCAL_WORLD_SIZE", launch.ranks_size()},
+      {"GROUP_RANK", launch.node_rank()},
+      {"GROUP_WORLD_SIZE", launch.node_count()},
+      {"TORCHELASTIC_RESTART_COUNT", launch.restarts()},
+      {"PTC_GENERATION", launch.generation()},
+  };
+  for (const auto& [name, value] : numbers) base[name] = absl::StrCat(value);
+
+  const size_t colon = launch.rendezvous().rfind(':');
+  std::string host = launch.rendezvous().substr(0, colon);
+  if (host.starts_with('[')) host = host.substr(1, host.size() - 2);
+  base["MASTER_ADDR"] = host;
+  base["MASTER_PORT"] = launch.rendezvous().substr(colon + 1);
+  base["ROLE_NAME"] = "default";
+  // Rank 0 serves the rendezvous itself.
+  base["TORCHELASTIC_USE_AGENT_STORE"] = "False";
+  base.try_emplace("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1");
+  if (launch.ranks_size() > 1) base.try_emplace("OMP_NUM_THREADS", "1");
+  return base;
+}
+
+}  // namespace ptc::ctl

@@ -1,0 +1,22 @@
+// What a worker finds in its environment: torchrun's variables, its devices, and its job.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "ptc/v1/worker.pb.h"
+
+namespace ptc::ctl {
+
+using Environment = std::map<std::string, std::string>;
+
+Environment OwnEnvironment();
+
+// Adds to `base` what the launch's rank with this index on the node needs. If `base` limits the
+// visible devices, a device's number is its place among those.
+absl::StatusOr<Environment> WorkerEnvironment(Environment base,
+                                              const v1::worker::Orders::Launch& launch,
+                                              int local_rank);
+
+}  // namespace ptc::ctl

@@ -1,0 +1,114 @@
+#include "daemon/inspection/metrics.h"
+
+#include "daemon/job/safety.h"
+#include "daemon/job/transitions.h"
+#include "daemon/store/arena.h"
+#include "prometheus/collectable.h"
+#include "prometheus/exposer.h"
+#include "prometheus/metric_family.h"
+
+namespace ptc {
+namespace {
+
+using Labels = std::vector<prometheus::ClientMetric::Label>;
+
+class Families {
+ public:
+  // A name that ends in _total is a counter's.
+  void Add(const std::string& name, const char* help, const Labels& labels, int64_t value) {
+    auto family = std::ranges::find(families_, name, &prometheus::MetricFamily::name);
+    if (family == families_.end()) {
+      using Type = prometheus::MetricType;
+      family = families_.insert(
+          family, {name, help, name.ends_with("_total") ? Type::Counter : Type::Gauge});
+    }
+    prometheus::ClientMetric& metric = family->metric.emplace_back();
+    metric.label = labels;
+    metric.counter.value = metric.gauge.value = static_cast<double>(value);
+  }
+
+  std::vector<prometheus::MetricFamily> Take() && { return std::move(families_); }
+
+ private:
+  std::vector<prometheus::MetricFamily> families_;
+};
+
+void AddJob(const Node& node, LocalJob& local, const Roll& roll, Families& out) {
+  const JobView::Record job = local.view().record();
+  const std::set<std::string> needed = NeededNodes(*job);
+  if (!needed.contains(node.name) && local.receiver().received_bytes() == 0) return;
+  // Prometheus keeps the label "job" for itself.
+  const Labels labels = {{"training_job", job->name()}};
+  out.Add("ptcd_job_memory_bytes", "The job's blocks on this node, spares included.", labels,
+          node.arena.used_bytes(job->uid()));
+  out.Add("ptcd_job_received_bytes_total", "What has reached this node, by purpose.",
+          {labels[0], {"purpose", "rescale"}}, local.receiver().received_bytes());
+  out.Add("ptcd_job_received_bytes_total", "", {labels[0], {"purpose", "copy"}},
+          local.copier().received_bytes());
+  out.Add("ptcd_job_generation", "The current generation.", labels, job->generation().number());
+  out.Add("ptcd_job_rescales_total", "Rescales that were begun.", labels, job->last_operation());
+  out.Add("ptcd_job_rescaling", "Whether a rescale is under way.", labels, job->has_rescale());
+  out.Add("ptcd_job_failed", "Whether its workers have crashed too often.", labels,
+          job->generation().launch().failed());
+  out.Add("ptcd_job_dead_nodes", "Dead nodes with ranks or state of the job.", labels,
+          std::ranges::count_if(needed, [&](auto& name) { return !roll.contains(name); }));
+  if (const v1::SnapshotRecord* latest = FindSnapshot(*job)) {
+    out.Add("ptcd_job_latest_step", "Of the last committed snapshot.", labels, latest->step());
+    const std::optional<int64_t> step = ProtectedStep(*job, roll);
+    out.Add("ptcd_job_protected_step", "Of the newest snapshot with all its copies, or -1.", labels,
+            job->unprotected().empty() ? step.value_or(-1) : -1);
+    if (job->policy().durable_dir().empty()) return;
+    out.Add("ptcd_job_durable_step", "Of the newest snapshot in the durable folder, or -1.", labels,
+            job->durable().has_step() ? job->durable().step() : -1);
+    out.Add("ptcd_job_durable_failing", "Whether the last write to that folder failed.", labels,
+            !job->durable().error().empty());
+  }
+}
+
+class Collector : public prometheus::Collectable {
+ public:
+  explicit Collector(JobTable& jobs) : jobs_(jobs) {}
+
+  std::vector<prometheus::MetricFamily> Collect() const override {
+    const Node& node = jobs_.node();
+    const std::shared_ptr<const Roll> roll = node.membership.roll();
+    Families out;
+    out.Add("ptcd_build_info", "Always 1.", {{"node", node.name}, {"version", PTC_VERSION}}, 1);
+    out.Add("ptcd_catalog_reachable", "Whether snapshots can commit.", {}, jobs_.reachable());
+    out.Add("ptcd_live_nodes", "Of the cluster.", {}, std::ssize(*roll));
+    out.Add("ptcd_memory_used_bytes", "Of this node's arenas, spares included.", {},
+            node.arena.used_bytes());
+    out.Add("ptcd_memory_limit_bytes", "The cap on them.", {}, node.arena.capacity_bytes());
+    for (const std::shared_ptr<LocalJob>& job : jobs_.All()) AddJob(node, *job, *roll, out);
+    return std::move(out).Take();
+  }
+
+ private:
+  JobTable& jobs_;
+};
+
+}  // namespace
+
+struct MetricsServer::State {
+  std::shared_ptr<Collector> collector;
+  prometheus::Exposer exposer;
+};
+
+MetricsServer::MetricsServer(std::unique_ptr<State> state) : state_(std::move(state)) {}
+
+MetricsServer::~MetricsServer() = default;
+
+absl::StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Start(const std::string& listen,
+                                                                    JobTable& jobs) try {
+  std::unique_ptr<State> state(
+      new State{std::make_shared<Collector>(jobs), prometheus::Exposer(listen)});
+  state->exposer.RegisterCollectable(state->collector);
+  return std::unique_ptr<MetricsServer>(new MetricsServer(std::move(state)));
+} catch (const std::runtime_error&) {
+  return absl::UnavailableError("cannot serve metrics on " + listen +
+                                ": the port is in use, or the address is not this machine's");
+}
+
+int MetricsServer::port() const { return state_->exposer.GetListeningPorts().front(); }
+
+}  // namespace ptc

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "daemon/job/job_table.h"
+
+namespace ptc {
+
+// Serves /metrics to Prometheus. A scrape reads only what this node knows already, so it works
+// while the catalog is away.
+class MetricsServer {
+ public:
+  // `jobs` outlives it.
+  static absl::StatusOr<std::unique_ptr<MetricsServer>> Start(const std::string& listen,
+                                                              JobTable& jobs);
+  ~MetricsServer();
+
+  int port() const;
+
+ private:
+  struct State;
+  explicit MetricsServer(std::unique_ptr<State> state);
+
+  const std::unique_ptr<State> state_;
+};
+
+}  // namespace ptc

@@ -1,0 +1,43 @@
+#include "daemon/inspection/probe.h"
+
+#include "daemon/cluster/membership.h"
+#include "daemon/job/fan_out.h"
+#include "daemon/store/arena.h"
+#include "daemon/transport/peer_client.h"
+#include "grpcpp/channel.h"
+#include "ptc/status.h"
+#include "ptc/v1/inspection.grpc.pb.h"
+
+namespace ptc {
+
+v1::ProbeReply ServeProbe(const Node& node, const v1::ProbeRequest& request) {
+  v1::ProbeReply reply;
+  reply.set_used_bytes(node.arena.used_bytes());
+  reply.mutable_ballast()->resize(std::clamp(request.ballast_bytes(), 0, kMaxBallastBytes));
+  return reply;
+}
+
+absl::StatusOr<v1::ProbeReply> Probe(const Node& node, const std::string& peer, int ballast_bytes) {
+  v1::ProbeRequest request;
+  request.set_ballast_bytes(ballast_bytes);
+  v1::ProbeReply reply;
+  PTC_RETURN_IF_ERROR(
+      node.peers.Invoke(peer, absl::Seconds(3), [&](const auto& channel, auto& context) {
+        return v1::Inspection::NewStub(channel)->Probe(&context, request, &reply);
+      }));
+  return reply;
+}
+
+absl::StatusOr<v1::UsageReply> GetUsage(const Node& node) {
+  PTC_ASSIGN_OR_RETURN(const auto alive, node.membership.AliveNodes());
+  const std::vector<std::string> names(alive.begin(), alive.end());
+  std::vector<absl::StatusOr<v1::ProbeReply>> replies(names.size());
+  FanOut(names.size(), [&](size_t i) { replies[i] = Probe(node, names[i], 0); });
+  v1::UsageReply usage;
+  for (size_t i = 0; i < names.size(); ++i) {
+    if (replies[i].ok()) (*usage.mutable_used_bytes())[names[i]] = replies[i]->used_bytes();
+  }
+  return usage;
+}
+
+}  // namespace ptc

@@ -16,6 +16,7 @@ add_subdirectory(gpu)
 add_subdirectory(daemon)
 add_subdirectory(client)
 include(cmake/python_stubs.cmake)
+include(cmake/packaging.cmake)
 
 if(PTC_BUILD_TESTS)
   enable_testing()

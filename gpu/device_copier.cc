@@ -76,7 +76,8 @@ class CudaCopier : public DeviceCopier {
 
   absl::Status Download(std::span<const std::byte> device, std::byte* host, void* stream) override {
     return Enqueue(device.data(), stream, [&](CUstream queue) {
-      return PTC_CALL(cuda_, cuMemcpyDtoHAsync, host, AsDevice(device.data()), device.size(), queue);
+      return PTC_CALL(cuda_, cuMemcpyDtoHAsync, host, AsDevice(device.data()), device.size(),
+                      queue);
     });
   }
 
@@ -115,7 +116,8 @@ class CudaCopier : public DeviceCopier {
       CUcontext context = nullptr;
       PTC_RETURN_IF_ERROR(PTC_CALL(cuda_, cuDeviceGet, &gpu, where.ordinal));
       PTC_RETURN_IF_ERROR(PTC_CALL(cuda_, cuDevicePrimaryCtxRetain, &context, gpu));
-      primary.reset(context, [&cuda = cuda_, gpu](CUcontext) { cuda.cuDevicePrimaryCtxRelease(gpu); });
+      primary.reset(context,
+                    [&cuda = cuda_, gpu](CUcontext) { cuda.cuDevicePrimaryCtxRelease(gpu); });
     }
     return primary;
   }

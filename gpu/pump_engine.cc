@@ -119,8 +119,8 @@ class Engine {
     size_t total_bytes = 0;
     PTC_RETURN_IF_ERROR(PTC_CALL(cuda_, cuMemGetInfo, &free_bytes, &total_bytes));
     if (free_bytes >= kHeadroomBytes) return absl::OkStatus();
-    return absl::ResourceExhaustedError(
-        absl::StrFormat("the GPU has only %s free, which is left to its job", FormatBytes(free_bytes)));
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "the GPU has only %s free, which is left to its job", FormatBytes(free_bytes)));
   }
 
   absl::Status TakeGpu() {
@@ -168,7 +168,8 @@ class Engine {
     void* buffer = reinterpret_cast<void*>(slot.device);  // NOLINT(performance-no-int-to-ptr)
     running_[message.slot] = link.comm;
     if (message.slot < kSendSlots) {
-      PTC_RETURN_IF_ERROR(PTC_CALL(cuda_, cuMemcpyHtoDAsync, slot.device, slot.host, size, uploads_));
+      PTC_RETURN_IF_ERROR(
+          PTC_CALL(cuda_, cuMemcpyHtoDAsync, slot.device, slot.host, size, uploads_));
       PTC_RETURN_IF_ERROR(Chain(uploads_, slot.halfway, link.stream));
       PTC_RETURN_IF_ERROR(
           PTC_CALL(nccl_, ncclSend, buffer, size, ncclUint8, kReceiver, link.comm, link.stream));
@@ -177,7 +178,8 @@ class Engine {
     PTC_RETURN_IF_ERROR(
         PTC_CALL(nccl_, ncclRecv, buffer, size, ncclUint8, kSender, link.comm, link.stream));
     PTC_RETURN_IF_ERROR(Chain(link.stream, slot.halfway, downloads_));
-    PTC_RETURN_IF_ERROR(PTC_CALL(cuda_, cuMemcpyDtoHAsync, slot.host, slot.device, size, downloads_));
+    PTC_RETURN_IF_ERROR(
+        PTC_CALL(cuda_, cuMemcpyDtoHAsync, slot.host, slot.device, size, downloads_));
     return PTC_CALL(cuda_, cuEventRecord, slot.done, downloads_);
   }
 

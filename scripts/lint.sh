@@ -6,7 +6,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 files() { git ls-files -z --cached --others --exclude-standard -- "$@"; }
 
 files '*.cc' '*.h' | xargs -0 clang-format-22 --dry-run --Werror
-files '*.sh' .ci/run | xargs -0 shellcheck
+files '*.sh' '*.sbatch' .ci/run deploy/debian | xargs -0 shellcheck
 build/venv/bin/ruff format --check --quiet
 build/venv/bin/ruff check --quiet
 build/venv/bin/python -m mypy

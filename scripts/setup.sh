@@ -2,25 +2,27 @@
 # Installs what the project needs on Debian 12, and builds it. Safe to run again.
 # Leaves build/bin/ptcd, build/bin/ptcctl, and build/venv/bin/python with ptc and PyTorch.
 # With --dev it also installs what the tests and linters need, and builds the tests.
+# With --no-python it builds only the programs.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 packages=(
-  ca-certificates ccache cmake fuse3 g++ libabsl-dev libcli11-dev libfuse3-dev libgrpc++-dev
+  ca-certificates ccache cmake dpkg-dev file fuse3 g++ libabsl-dev libcli11-dev libfuse3-dev libgrpc++-dev
   libprotobuf-dev libre2-dev libspdlog-dev libsqlite3-dev libxxhash-dev mold ninja-build
-  libisal-dev libssl-dev openssl
+  libisal-dev libsystemd-dev prometheus-cpp-dev
+  libssl-dev openssl
   nlohmann-json3-dev pkg-config protobuf-compiler protobuf-compiler-grpc python3-venv
 )
 requirements=(scripts/requirements.txt)
 cmake_flags=()
 case "${1:-}" in
-  "") ;;
+  "" | --no-python) ;;
   --dev)
     packages+=(clang-format-22 clang-tidy-22 etcd-server git libgmock-dev libgtest-dev shellcheck)
     requirements+=(scripts/requirements-dev.txt)
     cmake_flags+=(-DPTC_BUILD_TESTS=ON)
     ;;
-  *) echo "usage: scripts/setup.sh [--dev]" >&2; exit 2 ;;
+  *) echo "usage: scripts/setup.sh [--dev | --no-python]" >&2; exit 2 ;;
 esac
 if [[ -n "${CI:-}" ]]; then cmake_flags+=(-DPTC_WERROR=ON); fi
 
@@ -51,11 +53,13 @@ install_packages() {
     fail "apt-get could not install the missing packages. $remedy"
 }
 
+find_conda() { command -v micromamba || command -v mamba || command -v conda; }
+
 # conda-forge has a CPU build of PyTorch, a tenth the size of the CUDA build on PyPI.
 create_python() {
   local conda
   rm -rf build/venv
-  if conda=$(command -v micromamba || command -v mamba || command -v conda); then
+  if conda=$(find_conda); then
     echo "setup: installing Python and PyTorch for CPU from conda-forge"
     "$conda" create -q -y -p "$PWD/build/venv" --override-channels -c conda-forge \
       python=3.11 pip numpy 'pytorch=2.13.*=cpu*' && return 0
@@ -79,9 +83,27 @@ install_python() {
   echo "$PWD/client/python" >"$("$python" -c 'import site; print(site.getsitepackages()[0])')/ptc.pth"
 }
 
+# helm and promtool, for the tests of deploy/. Those skip if this cannot download them.
+install_checkers() {
+  local conda
+  if [[ ! -x build/checkers/bin/helm ]] && conda=$(find_conda); then
+    rm -rf build/checkers
+    "$conda" create -q -y -p "$PWD/build/checkers" --override-channels -c conda-forge \
+      kubernetes-helm || true
+  fi
+  # Installing Debian's package would start a server.
+  mkdir -p build/checkers/bin
+  [[ -x build/checkers/bin/promtool ]] || (
+    cd build/checkers && apt-get download -qq prometheus 2>/dev/null &&
+      dpkg-deb --fsys-tarfile prometheus_*.deb | tar -x --strip-components=2 ./usr/bin/promtool &&
+      rm prometheus_*.deb
+  ) || true
+}
+
 install_packages
 mkdir -p build
-install_python
+if [[ "${1:-}" != --no-python ]]; then install_python; fi
+if [[ "${1:-}" == --dev ]]; then install_checkers; fi
 cmake -S . -B build -G Ninja --log-level=WARNING "${cmake_flags[@]}" >build/cmake.log ||
   fail "CMake failed; see build/cmake.log"
 cmake --build build --parallel "$(nproc)"

@@ -19,3 +19,7 @@ add_subdirectory(daemon/checkpoint)
 add_subdirectory(client)
 add_subdirectory(gpu)
 add_subdirectory(bench)
+
+# Built only by its test, from outside; declared so that the linter sees it.
+add_library(outside_project OBJECT EXCLUDE_FROM_ALL deploy/outside/outside.cc)
+target_link_libraries(outside_project PRIVATE ptc_client)

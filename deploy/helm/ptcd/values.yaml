@@ -1,0 +1,37 @@
+# Build it from deploy/Dockerfile, and push it where the nodes can pull it.
+image: ptcd:0.1.0
+
+# An etcd for ptcd, as HOST:PORT. Not that of Kubernetes.
+etcd: ["etcd:2379"]
+
+# Secrets with ca.crt, tls.crt and tls.key. All nodes share the first one's certificate, so its
+# common name is such as ptcd:cluster, and its alternative names are the nodes' IP addresses.
+tlsSecret: ptcd-tls
+etcdTlsSecret: ptcd-etcd-tls
+
+port: 7420
+metricsPort: 7421
+
+# Has the socket and the mount. Workers' pods mount it with HostToContainer propagation.
+hostDir: /var/lib/ptcd
+# The host's, so that snapshots outlast the pod.
+shmDir: /dev/shm
+memory: 64GiB
+# Folders of the host with datasets and checkpoints. Pods see them at the same paths.
+dataRoots: [/data]
+
+extraArgs: []
+# The pages of the arenas count against this container, so a limit must be above `memory`.
+resources: {}
+nodeSelector: {}
+tolerations:
+  - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+
+# Launchers for a job that you create with ptcctl, one on each of these nodes.
+example:
+  enabled: false
+  image: ptcd-example:0.1.0
+  job: gpt
+  nodes: [node-a, node-b]
+  gpusPerNode: 1
+  command: [python, /opt/gpt/train.py, --steps=1000]

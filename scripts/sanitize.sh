@@ -4,6 +4,8 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
+build=$PWD/build/${1:-}
+link=
 case "${1:-}" in
   asan)
     # Debian's gRPC has no type information for some of its classes.
@@ -13,15 +15,28 @@ case "${1:-}" in
   tsan)
     flags="-fsanitize=thread -Wno-tsan"
     tests='store|fetch|agreement|catalog|datasets|indexer|mount|job'
-    export TSAN_OPTIONS="suppressions=$PWD/tests/tsan.supp halt_on_error=1 ${TSAN_OPTIONS:-}"
+    mkdir -p "$build"
+    c++ -std=c++20 -DNDEBUG -g1 -c tests/tsan/absl_annotations.cc -o "$build/annotations.o"
+    link="-rdynamic $build/annotations.o -Wl,--no-as-needed -labsl_synchronization"
     ;;
   *) echo "usage: scripts/sanitize.sh asan|tsan" >&2; exit 2 ;;
 esac
 
-build=$PWD/build/$1
 cmake -S . -B "$build" -G Ninja --log-level=WARNING -DPTC_BUILD_TESTS=ON -DPTC_GPU=OFF \
-  -DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS="-O0 -g1 -DNDEBUG $flags" >/dev/null
+  -DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS="-O0 -g1 -DNDEBUG $flags" \
+  -DCMAKE_EXE_LINKER_FLAGS="$link" >/dev/null
 cmake --build "$build" --parallel "$(nproc)"
-ctest --test-dir "$build" --output-on-failure --no-tests=error -R "$tests"
+
+# Reports go to files, since the tests kill daemons without asking how they fared.
+rm -f "$build"/report.*
+export ASAN_OPTIONS=log_path=$build/report UBSAN_OPTIONS=log_path=$build/report
+export TSAN_OPTIONS="log_path=$build/report suppressions=$PWD/tests/tsan/suppressions.txt"
+status=0
+ctest --test-dir "$build" --output-on-failure --no-tests=error -R "$tests" || status=1
 PTC_BUILD_DIR=$build build/venv/bin/python -m pytest \
-  tests/cluster/test_{copies,launcher,rescale,snapshots}.py
+  tests/cluster/test_{copies,launcher,rescale,snapshots}.py || status=1
+if compgen -G "$build/report.*"; then
+  cat "$build"/report.*
+  status=1
+fi
+exit "$status"

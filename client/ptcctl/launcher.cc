@@ -74,7 +74,7 @@ class Launcher {
         return LaunchResult{128 + number, absl::StrCat("ended by SIG", sigabbrev_np(number))};
       }
       Tend();
-      const absl::Status status = Ask();
+      absl::Status status = Ask();
       if (status.ok()) {
         heard = absl::Now();
         away = false;

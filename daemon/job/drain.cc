@@ -67,7 +67,12 @@ absl::Status DropHolder(LocalJob& job, const v1::SnapshotRecord& covered, const 
 
 absl::Status AwaitRelease(const LocalJob& job, const std::string& node, const Patience& patience) {
   const auto released = [&](const v1::JobRecord& record) -> std::optional<absl::Status> {
-    if (!NeededNodes(record).contains(node)) return absl::OkStatus();
+    if (!NeededNodes(record).contains(node)) {
+      // A job that trains has always saved something newer.
+      const bool resting = HasEnded(record) || RankNodes(record).empty();
+      if (resting && NeedsCopying(record) && record.unprotected().empty()) return std::nullopt;
+      return absl::OkStatus();
+    }
     if (std::ranges::count(HomeNodes(record), node) == 0) return std::nullopt;
     return absl::FailedPreconditionError("job '" + record.name() + "' is on the node again");
   };

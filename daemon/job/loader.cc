@@ -15,6 +15,15 @@
 namespace ptc {
 namespace {
 
+// What a rescale has brought is not known to be sound until it commits.
+std::vector<StoredPart> CheckedParts(const Store& store, const v1::SnapshotRecord& snapshot) {
+  std::vector<StoredPart> parts = store.Parts(IdOf(snapshot));
+  std::erase_if(parts, [&](const StoredPart& part) {
+    return part.brought_by != 0 && part.extra_under >= snapshot.placed_by();
+  });
+  return parts;
+}
+
 // Fills `list.copies` from `list.parts`, and `read` with the pieces of each part that they read.
 // Returns the regions that they lack, without overlaps.
 absl::StatusOr<std::vector<Region>> ListCopies(const Loader::Request& request, CopyList& list,
@@ -108,13 +117,12 @@ absl::StatusOr<std::vector<Region>> Loader::ListSoundCopies(const Request& reque
     }
     if (sound) return missing;
     verified.clear();
-    list.parts = store_.Parts(IdOf(request.snapshot));
+    list.parts = CheckedParts(store_, request.snapshot);
   }
 }
 
 absl::StatusOr<CopyList> Loader::Load(const Request& request, const Patience& patience) {
-  const SnapshotId snapshot = IdOf(request.snapshot);
-  CopyList list{.parts = store_.Parts(snapshot)};
+  CopyList list{.parts = CheckedParts(store_, request.snapshot)};
   Verified verified;
   PTC_ASSIGN_OR_RETURN(std::vector<Region> missing, ListSoundCopies(request, list, verified));
   if (missing.empty()) return list;
@@ -131,7 +139,7 @@ absl::StatusOr<CopyList> Loader::Load(const Request& request, const Patience& pa
     absl::MutexLock lock(&mutex_);
     fetching_ = false;
   };
-  if (auto parts = store_.Parts(snapshot); parts.size() > list.parts.size()) {
+  if (auto parts = CheckedParts(store_, request.snapshot); parts.size() > list.parts.size()) {
     list.parts = std::move(parts);
     PTC_ASSIGN_OR_RETURN(missing, ListSoundCopies(request, list, verified));
     if (missing.empty()) return list;

@@ -33,6 +33,7 @@ LocalJob::LocalJob(const Node& node, JobCatalog::Stored stored, std::vector<Stor
     : node_(node),
       uid_(stored.record.uid()),
       found_generation_(stored.record.generation().number()),
+      attached_before_(node.catalog.HasAttached(stored.record, node.name).value_or(true)),
       view_(node.catalog, std::move(stored)),
       sealer_(node, view_, store_),
       committer_(node, view_),
@@ -67,20 +68,22 @@ v1::PrepareReply LocalJob::Prepare(const v1::PrepareRequest& request) {
 }
 
 absl::StatusOr<v1::WorkersReply> LocalJob::Workers(const v1::WorkersRequest& request) {
-  // Workers that outlived the last daemon are unknown to this one until their next call.
+  // Workers that outlived the last daemon are unknown to this one until their next call. Only a
+  // launcher can tell that they are there, and it is back within this time.
   constexpr absl::Duration kLauncherReturn = absl::Seconds(1);
   const JobView::Record job = view_.record();
-  if (job->generation().number() == found_generation_ && !AwaitsRestart(*job) &&
-      !job->generation().launch().rendezvous().empty() &&
-      (launcher_.taken() ? gate_.KnownRanks() < launcher_.Running(found_generation_)
-                         : absl::Now() < found_ + kLauncherReturn)) {
-    PTC_ASSIGN_OR_RETURN(const bool attached, node_.catalog.HasAttached(*job, node_.name));
-    if (attached) {
+  bool unheard = false;
+  if (job->generation().number() == found_generation_ && attached_before_ && !AwaitsRestart(*job)) {
+    const std::optional<int> running = launcher_.Running(found_generation_);
+    unheard =
+        gate_.KnownRanks() < running.value_or(CountRanks(job->generation().devices(), node_.name));
+    if (unheard && (running || absl::Now() < found_ + kLauncherReturn)) {
       return absl::UnavailableError("it has restarted, and its workers have not called since");
     }
   }
   if (request.hold()) gate_.Hold(request.operation(), absl::Now());
   v1::WorkersReply workers = gate_.Describe(request.operation(), absl::Now());
+  workers.set_unheard(unheard);
   // Second, since a rank submits its last save before it detaches.
   workers.set_reporting(sealer_.Reporting());
   return workers;

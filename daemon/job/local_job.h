@@ -83,6 +83,8 @@ class LocalJob {
   // When this daemon learned of the job, and the generation that it was at.
   const absl::Time found_ = absl::Now();
   const int64_t found_generation_;
+  // Whether ranks had attached in it on this node by then.
+  const bool attached_before_;
   JobView view_;
   Store store_;
   StopGate gate_;

@@ -26,6 +26,7 @@ class Copying {
   absl::Status Run(bool verify, const Patience& patience) {
     PTC_ASSIGN_OR_RETURN(const auto manifest, job_.view().manifest(pin_.snapshot()));
     PTC_RETURN_IF_ERROR(Survey(*manifest, verify));
+    if (pin_.snapshot().copies() > 1) PTC_RETURN_IF_ERROR(Recount(*manifest));
     int copies = WantedCopies(*record_);
     if (sites_.size() < copies) return absl::UnavailableError("too few of its nodes answer");
     PTC_ASSIGN_OR_RETURN(CopyPlan plan, PlanCopies(*manifest, inventory_.holdings, sites_, copies));
@@ -56,8 +57,10 @@ class Copying {
     inventory_ = TakeInventory(node_, {asked.begin(), asked.end()}, question, manifest);
 
     if (const absl::Status lost = CheckCovered(manifest, inventory_.holdings); !lost.ok()) {
-      if (inventory_.silent.empty()) PTC_RETURN_IF_ERROR(RecordLoss());
-      return inventory_.Judge(node_.membership, lost);
+      absl::Status verdict = inventory_.Judge(node_.membership, lost);
+      // Or it would pass for as safe as an older one that is whole. A holder may yet return.
+      if (absl::IsDataLoss(verdict)) PTC_RETURN_IF_ERROR(RecordCopies(0));
+      return verdict;
     }
     PTC_ASSIGN_OR_RETURN(const std::vector<v1::Node> nodes, node_.membership.Nodes());
     std::map<std::string, const v1::Node*> live;
@@ -107,15 +110,26 @@ class Copying {
     const auto while_pinned = [&](JobCatalog::Edit& edit) {
       if (!HasPin(edit.record, pin_.id())) return Overtaken();
       change(edit.record);
-      StopCopying(edit.record);
       return absl::OkStatus();
     };
     return job_.Update(while_pinned, term_);
   }
 
-  absl::Status RecordLoss() {
+  // A holder may have returned without its memory.
+  absl::Status Recount(const Manifest& manifest) {
+    const int claimed = pin_.snapshot().copies();
+    std::vector<CopySite> holders;
+    holders.reserve(inventory_.holdings.size());
+    for (const Holdings& held : inventory_.holdings) holders.push_back({held.node});
+    if (holders.size() < claimed) return RecordCopies(1);
+    PTC_ASSIGN_OR_RETURN(const CopyPlan lacking,
+                         PlanCopies(manifest, inventory_.holdings, holders, claimed));
+    return lacking.transfers.empty() ? absl::OkStatus() : RecordCopies(1);
+  }
+
+  absl::Status RecordCopies(int copies) {
     return Update([&](v1::JobRecord& job) {
-      if (v1::SnapshotRecord* kept = FindKept(job, IdOf(pin_.snapshot()))) kept->set_copies(0);
+      if (auto* kept = FindKept(job, IdOf(pin_.snapshot()))) kept->set_copies(copies);
     });
   }
 
@@ -132,6 +146,7 @@ class Copying {
       Place(*kept, Holders(), copies);
       job.set_unprotected(shortage);
       DropUnneededSnapshots(job);
+      StopCopying(job);
     });
   }
 

@@ -116,8 +116,9 @@ absl::Status Receiver::Start(const Purpose& purpose, const v1::PrefetchRequest& 
 void Receiver::Run(const Purpose& purpose, const Fetch& fetch) {
   std::string blamed;
   // A rescale's sources serve many nodes each, so its coordinator checks them once for all.
-  absl::StatusOr<StoredPart> part =
-      purpose.pin.empty() ? FetchUnstored(node_, fetch) : FetchChecked(node_, fetch, blamed);
+  absl::StatusOr<StoredPart> part = purpose.pin.empty()
+                                        ? RunFetch(fetch, node_.transport, node_.arena)
+                                        : FetchChecked(node_, fetch, blamed);
   received_bytes_ += moved_bytes_;
   absl::Status status = part.status();
   if (part.ok()) {
@@ -125,7 +126,6 @@ void Receiver::Run(const Purpose& purpose, const Fetch& fetch) {
     view_.WhileUnchanged([&](const v1::JobRecord* job) {
       status = purpose.StillHolds(job) ? store_.Add(*part) : Ended();
     });
-    if (!status.ok()) part->block->RemoveLabel();
   }
   // A copy counts once it can be verified, but a rescale does not wait for that.
   const bool digest_first = !purpose.pin.empty();

@@ -104,6 +104,8 @@ absl::Status Rescale::Drive() {
   if (request_.has_step()) options.step = request_.step();
   // Workers that have stopped lose less by training on than by going back.
   options.may_fall_back = !request_.has_step() && !verdict.saved;
+  options.unattended = recovery_;
+  options.fresh = verdict.saved;
   options.proceed = [this] { return CheckRunning(); };
   options.report = [this](const Plan& plan, int64_t moved_bytes) {
     return Update([&](JobCatalog::Edit& edit) {

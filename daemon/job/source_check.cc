@@ -50,21 +50,15 @@ SourceCheck::Result SourceCheck::Finish() const {
   return result;
 }
 
-absl::StatusOr<StoredPart> FetchUnstored(const Node& node, const Fetch& fetch) {
-  Store scratch;
-  return RunFetch(fetch, node.transport, node.arena, scratch);
-}
-
 absl::StatusOr<StoredPart> FetchChecked(const Node& node, const Fetch& fetch, std::string& blamed) {
   const SourceCheck check(node, fetch.snapshot, fetch.items);
-  absl::StatusOr<StoredPart> part = FetchUnstored(node, fetch);
+  absl::StatusOr<StoredPart> part = RunFetch(fetch, node.transport, node.arena);
   if (!part.ok()) {
     blamed = FailedSource(part.status()).value_or("");
     return part;
   }
   const SourceCheck::Result result = check.Finish();
   if (result.corrupt.empty() && result.silent.empty()) return part;
-  part->block->RemoveLabel();
   blamed = result.silent;
   if (!blamed.empty()) return result.silence;
   return absl::DataLossError("node '" + result.corrupt + "' has found corrupt bytes");

@@ -42,10 +42,7 @@ class SourceCheck {
   std::vector<Source> sources_;
 };
 
-// As RunFetch, but the part is in no store yet, though it is labelled.
-absl::StatusOr<StoredPart> FetchUnstored(const Node& node, const Fetch& fetch);
-
-// The same with a SourceCheck. If that fails, so does this, and `blamed` is the source that cannot
+// RunFetch with a SourceCheck. If that fails, so does this, and `blamed` is the source that cannot
 // be reached, if there is one.
 absl::StatusOr<StoredPart> FetchChecked(const Node& node, const Fetch& fetch, std::string& blamed);
 

@@ -11,6 +11,7 @@ namespace ptc {
 void Workforce::Add(const v1::WorkersReply& reply) {
   total.set_attached(total.attached() + reply.attached());
   total.set_reporting(total.reporting() || reply.reporting());
+  total.set_unheard(total.unheard() || reply.unheard());
   total.set_missed(total.missed() || reply.missed());
   total.set_stopped_seconds(std::max(total.stopped_seconds(), reply.stopped_seconds()));
   total.set_step_seconds(std::max(total.step_seconds(), reply.step_seconds()));
@@ -54,6 +55,7 @@ absl::StatusOr<StopVerdict> JudgeStop(const v1::JobRecord& job, const Workforce&
       return fall_back("node '" + workforce.dead_node + "' is dead");
     if (AwaitsRestart(job)) return fall_back(job.generation().launch().crash());
     if (workers.attached() == 0) {
+      if (workers.unheard()) return fall_back("no worker has called since its ptcd restarted");
       return workers.has_stopped_step() ? fall_back("the workers exited without saving")
                                         : StopVerdict{true};
     }

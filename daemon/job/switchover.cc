@@ -3,8 +3,11 @@
 #include "absl/strings/str_format.h"
 #include "daemon/job/delivery.h"
 #include "daemon/job/durable_source.h"
+#include "daemon/job/inventory.h"
+#include "daemon/job/safety.h"
 #include "daemon/job/source_check.h"
 #include "daemon/job/transitions.h"
+#include "ptc/copy_plan.h"
 #include "ptc/status.h"
 
 namespace ptc {
@@ -14,9 +17,7 @@ absl::StatusOr<Switchover::Result> Switchover::Run() && {
   for (int attempt = 1;; ++attempt) {
     PTC_RETURN_IF_ERROR(ChooseStart());
     bool again = false;
-    const absl::Time began = absl::Now();
-    const absl::Status status = Move(attempt, again);
-    result_.transfer_time += absl::Now() - began;
+    absl::Status status = Move(attempt, again);
     if (status.ok()) return std::move(result_);
     if (!again || attempt == kAttempts) return status;
     result_.notes.push_back(absl::StrCat("planned again, since ", status.message()));
@@ -39,6 +40,9 @@ absl::Status Switchover::ChooseStart() {
   const v1::SnapshotRecord* wanted =
       result_.restored ? &result_.restored->snapshot() : FindSnapshot(*job, options_.step);
   if (wanted == nullptr && options_.step) return NoSuchSnapshot(*job, *options_.step);
+  if (wanted != nullptr && !IsCopyable(*wanted) && options_.unattended && !result_.restored) {
+    return FallBack(absl::FailedPreconditionError("replicas that differ"));
+  }
   absl::StatusOr<RescalePlan> planned = PlanPatiently(wanted);
   if (absl::IsDataLoss(planned.status()) && options_.may_fall_back && !result_.restored) {
     return FallBack(planned.status());
@@ -79,13 +83,32 @@ absl::Status Switchover::FallBack(const absl::Status& lost) {
   return absl::OkStatus();
 }
 
+absl::Status Switchover::CheckArrival() const {
+  const JobView::Record job = job_->view().record();
+  const std::vector<std::string> nodes = NodesOf(result_.planned.plan.ranks);
+  if (result_.planned.manifest == nullptr || (job->policy().copies() > 1 && nodes.size() > 1)) {
+    return absl::OkStatus();
+  }
+  v1::InventoryRequest question;
+  *question.mutable_snapshot() = result_.planned.snapshot;
+  question.set_verify(!options_.fresh);
+  const Inventory inventory = TakeInventory(node_, nodes, question, *result_.planned.manifest);
+  const absl::Status covered = CheckCovered(*result_.planned.manifest, inventory.holdings);
+  return WithContext(inventory.Judge(node_.membership, covered), "on the new nodes");
+}
+
 absl::Status Switchover::Move(int attempt, bool& again) {
   const RescalePlan& planned = result_.planned;
-  if (planned.plan.transfers.empty()) return absl::OkStatus();
+  if (planned.plan.transfers.empty()) {
+    absl::Status arrived = CheckArrival();
+    again = absl::IsDataLoss(arrived);
+    return arrived;
+  }
   v1::PrefetchRequest purpose;
   *purpose.mutable_snapshot() = planned.snapshot;
   purpose.set_operation(job_->view().record()->rescale().number());
   purpose.set_attempt(attempt);
+  const absl::Time began = absl::Now();
   Delivery delivery(node_, purpose, *planned.manifest, planned.plan.nodes, planned.plan.transfers);
   const SourceCheck check(node_, planned.snapshot, delivery.items());
 
@@ -98,13 +121,17 @@ absl::Status Switchover::Move(int attempt, bool& again) {
   });
   result_.moved_bytes += delivery.moved_bytes();
 
+  const SourceCheck::Result checked = status.ok() ? check.Finish() : SourceCheck::Result();
+  result_.transfer_time += absl::Now() - began;
+
   std::string failed = delivery.failed_source();
   if (status.ok()) {
-    const SourceCheck::Result checked = check.Finish();
     failed = checked.silent;
     status = checked.silence;
-    if (failed.empty() && checked.corrupt.empty()) return status;
-    if (failed.empty()) {
+    if (failed.empty() && checked.corrupt.empty()) {
+      status = CheckArrival();
+      if (!absl::IsDataLoss(status)) return status;
+    } else if (failed.empty()) {
       status = absl::DataLossError("node '" + checked.corrupt + "' has found corrupt bytes");
     }
   } else if (failed.empty()) {

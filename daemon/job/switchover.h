@@ -19,6 +19,10 @@ class Switchover {
     std::optional<int64_t> step;
     // If some of the latest is lost, takes the newest that is whole, in memory or else on disk.
     bool may_fall_back = false;
+    // Also does so if its replicas differ, since no one is there to be asked.
+    bool unattended = false;
+    // The workers have only just saved it.
+    bool fresh = false;
     // An error ends the switchover.
     std::function<absl::Status()> proceed;
     // Called about twice a second while bytes move.
@@ -48,6 +52,8 @@ class Switchover {
   absl::Status ChooseStart();
   // `lost` says what the latest lacks.
   absl::Status FallBack(const absl::Status& lost);
+  // Where the commit will free the old holders at once, fails unless the new ones have it all.
+  absl::Status CheckArrival() const;
   // Sets `again` if another plan may succeed where this one has failed.
   absl::Status Move(int attempt, bool& again);
 

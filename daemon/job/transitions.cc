@@ -340,9 +340,12 @@ void CommitRescale(JobCatalog::Edit& edit, const Mesh& mesh, absl::Span<const De
   for (const std::string& node : nodes) leaving.erase(node);
   if (start != nullptr) {
     AbandonAfter(job, IdOf(*start));
-    if (job.snapshots().empty()) job.add_snapshots();
+    if (job.snapshots().empty()) *job.add_snapshots() = *start;
     v1::SnapshotRecord& latest = *job.mutable_snapshots()->rbegin();
-    latest = *start;
+    // Damage may have been reported since, and what was read from disk knows no earlier placement.
+    const v1::SnapshotRecord kept = std::exchange(latest, *start);
+    latest.set_copies(std::max(1, std::min(kept.copies(), start->copies())));
+    latest.set_placed_by(std::max(kept.placed_by(), start->placed_by()));
     latest.clear_unequal_replicas();  // If there were any, the request accepted them.
     latest.clear_more_unequal();
   }
@@ -359,7 +362,7 @@ void CommitRescale(JobCatalog::Edit& edit, const Mesh& mesh, absl::Span<const De
                    [&](const std::string& node) { return leaving.contains(node); });
     }
     Place(*job.mutable_snapshots()->rbegin(), holders,
-          std::clamp(start->copies(), 1, WantedCopies(job)));
+          std::min(FindSnapshot(job)->copies(), WantedCopies(job)));
   }
   DropUnneededSnapshots(job);
 

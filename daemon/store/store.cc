@@ -20,6 +20,8 @@ absl::Status WriteLabel(const StoredPart& part) {
   label.set_generation(part.snapshot.generation);
   label.set_step(part.snapshot.step);
   if (part.rank) label.set_rank(*part.rank);
+  if (part.extra_under) label.set_extra_under(*part.extra_under);
+  label.set_brought_by(part.brought_by);
   if (part.layout != nullptr) label.set_layout(*part.layout);
   if (part.digests != nullptr) {
     label.mutable_digests()->Assign(part.digests->begin(), part.digests->end());
@@ -56,6 +58,8 @@ absl::StatusOr<std::optional<StoredPart>> StoredPart::Adopt(std::shared_ptr<Bloc
                   label.has_rank() ? std::optional(label.rank()) : std::nullopt,
                   std::move(block),
                   std::make_shared<Contents>(std::move(contents))};
+  if (label.has_extra_under()) part.extra_under = label.extra_under();
+  part.brought_by = label.brought_by();
   if (!label.layout().empty()) part.layout = std::make_shared<std::string>(label.layout());
   if (label.digests().empty()) return part;
   if (label.digests_size() != label.pieces_size()) {

@@ -176,8 +176,7 @@ class Puller {
 
 }  // namespace
 
-absl::StatusOr<StoredPart> RunFetch(const Fetch& fetch, Transport& transport, Arena& arena,
-                                    Store& store) {
+absl::StatusOr<StoredPart> RunFetch(const Fetch& fetch, Transport& transport, Arena& arena) {
   const absl::Time start = absl::Now();
   Schedule schedule = MakeSchedule(fetch.items);
   if (fetch.use_gpu) transport.Connect(schedule.sources, schedule.size_bytes);
@@ -197,7 +196,6 @@ absl::StatusOr<StoredPart> RunFetch(const Fetch& fetch, Transport& transport, Ar
     while (streams.size() < stream_count) streams.emplace_back([&] { puller.Run(); });
   }
   PTC_RETURN_IF_ERROR(puller.status());
-  PTC_RETURN_IF_ERROR(store.Add(part));
   // Copies and loads may come with every step.
   spdlog::log(fetch.use_gpu ? spdlog::level::info : spdlog::level::debug,
               "job '{}': received {} in {:.2f} s: {} over NCCL, {} over gRPC",

@@ -34,11 +34,10 @@ struct Fetch {
   bool use_gpu = false;
 };
 
-// Pulls the items into one new block, a bounded number of chunks at a time, and adds it to the
-// store. All or nothing. A chunk that is damaged, or whose source cannot be reached, is tried
+// Pulls the items into one new block, a bounded number of chunks at a time. The part is in no
+// store yet. All or nothing. A chunk that is damaged, or whose source cannot be reached, is tried
 // again. A source that is dead or frozen fails the fetch within seconds, with Unavailable.
-absl::StatusOr<StoredPart> RunFetch(const Fetch& fetch, Transport& transport, Arena& arena,
-                                    Store& store);
+absl::StatusOr<StoredPart> RunFetch(const Fetch& fetch, Transport& transport, Arena& arena);
 
 // The source that is to blame for an error of RunFetch, if one is. WithContext loses this.
 std::optional<std::string> FailedSource(const absl::Status& status);

@@ -51,19 +51,20 @@ def check(cluster, step):
 
 
 def save_unprotected(cluster, step):
-    """Commits a step on n0 and n1 whose copies cannot be made, since n1 has gone with its half."""
+    """Commits a step whose copies cannot be made, since n1 has gone with its part."""
     with Ranks(cluster) as ranks:
         ranks[1].save(step, shards(ranks[1], step))
         ranks[1].close()
         cluster.daemons["n1"].send_signal(signal.SIGSTOP)
-        ranks[0].save(step, shards(ranks[0], step))
+        for job in ranks[0], *ranks[2:]:
+            job.save(step, shards(job, step))
         ranks[0].wait(step)
         cluster.stop("n1", signal.SIGKILL)
     shutil.rmtree(cluster.shm / "n1")
 
 
-def protected_with_coordinator_n0(cluster, *flags):
-    cluster.create_job("job", "pp=2", "n0:0,n1:0", SPEC, *flags)
+def protected_with_coordinator_n0(cluster, *flags, mesh="pp=2"):
+    cluster.create_job("job", mesh, ",".join(f"{node}:0" for node in cluster.daemons), SPEC, *flags)
     with Ranks(cluster) as ranks:
         for job in ranks:
             job.save(1, shards(job, 1))
@@ -299,3 +300,57 @@ def test_drain_gives_up_no_last_copy(copies):
             cluster.ctl("node", "drain", "n0")
         rescale(cluster, "dp=1", "n0:0")
         check(cluster, 1)
+
+
+def test_the_last_whole_snapshot_stays_when_the_survivors_have_no_room_for_copies():
+    with Cluster(nodes=3, flags=[f"--memory={STATE_BYTES * 7 // 4}"]) as cluster:
+        protected_with_coordinator_n0(cluster, "--copies=2", mesh="tp=3")
+        await_protected(cluster, 1)
+        save_unprotected(cluster, 2)
+        wait_until(lambda: "no spare copies" in str(show(cluster)["warnings"]), "the attempt")
+        assert rescale(cluster, "tp=2", "n0:0,n2:0")["step"] == 1
+        check(cluster, 1)
+
+
+def test_a_node_that_stays_alone_is_checked_before_the_other_copy_goes():
+    with Cluster(nodes=2) as cluster:
+        protected_job(cluster, "dp=2", "n0:0,n1:0")
+        flip_byte(*labelled_blocks(cluster, "n0"))
+        assert 0 < rescale(cluster, "dp=1", "n0:0")["moved_bytes"] < STATE_BYTES
+        lose(cluster, "n1")
+        check(cluster, 1)
+
+
+def test_a_drained_node_of_a_suspended_job_leaves_all_copies_behind():
+    with Cluster(nodes=3) as cluster:
+        protected_job(cluster, "tp=3", "n0:0,n1:0,n2:0")
+        cluster.ctl("rescale", "job", "--devices=none")
+        cluster.ctl("node", "drain", "n0")
+        assert show(cluster)["protected_step"] == 1
+        assert holders(cluster, "embed") == [{"n1", "n2"}] * 37
+
+
+def test_a_job_shrinks_past_a_snapshot_whose_replicas_differ():
+    with Cluster(nodes=2) as cluster:
+        protected_job(cluster, "dp=2", "n0:0,n1:0", "--on-node-loss=shrink")
+        with Ranks(cluster) as ranks:
+            for job in ranks:
+                job.save(2, shards(job, 2 + job.rank))
+            ranks[0].wait(2)
+        lose(cluster, "n1")
+        wait_until(lambda: len(show(cluster)["ranks"]) == 1, "the job to shrink")
+        assert "step 2 has replicas that differ" in show(cluster)["recovery"]
+        check(cluster, 1)
+
+
+def test_a_rescale_says_when_it_cannot_know_of_the_workers():
+    with Cluster(nodes=2) as cluster:
+        cluster.create_job("job", "dp=1", "n0:0", SPEC)
+        with Ranks(cluster) as ranks:
+            ranks.save(1)
+            cluster.stop("n0")
+            cluster.start("n0")
+            (note,) = rescale(cluster, "dp=1", "n1:0")["notes"]
+            assert note.startswith("no worker has called since its ptcd restarted")
+            with pytest.raises(ptc.Fenced):
+                ranks[0].should_stop(2)

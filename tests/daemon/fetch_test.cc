@@ -48,7 +48,11 @@ class FetchTest : public testing::Test, public Transport {
                 .inbox = &sites.at(node).inbox,
                 .moved_bytes = &moved_bytes};
     fetch.snapshot.mutable_job()->set_uid("job");
-    return RunFetch(fetch, *this, *arena, sites.at(node).store);
+    absl::StatusOr<StoredPart> part = RunFetch(fetch, *this, *arena);
+    if (part.ok()) {
+      EXPECT_OK(sites.at(node).store.Add(*part));
+    }
+    return part;
   }
 
   void ExpectWhole(const std::string& node) {
@@ -78,10 +82,9 @@ TEST_F(FetchTest, ADamagedChunkIsPulledAgainAndCountedOnce) {
   EXPECT_EQ(moved_bytes, 4 * kElements);
 }
 
-TEST_F(FetchTest, ALinkThatAlwaysDamagesStoresNothing) {
+TEST_F(FetchTest, ALinkThatAlwaysDamagesFailsTheFetch) {
   damage = 1000;
   EXPECT_THAT(Get("b", {{"a", low}}), FailsWith(absl::StatusCode::kDataLoss, "damaged"));
-  EXPECT_TRUE(sites["b"].store.Parts({}).empty());
 }
 
 TEST_F(FetchTest, WhatTheSourceLacksIsNamed) {

@@ -1,6 +1,7 @@
 #include "daemon/checkpoint/state_tree.h"
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 
 #include "absl/strings/str_cat.h"
@@ -40,8 +41,7 @@ void AddShowings(const v1::JobRecord& job, const v1::SnapshotRecord& snapshot,
       // It has saved that step anew, and the name now stands for that.
       if (std::ranges::count(generation.committed_steps(), snapshot.step()) > 0) return;
     }
-    showings.push_back({generation.number(), generation.mesh(),
-                        generation.spec_hash().empty() ? job.spec_hash() : generation.spec_hash(),
+    showings.push_back({generation.number(), generation.mesh(), generation.spec_hash(),
                         generation.data_size() == 0, snapshot});
   }
 }
@@ -189,10 +189,10 @@ class GenerationDirectory : public fuse::Directory {
 
   absl::StatusOr<fuse::Node> Lookup(const std::string& name) const override {
     const std::vector<Showing> showings = ShowingsOf(job_.Find());
-    for (auto showing = showings.rbegin(); showing != showings.rend(); ++showing) {
-      if (showing->generation != generation_ || showing->StepName() != name) continue;
-      return fuse::Node{std::make_shared<StepDirectory>(job_, *showing),
-                        absl::StrCat(showing->snapshot.generation())};
+    for (const Showing& showing : std::views::reverse(showings)) {
+      if (showing.generation != generation_ || showing.StepName() != name) continue;
+      return fuse::Node{std::make_shared<StepDirectory>(job_, showing),
+                        absl::StrCat(showing.snapshot.generation())};
     }
     return fuse::NoSuchEntry();
   }

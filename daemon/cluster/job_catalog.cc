@@ -137,6 +137,7 @@ absl::Status JobCatalog::CheckFree(const std::string& job, const std::string& de
 
 absl::Status JobCatalog::Create(v1::JobRecord record, const std::string& spec) {
   PTC_ASSIGN_OR_RETURN(*record.mutable_spec_hash(), PutBlob(record.uid(), spec));
+  record.mutable_generation()->set_spec_hash(record.spec_hash());
   const std::string key = kJobsPrefix + record.name();
   using Attempt = absl::StatusOr<std::optional<Catalog::Revision>>;
   const auto created = UntilFirst<Catalog::Revision>([&]() -> Attempt {

@@ -105,9 +105,7 @@ absl::StatusOr<std::unique_ptr<Attachment>> TryAttach(JobTable& jobs,
     PTC_ASSIGN_OR_RETURN(const bool entered, Enter(jobs.node(), *job, record, call));
     if (!entered) return nullptr;
   }
-  const bool current = generation == &record.generation();
-  PTC_ASSIGN_OR_RETURN(const Spec spec,
-                       job->view().spec(current ? record.spec_hash() : generation->spec_hash()));
+  PTC_ASSIGN_OR_RETURN(const Spec spec, job->view().spec(generation->spec_hash()));
   PTC_ASSIGN_OR_RETURN(Mesh mesh, ParseMesh(spec, generation->mesh()));
   auto attachment =
       std::make_unique<Attachment>(jobs, job, *generation, spec, std::move(mesh),

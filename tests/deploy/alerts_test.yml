@@ -1,6 +1,7 @@
 rule_files: [../../deploy/alerts.yml]
 tests:
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'ptcd_job_latest_step{training_job="well"}', values: 10+10x30}
       - {series: 'ptcd_job_protected_step{training_job="well"}', values: 0+10x30}
       - {series: 'ptcd_job_latest_step{training_job="behind"}', values: 10+10x30}

@@ -42,15 +42,16 @@ def test_many_saves_and_rescales_leave_memory_descriptors_and_the_catalog_flat()
     with Rig("sqlite", rate="10gbit") as rig:
         rig.create_job("job", "dp=1", "n3:0", SPEC, "--copies=2")
         step = 0
-        for round_, (mesh, devices) in enumerate(layouts * 25, 1):
+        for round_, (mesh, devices) in enumerate(layouts * 42, 1):
             with Ranks(rig) as ranks:
                 for step in range(10 * round_ - 9, 10 * round_ + 1):
                     ranks.save(step)
             rig.ctl("rescale", "job", "--mesh", mesh, "--devices", devices)
-            if round_ == 40:
+            # By then the job's record remembers as many request ids as it ever does.
+            if round_ == 68:
                 early = measure(rig, step)
         late = measure(rig, step)
-    assert step == 1000
+    assert step == 680 + 1000
     assert late["heap"] < 1.25 * early["heap"], (early, late)
     assert late["descriptors"] <= early["descriptors"] + 16, (early, late)
     assert late["blocks"] <= early["blocks"] + 2, (early, late)

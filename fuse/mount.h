@@ -11,7 +11,7 @@
 #include "fuse/tree.h"
 #include "proto/unique_fd.h"
 
-struct fuse_buf;
+struct fuse_buf;  // NOLINT(readability-identifier-naming): libfuse names it.
 struct fuse_session;
 
 namespace ptc::fuse {

@@ -139,15 +139,14 @@ class CudaCopier : public DeviceCopier {
     // The limits of a pitch.
     if (dim + 1 == copy.counts.size() && std::min(host_stride, device_stride) >= copy.run_bytes &&
         std::max(host_stride, device_stride) <= std::numeric_limits<int32_t>::max()) {
-      CUDA_MEMCPY2D rows{};
-      rows.srcMemoryType = CU_MEMORYTYPE_HOST;
-      rows.srcHost = host;
-      rows.srcPitch = host_stride;
-      rows.dstMemoryType = CU_MEMORYTYPE_DEVICE;
-      rows.dstDevice = device;
-      rows.dstPitch = device_stride;
-      rows.WidthInBytes = copy.run_bytes;
-      rows.Height = copy.counts[dim];
+      const CUDA_MEMCPY2D rows = {.srcMemoryType = CU_MEMORYTYPE_HOST,
+                                  .srcHost = host,
+                                  .srcPitch = static_cast<size_t>(host_stride),
+                                  .dstMemoryType = CU_MEMORYTYPE_DEVICE,
+                                  .dstDevice = device,
+                                  .dstPitch = static_cast<size_t>(device_stride),
+                                  .WidthInBytes = static_cast<size_t>(copy.run_bytes),
+                                  .Height = static_cast<size_t>(copy.counts[dim])};
       return PTC_CALL(cuda_, cuMemcpy2DAsync, &rows, stream);
     }
     for (int64_t i = 0; i < copy.counts[dim]; ++i) {

@@ -18,7 +18,8 @@ class MemoryKinds {
   bool OnlyOnDevice(const void* address) const;
 
  private:
-  bool cuda_loaded_ = false;
+  // Unused in a build without cuda.h.
+  [[maybe_unused]] bool cuda_loaded_ = false;
 };
 
 // Copies that run in the order of their streams, which are cudaStream_t. For one thread.

@@ -51,6 +51,7 @@ class Engine {
     // All at once, since one abort waits for the kernels of the other communicators.
     std::vector<std::jthread> aborts;
     absl::MutexLock lock(&mutex_);
+    aborts.reserve(links_.size());
     for (const auto& [id, link] : links_) {
       aborts.emplace_back([this, comm = link.comm] {
         if (Enter().ok()) nccl_.ncclCommAbort(comm);

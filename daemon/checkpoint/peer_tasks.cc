@@ -92,8 +92,11 @@ absl::StatusOr<TaskResults> RunAll(const Node& node, Method method,
     for (const auto& task : tasks) {
       threads.emplace_back([&, result = &results[task.first]] {
         auto last = RunTask(node, task.first, method, task.second, until_failure, progress);
-        if (last.ok()) *result = *std::move(last);
-        if (!last.ok() && !failed.exchange(true)) first_failure = last.status();
+        if (last.ok()) {
+          *result = *std::move(last);
+        } else if (!failed.exchange(true)) {
+          first_failure = last.status();
+        }
       });
     }
   }

@@ -68,7 +68,7 @@ class CorpusInput : public Input {
 
 absl::StatusOr<std::filesystem::path> Storage::IndexFolder(const DataRoots& roots) const {
   if (roots.uid() == geteuid()) return index_dir;
-  const std::filesystem::path folder = index_dir / absl::StrCat("user-", roots.uid());
+  std::filesystem::path folder = index_dir / absl::StrCat("user-", roots.uid());
   if (mkdir(folder.c_str(), 0700) == 0 || errno == EEXIST) return folder;
   return absl::ErrnoToStatus(errno, "cannot create " + folder.string());
 }

@@ -88,7 +88,7 @@ absl::StatusOr<uint64_t> NcclTransport::Open(const std::string& source, uint64_t
   v1::OfferRequest probe;
   probe.set_link(id);
   std::byte byte{};
-  const absl::Status probed = Carry(source, probe, 1, &byte).status();
+  absl::Status probed = Carry(source, probe, 1, &byte).status();
   if (probed.ok()) return id;
   keeper_.Keep(id, absl::ZeroDuration()).IgnoreError();
   return probed;
@@ -124,7 +124,7 @@ absl::StatusOr<Pulled> NcclTransport::Pull(const ChunkRequest& chunk, std::byte*
   *request.mutable_read() = AskForChunk(chunk);
   const absl::StatusOr<PackedChunk> packed =
       Carry(chunk.source, request, SizeBytes(chunk.slices, chunk.slices.size()), target);
-  const absl::Status status = packed.ok() ? CheckChunk(chunk, *packed, target) : packed.status();
+  absl::Status status = packed.ok() ? CheckChunk(chunk, *packed, target) : packed.status();
   if (status.ok()) return Pulled{.count = packed->count, .over_nccl = true};
   // A source that is busy, or lacks the bytes, has nothing wrong with its link.
   if (!absl::IsResourceExhausted(status) && !absl::IsNotFound(status)) {

@@ -93,6 +93,7 @@ TEST_F(PumpTest, ChunksOfAnySizeArriveWhole) {
 TEST_F(PumpTest, AllNodesSendToAllAtOnce) {
   StartNodes(3);
   std::vector<std::future<absl::Status>> streams;
+  streams.reserve(6);
   for (int pair = 0; pair < 6; ++pair) {
     streams.push_back(std::async(std::launch::async, [this, pair] {
       const int from = pair / 2;

@@ -67,7 +67,7 @@ class DatasetsTest : public testing::Test {
 
   // Adds "d" with one part of 12 MiB, long enough to be read ahead, and returns the part's bytes.
   std::string AddLongPart() {
-    std::mt19937 random(1);
+    std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the test must repeat.
     std::vector<std::string> lines(3000);
     std::string text;
     for (std::string& line : lines) {

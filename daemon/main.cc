@@ -1,3 +1,4 @@
+#include <malloc.h>
 #include <sys/resource.h>
 
 #include <csignal>
@@ -6,11 +7,20 @@
 
 #include "daemon/daemon.h"
 #include "daemon/log.h"
+#include "daemon/transport/transport.h"
 #include "gpu/pump_child.h"
 #include "spdlog/spdlog.h"
 #include <systemd/sd-daemon.h>
 
 namespace {
+
+// By default malloc hands the buffers of chunks back to the kernel, and each new one costs more in
+// page faults than in copying. This keeps them, up to the product of the last two figures.
+void KeepFreedBuffers() {
+  mallopt(M_MMAP_THRESHOLD, 2 * ptc::kChunkBytes);
+  mallopt(M_TRIM_THRESHOLD, 32 << 20);
+  mallopt(M_ARENA_MAX, 4);
+}
 
 int Run(const ptc::Options& options) {
   // Before any thread starts, so that all inherit the mask.
@@ -28,6 +38,7 @@ int Run(const ptc::Options& options) {
     setrlimit(RLIMIT_NOFILE, &files);
   }
 
+  KeepFreedBuffers();
   ptc::StartLog(options.log_json, options.log_level);
   const absl::StatusOr<std::unique_ptr<ptc::Daemon>> daemon = ptc::Daemon::Start(options);
   if (!daemon.ok()) {

@@ -38,8 +38,9 @@ absl::StatusOr<std::span<std::byte>> Mappings::Map(uint64_t block, const Loan& l
     }
     mappings_.erase(kept);
   }
+  // A load may want only some of a block, and a read fault maps the pages around it too.
   void* address = mmap(nullptr, size_bytes, writable ? PROT_READ | PROT_WRITE : PROT_READ,
-                       MAP_SHARED | MAP_POPULATE, loan.fd(), 0);
+                       MAP_SHARED | (writable ? MAP_POPULATE : 0), loan.fd(), 0);
   if (address == MAP_FAILED) {
     return absl::ErrnoToStatus(
         errno, absl::StrCat("cannot map ", size_bytes, " bytes of the daemon's shared memory"));

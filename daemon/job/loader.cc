@@ -104,6 +104,7 @@ absl::StatusOr<std::vector<Region>> Loader::ListSoundCopies(const Request& reque
                                                             Verified& verified) {
   // Each round that finds something takes it out of the store.
   while (true) {
+    SharedDigests::Check check(digests_);
     std::vector<std::vector<int>> read;
     PTC_ASSIGN_OR_RETURN(std::vector<Region> missing, ListCopies(request, list, read));
     bool sound = true;
@@ -113,7 +114,7 @@ absl::StatusOr<std::vector<Region>> Loader::ListSoundCopies(const Request& reque
         const int64_t offset_bytes = part.contents->pieces()[piece].view.offset_bytes;
         return !verified.emplace(part.block.get(), offset_bytes).second;
       });
-      sound &= store_.Verify(part, read[i]);
+      sound &= store_.Verify(part, read[i], &check);
     }
     if (sound) return missing;
     verified.clear();

@@ -55,6 +55,7 @@ class Loader {
 
   const Node& node_;
   Store& store_;
+  SharedDigests digests_;
   // One fetch at a time, so that what two ranks need enters the node once.
   absl::Mutex mutex_;
   bool fetching_ ABSL_GUARDED_BY(mutex_) = false;

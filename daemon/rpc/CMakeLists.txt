@@ -1,5 +1,6 @@
 add_library(ptc_rpc STATIC
   checkpoint_services.cc
+  chunk_service.cc
   dataset_peer_service.cc
   gatekeeper.cc
   grpc_server.cc

@@ -91,6 +91,7 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const Options& opt
   state->tcp = state->NewEntrance(std::move(door));
   Entrance& tcp = *state->tcp;
   tcp.services.push_back(MakePeerService(tcp.gate, jobs));
+  tcp.services.push_back(MakeChunkService(tcp.gate, jobs));
   if (auto nccl = MakeNcclPeerService(tcp.gate, jobs)) tcp.services.push_back(std::move(nccl));
   tcp.services.push_back(MakeDatasetPeerService(tcp.gate, datasets));
   tcp.services.push_back(MakeCheckpointPeerService(tcp.gate, checkpoints));

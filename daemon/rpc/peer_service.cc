@@ -4,7 +4,6 @@
 #include "daemon/job/transitions.h"
 #include "daemon/rpc/services.h"
 #include "daemon/store/arena.h"
-#include "daemon/transport/grpc_transport.h"
 #include "ptc/status.h"
 #include "ptc/v1/peer.grpc.pb.h"
 
@@ -66,13 +65,6 @@ class PeerService : public v1::Peer::Service {
                     inventory.set_room_bytes(RoomBytes(jobs_, request->snapshot().job().uid()));
                     return inventory;
                   });
-  }
-
-  grpc::Status Read(grpc::ServerContext* context, const v1::ReadRequest* request,
-                    v1::ReadReply* reply) override {
-    return ForJob(*context, request->snapshot().job(), AnyRecord, *reply, [&](LocalJob& job) {
-      return ServeChunk(job.store(), job.receiver().inbox(), *request);
-    });
   }
 
   grpc::Status Prepare(grpc::ServerContext* context, const v1::PrepareRequest* request,

@@ -15,6 +15,7 @@ namespace ptc {
 std::unique_ptr<grpc::Service> MakeSchedulerService(const Gatekeeper& gate, JobTable& jobs,
                                                     Datasets& datasets, Checkpoints& checkpoints);
 std::unique_ptr<grpc::Service> MakePeerService(const Gatekeeper& gate, JobTable& jobs);
+std::unique_ptr<grpc::Service> MakeChunkService(const Gatekeeper& gate, JobTable& jobs);
 std::unique_ptr<grpc::Service> MakeInspectionService(const Gatekeeper& gate, JobTable& jobs,
                                                      const Setup& setup);
 // Null unless the node's transport is NCCL.

@@ -7,31 +7,72 @@
 #include "daemon/store/checksum.h"
 
 namespace ptc {
+namespace {
+
+int64_t SizeBytes(const Contents::Piece& piece) {
+  return Volume(piece.view.box) * piece.element_bytes;
+}
+
+uint64_t DigestOf(const Block& block, const Contents::Piece& piece) {
+  return Checksum(block.data(), piece.view, piece.element_bytes);
+}
+
+}  // namespace
+
+SharedDigests::Check::Check(SharedDigests& shared) : shared_(shared) {
+  const absl::MutexLock lock(&shared_.mutex_);
+  shared_.checks_.push_back(this);
+}
+
+SharedDigests::Check::~Check() {
+  const absl::MutexLock lock(&shared_.mutex_);
+  std::erase(shared_.checks_, this);
+}
+
+std::shared_future<uint64_t> SharedDigests::Check::Digest(const Block& block,
+                                                          const Contents::Piece& piece) {
+  const std::pair key(&block, piece.view.offset_bytes);
+  absl::ReleasableMutexLock lock(&shared_.mutex_);
+  if (const auto found = begun_.find(key); found != begun_.end()) return found->second;
+  std::promise<uint64_t> promise;
+  std::shared_future<uint64_t> digest = promise.get_future();
+  for (Check* check : shared_.checks_) check->begun_.try_emplace(key, digest);
+  lock.Release();
+  promise.set_value(DigestOf(block, piece));
+  return digest;
+}
 
 std::vector<uint64_t> DigestPieces(const Block& block, const Contents& contents,
-                                   absl::Span<const int> pieces) {
+                                   absl::Span<const int> pieces, SharedDigests::Check* check) {
+  // Reading a smaller piece again costs less than sharing its digest.
+  constexpr int64_t kLeastSharedBytes = 64 << 10;
   constexpr int64_t kBytesPerThread = 32 << 20;
   constexpr int64_t kMaxThreads = 8;
   int64_t size_bytes = 0;
-  for (const int index : pieces) {
-    const Contents::Piece& piece = contents.pieces()[index];
-    size_bytes += Volume(piece.view.box) * piece.element_bytes;
-  }
+  for (const int index : pieces) size_bytes += SizeBytes(contents.pieces()[index]);
   const int64_t thread_count = std::min<int64_t>(
       {size_bytes / kBytesPerThread, kMaxThreads, std::thread::hardware_concurrency()});
 
   std::vector<uint64_t> digests(pieces.size());
+  std::vector<std::shared_future<uint64_t>> shared(pieces.size());
   std::atomic<size_t> next = 0;
   const auto work = [&] {
     for (size_t i = next++; i < pieces.size(); i = next++) {
       const Contents::Piece& piece = contents.pieces()[pieces[i]];
-      digests[i] = Checksum(block.data(), piece.view, piece.element_bytes);
+      if (check != nullptr && SizeBytes(piece) >= kLeastSharedBytes) {
+        shared[i] = check->Digest(block, piece);
+      } else {
+        digests[i] = DigestOf(block, piece);
+      }
     }
   };
   {
     std::vector<std::jthread> others;
     while (std::ssize(others) + 1 < thread_count) others.emplace_back(work);
     work();
+  }
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    if (shared[i].valid()) digests[i] = shared[i].get();
   }
   return digests;
 }

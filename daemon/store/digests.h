@@ -1,16 +1,48 @@
 #pragma once
 
 #include <cstdint>
+#include <future>
+#include <utility>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
+#include "absl/synchronization/mutex.h"
 #include "absl/types/span.h"
 #include "daemon/store/block.h"
 #include "daemon/store/contents.h"
 
 namespace ptc {
 
+// Lets checks that overlap in time, such as the loads of a node's ranks, read each piece once.
+// Thread-safe.
+class SharedDigests {
+ public:
+  // Takes over only digests that are begun while it lives, so none is older than the check. The
+  // blocks that it is asked about must be held for all that time.
+  class Check {
+   public:
+    explicit Check(SharedDigests& shared);
+    Check(const Check&) = delete;
+    Check& operator=(const Check&) = delete;
+    ~Check();
+
+    // Computes it, unless another check has begun to.
+    std::shared_future<uint64_t> Digest(const Block& block, const Contents::Piece& piece);
+
+   private:
+    SharedDigests& shared_;
+    // By block and offset. Under the mutex of `shared_`.
+    absl::flat_hash_map<std::pair<const Block*, int64_t>, std::shared_future<uint64_t>> begun_;
+  };
+
+ private:
+  absl::Mutex mutex_;
+  std::vector<Check*> checks_ ABSL_GUARDED_BY(mutex_);
+};
+
 // The Checksum of each of these pieces of a block. Large ones are shared among threads.
 std::vector<uint64_t> DigestPieces(const Block& block, const Contents& contents,
-                                   absl::Span<const int> pieces);
+                                   absl::Span<const int> pieces,
+                                   SharedDigests::Check* check = nullptr);
 
 }  // namespace ptc

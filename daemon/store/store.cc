@@ -5,7 +5,6 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/time/clock.h"
-#include "daemon/store/digests.h"
 #include "daemon/store/stored_format.h"
 #include "ptc/status.h"
 
@@ -132,9 +131,10 @@ std::shared_ptr<const std::vector<uint64_t>> Store::Digest(const StoredPart& par
   return digests;
 }
 
-bool Store::Verify(const StoredPart& part, absl::Span<const int> pieces) {
+bool Store::Verify(const StoredPart& part, absl::Span<const int> pieces,
+                   SharedDigests::Check* check) {
   if (part.digests == nullptr) return true;
-  const std::vector<uint64_t> actual = DigestPieces(*part.block, *part.contents, pieces);
+  const std::vector<uint64_t> actual = DigestPieces(*part.block, *part.contents, pieces, check);
   absl::flat_hash_set<int64_t> corrupt;
   for (size_t i = 0; i < pieces.size(); ++i) {
     if (actual[i] == (*part.digests)[pieces[i]]) continue;

@@ -13,6 +13,7 @@
 #include "absl/time/time.h"
 #include "daemon/store/block.h"
 #include "daemon/store/contents.h"
+#include "daemon/store/digests.h"
 
 namespace ptc {
 
@@ -76,7 +77,8 @@ class Store {
   std::shared_ptr<const std::vector<uint64_t>> Digest(const StoredPart& part);
   // Whether these pieces still match their digests, if there are any yet. Those that do not are
   // taken out of the store, so that they count as missing.
-  bool Verify(const StoredPart& part, absl::Span<const int> pieces);
+  bool Verify(const StoredPart& part, absl::Span<const int> pieces,
+              SharedDigests::Check* check = nullptr);
   // How many pieces of a snapshot have been taken out so.
   int64_t Corruptions(SnapshotId snapshot) const;
   // The snapshots that have lost pieces since the last call.

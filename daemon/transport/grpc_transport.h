@@ -1,4 +1,4 @@
-// Chunks over the Peer service's Read call: both ends.
+// Chunks over the Chunks service's Read call: both ends.
 #pragma once
 
 #include "daemon/store/store.h"
@@ -6,7 +6,13 @@
 #include "daemon/transport/peer_client.h"
 #include "daemon/transport/transport.h"
 
+namespace grpc {
+class ByteBuffer;
+}  // namespace grpc
+
 namespace ptc {
+
+inline constexpr char kReadChunkMethod[] = "/ptc.v1.Chunks/Read";
 
 class GrpcTransport : public Transport {
  public:
@@ -18,8 +24,9 @@ class GrpcTransport : public Transport {
   PeerClient& peers_;
 };
 
-// Packs the chunk that `request` asks for. Fails with NotFound if the node lacks some of it.
-absl::StatusOr<v1::ReadReply> ServeChunk(Store& store, const Inbox& inbox,
-                                         const v1::ReadRequest& request);
+// Packs the chunk that `request` asks for straight into an encoded ReadReply. Fails with NotFound
+// if the node lacks some of it.
+absl::Status ServeChunk(Store& store, const Inbox& inbox, const v1::ReadRequest& request,
+                        grpc::ByteBuffer& reply);
 
 }  // namespace ptc

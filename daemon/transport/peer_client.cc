@@ -220,11 +220,6 @@ absl::StatusOr<v1::InventoryReply> PeerClient::Call(const std::string& node,
   return channels_->Call(node, &Stub::Inventory, request);
 }
 
-absl::StatusOr<v1::ReadReply> PeerClient::Call(const std::string& node,
-                                               const v1::ReadRequest& request) {
-  return channels_->Call(node, &Stub::Read, request);
-}
-
 absl::StatusOr<v1::PrepareReply> PeerClient::Call(const std::string& node,
                                                   const v1::PrepareRequest& request) {
   return channels_->Call(node, &Stub::Prepare, request);

@@ -39,13 +39,12 @@ class PeerClient {
   absl::StatusOr<v1::DigestReply> Call(const std::string& node, const v1::DigestRequest& request);
   absl::StatusOr<v1::InventoryReply> Call(const std::string& node,
                                           const v1::InventoryRequest& request);
-  absl::StatusOr<v1::ReadReply> Call(const std::string& node, const v1::ReadRequest& request);
   absl::StatusOr<v1::PrepareReply> Call(const std::string& node, const v1::PrepareRequest& request);
   absl::StatusOr<v1::WorkersReply> Call(const std::string& node, const v1::WorkersRequest& request);
   absl::StatusOr<v1::PrefetchReply> Call(const std::string& node,
                                          const v1::PrefetchRequest& request);
 
-  // Calls `method`, such as "/ptc.v1.Peer/Read", and has `parse` read the reply. While that is
+  // Calls `method`, such as "/ptc.v1.Chunks/Read", and has `parse` read the reply. While that is
   // overdue it checks that the node answers at all, and fails with DeadlineExceeded if it does not.
   // So a slow link gets its time, but a frozen node does not.
   using Parser = absl::FunctionRef<bool(google::protobuf::io::CodedInputStream&)>;

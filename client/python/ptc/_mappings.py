@@ -25,7 +25,6 @@ _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-_MAP_FLAGS = mmap.MAP_SHARED | mmap.MAP_POPULATE
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 
@@ -46,7 +45,9 @@ class _MappedFile:
         # At exit another thread may still be copying.
         finalizer.atexit = False  # type: ignore[misc]
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-        arguments = (None, size_bytes, protection, _MAP_FLAGS, descriptor, 0)
+        # A load may want only some of a block, and a read fault maps the pages around it too.
+        flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if writable else 0)
+        arguments = (None, size_bytes, protection, flags, descriptor, 0)
         addresses.extend(itertools.starmap(_libc.mmap, [arguments]))
         if addresses[0] == _MAP_FAILED:
             reason = os.strerror(ctypes.get_errno())

@@ -1,9 +1,11 @@
 #include <malloc.h>
 #include <sys/resource.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstdio>
 #include <exception>
+#include <thread>
 
 #include "daemon/daemon.h"
 #include "daemon/log.h"
@@ -15,11 +17,11 @@
 namespace {
 
 // By default malloc hands the buffers of chunks back to the kernel, and each new one costs more in
-// page faults than in copying. This keeps them, up to the product of the last two figures.
+// page faults than in copying. This keeps them, in few heaps, so that threads reuse each other's.
 void KeepFreedBuffers() {
   mallopt(M_MMAP_THRESHOLD, 2 * ptc::kChunkBytes);
   mallopt(M_TRIM_THRESHOLD, 32 << 20);
-  mallopt(M_ARENA_MAX, 4);
+  mallopt(M_ARENA_MAX, std::clamp(static_cast<int>(std::thread::hardware_concurrency()) / 2, 1, 8));
 }
 
 int Run(const ptc::Options& options) {

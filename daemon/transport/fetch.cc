@@ -17,11 +17,13 @@
 namespace ptc {
 namespace {
 
-constexpr size_t kStreams = 6;
 constexpr size_t kMaxSlicesPerChunk = 4096;
 constexpr int kAttempts = 3;
 constexpr absl::Duration kStallLimit = absl::Seconds(60);
 constexpr char kSourcePayload[] = "ptc/failed-source";
+
+// Enough to keep a link busy. More help only where there are cores to copy for them.
+size_t MaxStreams() { return std::clamp<size_t>(std::thread::hardware_concurrency(), 4, 6); }
 
 absl::Status Blame(const std::string& source, absl::Status status) {
   if (status.ok() || absl::IsCancelled(status)) return status;
@@ -189,7 +191,7 @@ absl::StatusOr<StoredPart> RunFetch(const Fetch& fetch, Transport& transport, Ar
   const absl::Cleanup close_inbox = [&] {
     if (fetch.inbox != nullptr) fetch.inbox->Reset(part.snapshot, nullptr);
   };
-  const size_t stream_count = std::min(kStreams, schedule.chunks.size());
+  const size_t stream_count = std::min(MaxStreams(), schedule.chunks.size());
   Puller puller(fetch, transport, std::move(schedule.chunks), part.block->data());
   {
     std::vector<std::jthread> streams;

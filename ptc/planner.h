@@ -66,6 +66,8 @@ struct Transfer {
   // The source lacks the region, and passes it on as it arrives. An earlier transfer brings it
   // there, as exactly this region.
   bool relayed = false;
+  // Unless 0, it numbers regions that travel together: every hop has all of them, in one order.
+  int bundle = 0;
 };
 
 struct Plan {

@@ -138,6 +138,7 @@ class Router {
     };
     // Those that have the most to pass on get it first.
     std::sort(receivers.rbegin(), receivers.rend(), less_due);
+    const int number = quotas_.relays && receivers.size() > 1 ? ++numbered_bundles_ : 0;
     std::vector<int> senders = holders;
     std::make_heap(senders.begin(), senders.end(), less_due);
     for (const int receiver : receivers) {
@@ -152,7 +153,7 @@ class Router {
       link_bytes_[{source, receiver}] += bundle_bytes_;
       const bool relayed = !std::binary_search(holders.begin(), holders.end(), source);
       for (const Region& region : bundle_) {
-        routes_.transfers.push_back({source, receiver, region, relayed});
+        routes_.transfers.push_back({source, receiver, region, relayed, number});
       }
     }
     bundle_.clear();
@@ -168,6 +169,7 @@ class Router {
   int64_t bundle_limit_;
   std::vector<Region> bundle_;
   int64_t bundle_bytes_ = 0;
+  int numbered_bundles_ = 0;
   absl::flat_hash_map<std::pair<int, int>, int64_t> link_bytes_;
   Routes routes_;
 };

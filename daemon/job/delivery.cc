@@ -20,11 +20,13 @@ Delivery::Delivery(const Node& node, const v1::PrefetchRequest& purpose, const M
       recipient = {
           .node = nodes[transfer.receiver].name, .request = purpose, .last_answer = absl::Now()};
     }
-    const Fetch::Item& item = items_.emplace_back(Fetch::Item{
-        nodes[transfer.source].name, BoxOf(manifest, transfer.region), transfer.relayed});
+    const Fetch::Item& item = items_.emplace_back(Fetch::Item{nodes[transfer.source].name,
+                                                              BoxOf(manifest, transfer.region),
+                                                              transfer.relayed, transfer.bundle});
     v1::PrefetchRequest::Transfer& out = *recipient.request.add_transfers();
     out.set_source(item.source);
     out.set_relayed(item.relayed);
+    out.set_bundle(item.bundle);
     ToProto(item.box, *out.mutable_box());
   }
   std::erase_if(recipients_, [](const Recipient& recipient) { return recipient.node.empty(); });

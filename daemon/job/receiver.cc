@@ -97,7 +97,8 @@ absl::Status Receiver::Start(const Purpose& purpose, const v1::PrefetchRequest& 
               .use_gpu = rescaling};
   for (const v1::PrefetchRequest::Transfer& transfer : request.transfers()) {
     PTC_ASSIGN_OR_RETURN(TensorBox box, FromProto(transfer.box()));
-    fetch.items.push_back({transfer.source(), std::move(box), transfer.relayed()});
+    fetch.items.push_back(
+        {transfer.source(), std::move(box), transfer.relayed(), transfer.bundle()});
   }
   fetch.proceed = [this, purpose] {
     const bool wanted = !interrupted_ && !view_.deleted();

@@ -7,8 +7,7 @@
 namespace ptc {
 namespace {
 
-// After this the receiver asks again. A relay that waited longer could tie up every stream of a
-// node on which it depends itself.
+// After this the receiver asks again, unless its fetch has ended meanwhile.
 constexpr absl::Duration kRelayWait = absl::Milliseconds(200);
 
 bool Pack(absl::Span<const StoredPart> parts, const TensorBox& slice, std::byte* target) {

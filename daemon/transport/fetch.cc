@@ -1,9 +1,11 @@
 #include "daemon/transport/fetch.h"
 
 #include <algorithm>
+#include <array>
 #include <deque>
 #include <map>
 #include <thread>
+#include <tuple>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/cord.h"
@@ -36,31 +38,37 @@ absl::Status Blame(const std::string& source, absl::Status status) {
 struct Chunk {
   std::string source;
   bool relayed = false;
+  int bundle = 0;
   std::vector<TensorBox> slices;
   // Where they go in the block, one after another.
   int64_t offset_bytes = 0;
   int64_t size_bytes = 0;
-  // How far through its source's bytes it starts, from 0 to 1.
+  // How far through its bundle, or else its source's bytes, it starts, from 0 to 1.
   double position = 0;
   int failures = 0;
 };
 
 struct Schedule {
   std::vector<Contents::Piece> pieces;
-  std::deque<Chunk> chunks;
+  std::vector<Chunk> chunks;
   int64_t size_bytes = 0;
   std::vector<std::string> sources;
 };
 
 // Lays the items out in a block, and orders their chunks so that all sources are busy to the end.
+// A chunk of a bundle has the same place in that order on every node. So a relay is asked for
+// chunks as it gets them, and the earliest chunk that any node lacks is always on its way.
 Schedule MakeSchedule(const std::vector<Fetch::Item>& items) {
-  std::map<std::pair<std::string, bool>, std::vector<const TensorBox*>> by_source;
-  for (const Fetch::Item& item : items) by_source[{item.source, item.relayed}].push_back(&item.box);
+  std::map<std::tuple<std::string, bool, int>, std::vector<const TensorBox*>> lanes;
+  for (const Fetch::Item& item : items) {
+    lanes[{item.source, item.relayed, item.bundle}].push_back(&item.box);
+  }
 
   Schedule schedule;
   auto& [pieces, chunks, offset_bytes, sources] = schedule;
-  for (const auto& [source, boxes] : by_source) {
-    if (sources.empty() || sources.back() != source.first) sources.push_back(source.first);
+  for (const auto& [lane, boxes] : lanes) {
+    const auto& [source, relayed, bundle] = lane;
+    if (sources.empty() || sources.back() != source) sources.push_back(source);
     const size_t first_chunk = chunks.size();
     const int64_t first_byte = offset_bytes;
     for (const TensorBox* box : boxes) {
@@ -72,8 +80,10 @@ Schedule MakeSchedule(const std::vector<Fetch::Item>& items) {
         const int64_t slice_bytes = slice.SizeBytes();
         if (chunks.size() == first_chunk || chunks.back().size_bytes + slice_bytes > kChunkBytes ||
             chunks.back().slices.size() == kMaxSlicesPerChunk) {
-          chunks.push_back(
-              {.source = source.first, .relayed = source.second, .offset_bytes = offset_bytes});
+          chunks.push_back({.source = source,
+                            .relayed = relayed,
+                            .bundle = bundle,
+                            .offset_bytes = offset_bytes});
         }
         chunks.back().slices.push_back(std::move(slice));
         chunks.back().size_bytes += slice_bytes;
@@ -85,7 +95,8 @@ Schedule MakeSchedule(const std::vector<Fetch::Item>& items) {
                            static_cast<double>(offset_bytes - first_byte);
     }
   }
-  std::ranges::sort(chunks, {}, &Chunk::position);
+  std::ranges::sort(chunks, {},
+                    [](const Chunk& chunk) { return std::pair(chunk.position, chunk.bundle); });
   return schedule;
 }
 
@@ -101,35 +112,50 @@ absl::StatusOr<std::shared_ptr<Block>> TakeBlock(const Fetch& fetch, Arena& aren
   }
 }
 
-// Works off the chunks of one fetch. Each stream is a thread in Run.
+// Works off the chunks of one fetch, in order. Relayed ones have streams of their own, so that
+// waiting for a relay leaves no other source idle.
 class Puller {
  public:
-  Puller(const Fetch& fetch, Transport& transport, std::deque<Chunk> chunks, std::byte* block)
-      : fetch_(fetch), transport_(transport), block_(block), chunks_(std::move(chunks)) {}
+  Puller(const Fetch& fetch, Transport& transport, std::byte* block)
+      : fetch_(fetch), transport_(transport), block_(block) {}
 
-  void Run() {
-    while (std::optional<Chunk> chunk = Next()) {
-      absl::Status status = fetch_.proceed();
-      if (status.ok()) status = Blame(chunk->source, Pull(*chunk));
-      absl::MutexLock lock(&mutex_);
-      status_.Update(status);
-      // What a relay did not have yet goes last, so that it cannot hold up what it waits for.
-      if (!chunk->slices.empty()) chunks_.push_back(*std::move(chunk));
+  absl::Status Run(std::vector<Chunk> chunks) {
+    std::array<std::deque<Chunk>, 2> queues;
+    for (Chunk& chunk : chunks) queues[chunk.relayed].push_back(std::move(chunk));
+    std::vector<std::jthread> streams;
+    for (std::deque<Chunk>& queue : queues) {
+      for (size_t left = std::min(MaxStreams(), queue.size()); left > 0; --left) {
+        streams.emplace_back([&] { RunStream(queue); });
+      }
     }
+    streams.clear();
+    return status();
   }
 
+  int64_t nccl_bytes() const { return nccl_bytes_; }
+
+ private:
   absl::Status status() const {
     absl::MutexLock lock(&mutex_);
     return status_;
   }
-  int64_t nccl_bytes() const { return nccl_bytes_; }
 
- private:
-  std::optional<Chunk> Next() {
+  void RunStream(std::deque<Chunk>& queue) {
+    while (std::optional<Chunk> chunk = Next(queue)) {
+      while (!chunk->slices.empty() && status().ok()) {
+        absl::Status outcome = fetch_.proceed();
+        if (outcome.ok()) outcome = Blame(chunk->source, Pull(*chunk));
+        absl::MutexLock lock(&mutex_);
+        status_.Update(outcome);
+      }
+    }
+  }
+
+  std::optional<Chunk> Next(std::deque<Chunk>& queue) {
     absl::MutexLock lock(&mutex_);
-    if (!status_.ok() || chunks_.empty()) return std::nullopt;
-    Chunk chunk = std::move(chunks_.front());
-    chunks_.pop_front();
+    if (!status_.ok() || queue.empty()) return std::nullopt;
+    Chunk chunk = std::move(queue.front());
+    queue.pop_front();
     return chunk;
   }
 
@@ -143,7 +169,7 @@ class Puller {
         const bool passing =
             absl::IsUnavailable(pulled.status()) || absl::IsDataLoss(pulled.status());
         if (!passing || ++chunk.failures == kAttempts) return pulled.status();
-        absl::SleepFor(absl::Milliseconds(100));
+        absl::SleepFor(chunk.failures == 1 ? absl::Milliseconds(100) : absl::Seconds(1));
         return absl::OkStatus();
       }
       if (pulled->count == 0) {
@@ -171,7 +197,6 @@ class Puller {
   std::byte* const block_;
   std::atomic<int64_t> nccl_bytes_ = 0;
   mutable absl::Mutex mutex_;
-  std::deque<Chunk> chunks_ ABSL_GUARDED_BY(mutex_);
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
   absl::Time last_arrival_ ABSL_GUARDED_BY(mutex_) = absl::Now();
 };
@@ -191,13 +216,8 @@ absl::StatusOr<StoredPart> RunFetch(const Fetch& fetch, Transport& transport, Ar
   const absl::Cleanup close_inbox = [&] {
     if (fetch.inbox != nullptr) fetch.inbox->Reset(part.snapshot, nullptr);
   };
-  const size_t stream_count = std::min(MaxStreams(), schedule.chunks.size());
-  Puller puller(fetch, transport, std::move(schedule.chunks), part.block->data());
-  {
-    std::vector<std::jthread> streams;
-    while (streams.size() < stream_count) streams.emplace_back([&] { puller.Run(); });
-  }
-  PTC_RETURN_IF_ERROR(puller.status());
+  Puller puller(fetch, transport, part.block->data());
+  PTC_RETURN_IF_ERROR(puller.Run(std::move(schedule.chunks)));
   // Copies and loads may come with every step.
   spdlog::log(fetch.use_gpu ? spdlog::level::info : spdlog::level::debug,
               "job '{}': received {} in {:.2f} s: {} over NCCL, {} over gRPC",

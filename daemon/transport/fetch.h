@@ -20,6 +20,8 @@ struct Fetch {
     TensorBox box;
     // The source is receiving exactly this box itself.
     bool relayed = false;
+    // The plan's Transfer::bundle, by which a relay and its receivers pull in one order.
+    int bundle = 0;
   };
 
   v1::SnapshotRef snapshot;

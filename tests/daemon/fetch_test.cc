@@ -33,6 +33,10 @@ class FetchTest : public testing::Test, public Transport {
   }
 
   absl::StatusOr<Pulled> Pull(const ChunkRequest& chunk, std::byte* target) override {
+    if (chunk.relayed) {
+      absl::MutexLock lock(&mutex);
+      asked_of_relays.push_back(chunk.slices[0].box);
+    }
     Site& site = sites.at(chunk.source);
     PTC_ASSIGN_OR_RETURN(
         const PackedChunk packed,
@@ -73,6 +77,9 @@ class FetchTest : public testing::Test, public Transport {
   // How many chunks get a bit flipped.
   std::atomic<int> damage = 0;
   std::atomic<int64_t> moved_bytes = 0;
+  absl::Mutex mutex;
+  // Each request's first slice.
+  std::vector<Box> asked_of_relays;
 };
 
 TEST_F(FetchTest, ADamagedChunkIsPulledAgainAndCountedOnce) {
@@ -100,6 +107,32 @@ TEST_F(FetchTest, TwoNodesRelayToEachOther) {
   ExpectWhole("b");
   ExpectWhole("c");
   EXPECT_EQ(moved_bytes, 8 * kElements);
+}
+
+TEST_F(FetchTest, ALateRelayIsAskedInItsOwnOrderAndHoldsUpNoOtherSource) {
+  std::vector<Fetch::Item> relays = {{"a", high}};
+  std::vector<Fetch::Item> receivers = relays;
+  for (int bundle = 1; bundle <= 20; ++bundle) {
+    const int64_t end = int64_t{100'000} * bundle;
+    const TensorBox box{"x", {{end - 100'000, end}}, 4};
+    relays.push_back({"a", box, /*relayed=*/false, bundle});
+    receivers.push_back({"b", box, /*relayed=*/true, bundle});
+  }
+  auto receiver = std::async([&] { return Get("c", receivers); });
+  {
+    absl::MutexLock lock(&mutex);
+    const auto waited = [&] {
+      return asked_of_relays.size() > 12 && moved_bytes == high.SizeBytes();
+    };
+    EXPECT_TRUE(mutex.AwaitWithTimeout(absl::Condition(&waited), absl::Seconds(30)));
+    // One bundle for each of at most six streams.
+    EXPECT_THAT(
+        asked_of_relays,
+        testing::Each(testing::Truly([](const Box& box) { return box[0].end <= 600'000; })));
+  }
+  EXPECT_OK(Get("b", relays));
+  ASSERT_OK(receiver.get());
+  ExpectWhole("c");
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 #include <utility>
 
 #include "absl/strings/str_join.h"
@@ -113,7 +114,9 @@ int64_t FakeJob::Read(const std::vector<Stored>& node, int tensor, const View& t
 absl::Status FakeJob::Run(const Plan& plan) {
   std::vector<NodeTraffic> counted(plan.nodes.size());
   int64_t total_bytes = 0;
-  for (const auto& [source, receiver, region, relayed] : plan.transfers) {
+  // By bundle and receiver.
+  std::map<int, std::map<int, std::vector<std::pair<int, Box>>>> bundles;
+  for (const auto& [source, receiver, region, relayed, bundle] : plan.transfers) {
     const int width = ElementBytes(manifest_->tensors()[region.tensor].dtype);
     const View view = PackedView(region.box, width);
     const int64_t volume = Volume(region.box);
@@ -129,10 +132,17 @@ absl::Status FakeJob::Run(const Plan& plan) {
     if (Read(allowed, region.tensor, view, *bytes) > 0) {
       return absl::InternalError("a transfer's source lacks its region");
     }
+    if (relayed && bundle == 0) return absl::InternalError("a relayed region is in no bundle");
+    if (bundle != 0) bundles[bundle][receiver].emplace_back(region.tensor, region.box);
     target.push_back({region.tensor, view, bytes, true});
     counted[source].send_bytes += volume * width;
     counted[receiver].receive_bytes += volume * width;
     total_bytes += volume * width;
+  }
+  for (const auto& [bundle, hops] : bundles) {
+    for (const auto& [receiver, regions] : hops) {
+      if (regions != hops.begin()->second) return absl::InternalError("a bundle's hops differ");
+    }
   }
   for (size_t node = 0; node < counted.size(); ++node) {
     if (counted[node].send_bytes != plan.nodes[node].send_bytes ||

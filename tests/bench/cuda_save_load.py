@@ -11,7 +11,6 @@ import warnings
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import ptc
 import ptc.torch
@@ -30,7 +29,8 @@ def measure(state, job, folder):
     """The seconds of each operation, in each round."""
     pinned = {name: tensor.cpu().pin_memory() for name, tensor in state.items()}
     target = {name: torch.zeros_like(tensor) for name, tensor in state.items()}
-    stager = DefaultStager(StagingOptions(True, True, False, True))
+    # It stages into pinned memory that it keeps. A DefaultStager fails on reuse in PyTorch 2.11.
+    stager = dcp.FileSystemWriter(folder, cache_staged_state_dict=True)
     steps = itertools.count(1)
     operations = {
         "plain copy to the host": lambda: copy_all(pinned, state),
@@ -38,9 +38,7 @@ def measure(state, job, folder):
         "dcp.save, ptc Writer": lambda: dcp.save(
             state, storage_writer=ptc.torch.Writer(job, next(steps))
         ),
-        "dcp.async_save, reused stager": lambda: dcp.async_save(
-            state, checkpoint_id=folder, async_stager=stager
-        ),
+        "dcp.async_save, reused stager": lambda: dcp.async_save(state, storage_writer=stager),
         "plain copy to the GPU": lambda: copy_all(target, pinned),
         "job.load(into=)": lambda: job.load(into=target),
         "dcp.load, ptc Reader": lambda: dcp.load(target, storage_reader=ptc.torch.Reader(job)),

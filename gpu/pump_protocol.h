@@ -18,7 +18,7 @@ inline constexpr int kPumpMemory = 4;
 // are more of them, since a node may serve many others at once.
 inline constexpr int64_t kSlotBytes = 2 << 20;
 inline constexpr int kSendSlots = 24;
-inline constexpr int kSlots = kSendSlots + 8;
+inline constexpr int kSlots = kSendSlots + 18;
 
 struct PumpMessage {
   enum class Kind {

@@ -24,8 +24,12 @@ constexpr int kAttempts = 3;
 constexpr absl::Duration kStallLimit = absl::Seconds(60);
 constexpr char kSourcePayload[] = "ptc/failed-source";
 
-// Enough to keep a link busy. More help only where there are cores to copy for them.
-size_t MaxStreams() { return std::clamp<size_t>(std::thread::hardware_concurrency(), 4, 6); }
+// Enough to keep a link busy. More help only where there are cores to copy for them, or where most
+// of them wait for a relay.
+size_t MaxStreams(bool relayed) {
+  if (relayed) return kRelayStreams;
+  return std::clamp<size_t>(std::thread::hardware_concurrency(), 4, kDirectStreams);
+}
 
 absl::Status Blame(const std::string& source, absl::Status status) {
   if (status.ok() || absl::IsCancelled(status)) return status;
@@ -123,9 +127,9 @@ class Puller {
     std::array<std::deque<Chunk>, 2> queues;
     for (Chunk& chunk : chunks) queues[chunk.relayed].push_back(std::move(chunk));
     std::vector<std::jthread> streams;
-    for (std::deque<Chunk>& queue : queues) {
-      for (size_t left = std::min(MaxStreams(), queue.size()); left > 0; --left) {
-        streams.emplace_back([&] { RunStream(queue); });
+    for (const bool relayed : {false, true}) {
+      for (size_t left = std::min(MaxStreams(relayed), queues[relayed].size()); left > 0; --left) {
+        streams.emplace_back([&, relayed] { RunStream(queues[relayed]); });
       }
     }
     streams.clear();

@@ -9,6 +9,8 @@ namespace ptc {
 namespace {
 
 static_assert(kChunkBytes <= gpu::kSlotBytes);
+// An offer that waits for a slot to be received into holds up later ones.
+static_assert(kDirectStreams + kRelayStreams <= gpu::kSlots - gpu::kSendSlots);
 
 // gRPC has moved less than this by the time that CUDA and NCCL have started.
 constexpr int64_t kWorthwhileBytes = int64_t{1} << 30;

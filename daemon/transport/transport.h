@@ -14,6 +14,9 @@ namespace ptc {
 // box in the same way, so that a relay can pass on each slice as it arrives.
 inline constexpr int64_t kSliceBytes = 1 << 20;
 inline constexpr int64_t kChunkBytes = 2 << 20;
+// The most chunks that a fetch pulls at once: from holders, and besides those from relays.
+inline constexpr int kDirectStreams = 6;
+inline constexpr int kRelayStreams = 12;
 
 struct ChunkRequest {
   const std::string& source;

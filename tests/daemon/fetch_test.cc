@@ -122,13 +122,13 @@ TEST_F(FetchTest, ALateRelayIsAskedInItsOwnOrderAndHoldsUpNoOtherSource) {
   {
     absl::MutexLock lock(&mutex);
     const auto waited = [&] {
-      return asked_of_relays.size() > 12 && moved_bytes == high.SizeBytes();
+      return asked_of_relays.size() > size_t{2} * kRelayStreams && moved_bytes == high.SizeBytes();
     };
     EXPECT_TRUE(mutex.AwaitWithTimeout(absl::Condition(&waited), absl::Seconds(30)));
-    // One bundle for each of at most six streams.
-    EXPECT_THAT(
-        asked_of_relays,
-        testing::Each(testing::Truly([](const Box& box) { return box[0].end <= 600'000; })));
+    // One bundle for each stream.
+    EXPECT_THAT(asked_of_relays, testing::Each(testing::Truly([](const Box& box) {
+                  return box[0].end <= int64_t{100'000} * kRelayStreams;
+                })));
   }
   EXPECT_OK(Get("b", relays));
   ASSERT_OK(receiver.get());

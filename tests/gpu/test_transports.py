@@ -10,8 +10,16 @@ from unittest import mock
 
 import pytest
 
+from tests.bench.models import matrices
 from tests.cluster.harness import BUILD, PTCD, Cluster, CtlError, wait_until
-from tests.cluster.model_job import STATE_BYTES, Ranks, in_background, saved_job, shards
+from tests.cluster.model_job import (
+    STATE_BYTES,
+    Ranks,
+    assert_same,
+    in_background,
+    saved_job,
+    shards,
+)
 
 DOUBLES = BUILD / "tests" / "gpu-double"
 NO_DOUBLES = pytest.mark.skipif(not DOUBLES.exists(), reason="built without cuda.h and nccl.h")
@@ -89,6 +97,22 @@ def test_relays_pass_on_what_they_receive(kind):
         assert rescale(cluster, "dp=4", "n0:0,n1:0,n2:0,n3:0")["moved_bytes"] == 3 * STATE_BYTES
         assert_carried(cluster, kind, "n1", "n2", "n3")
         check(cluster)
+
+
+@every_transport
+def test_relays_pass_on_more_chunks_than_there_are_streams(kind):
+    model = matrices(10, 128 << 20)
+    with cluster_of(kind, 4) as cluster:
+        cluster.create_job("job", "dp=1", "n0:0", model.spec())
+        with Ranks(cluster) as (job,):
+            job.save(1, model.tensors)
+            job.wait(1, timeout=30)
+        result = rescale(cluster, "dp=3", "n1:0,n2:0,n3:0")
+        assert result["moved_bytes"] == result["network_bytes"] == 3 * model.size_bytes
+        with Ranks(cluster) as ranks:
+            for job in ranks:
+                assert_same(job.load()[1], model.tensors)
+        assert_carried(cluster, kind, "n1", "n2", "n3")
 
 
 @every_transport

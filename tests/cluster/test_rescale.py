@@ -19,7 +19,7 @@ from tests.cluster.model_job import (
     assert_same,
     blocks,
     in_background,
-    labelled_bytes,
+    labelled_blocks,
     saved_job,
     scheduler,
     shards,
@@ -77,10 +77,12 @@ def test_random_rescales_move_what_was_planned_and_loads_fetch_nothing_more(any_
         result = rescale(cluster, mesh, wanted, node=f"n{rng.randrange(4)}")
         assert result["exact"] and result["step"] == step
         assert result["moved_bytes"] == result["network_bytes"] == offline["network_bytes"]
-        held = [labelled_bytes(cluster, f"n{n}") for n in nodes]
+        held = {f"n{n}": set(labelled_blocks(cluster, f"n{n}")) for n in nodes}
         with Ranks(cluster) as ranks:
             ranks.check(step)
-            assert held == [labelled_bytes(cluster, f"n{n}") for n in nodes]
+            # A fetch would add a block. Those of the step before may be freed meanwhile.
+            for node, had in held.items():
+                assert had and had.issuperset(labelled_blocks(cluster, node))
             ranks.save(step + 1)
         devices = ",".join(f"{rank['node']}:{rank['device']}" for rank in result["ranks"])
         for node in set(range(4)) - set(nodes):

@@ -7,6 +7,7 @@
 #include <exception>
 #include <thread>
 
+#include "absl/synchronization/mutex.h"
 #include "daemon/daemon.h"
 #include "daemon/log.h"
 #include "daemon/transport/transport.h"
@@ -22,6 +23,15 @@ void KeepFreedBuffers() {
   mallopt(M_MMAP_THRESHOLD, 2 * ptc::kChunkBytes);
   mallopt(M_TRIM_THRESHOLD, 32 << 20);
   mallopt(M_ARENA_MAX, std::clamp(static_cast<int>(std::thread::hardware_concurrency()) / 2, 1, 8));
+}
+
+// Debian's abseil checks the order of all locks, gRPC's too, under one lock of its own, and aborts
+// at the mere chance of a deadlock. That is for the sanitized build, not for a daemon that holds
+// state.
+void CheckLockOrderOnlyIfSanitized() {
+#ifndef __SANITIZE_ADDRESS__
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+#endif
 }
 
 int Run(const ptc::Options& options) {
@@ -41,6 +51,7 @@ int Run(const ptc::Options& options) {
   }
 
   KeepFreedBuffers();
+  CheckLockOrderOnlyIfSanitized();
   ptc::StartLog(options.log_json, options.log_level);
   const absl::StatusOr<std::unique_ptr<ptc::Daemon>> daemon = ptc::Daemon::Start(options);
   if (!daemon.ok()) {

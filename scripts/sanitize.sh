@@ -14,7 +14,7 @@ case "${1:-}" in
     ;;
   tsan)
     flags="-fsanitize=thread -Wno-tsan"
-    tests='store|fetch|agreement|catalog|datasets|indexer|mount|job'
+    tests='fuse|daemon|catalog|dataset|client'
     mkdir -p "$build"
     c++ -std=c++20 -DNDEBUG -g1 -c tests/tsan/absl_annotations.cc -o "$build/annotations.o"
     link="-rdynamic $build/annotations.o -Wl,--no-as-needed -labsl_synchronization"

@@ -39,7 +39,8 @@ class Module:
     def add_to(self, part: _trees.Part) -> None:
         for replica in self._replicas.values():
             # Batch norm's statistics differ by rank until the next forward pass does this.
-            if getattr(replica, "forward_sync_buffers", replica.broadcast_buffers):
+            syncs = getattr(replica, "forward_sync_buffers", replica.broadcast_buffers)
+            if syncs and replica.modules_buffers:
                 replica._sync_buffers()
         for name, value in self._state.items():
             part.add(f"{self._key}.{self._plain(name)}", value)

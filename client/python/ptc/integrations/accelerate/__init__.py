@@ -1,0 +1,1 @@
+"""Makes a Hugging Face Accelerate loop elastic."""

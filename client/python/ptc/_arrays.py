@@ -46,6 +46,15 @@ DTYPES: dict[str, np.dtype[Any]] = {
     name: np.dtype("<" + code) for name, code in (_NATIVE_DTYPES | _UNSIGNED_STAND_INS).items()
 }
 _NAMES = {np.dtype(order + code): name for name, code in _NATIVE_DTYPES.items() for order in "<>"}
+# The types that the ml_dtypes package adds to numpy, by name, so that it need not be installed.
+_ML_DTYPES = {
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+}
 
 
 @dataclasses.dataclass(eq=False)
@@ -128,7 +137,7 @@ def describe(
         except (TypeError, ValueError, RuntimeError) as error:
             raise Error(f"cannot {'load into' if to_fill else 'save'} {name!r}: {error}") from None
         descriptions.append(description)
-        arrays.append(array)
+        arrays.append(_as_stored(array, description.dtype))
     return descriptions, arrays
 
 
@@ -148,7 +157,7 @@ def _describe_shard(name: str, shard: Shard, array: AnyArray) -> Description:
     if shard.dtype is not None and shard.dtype != dtype:
         if shard.dtype not in DTYPES:
             raise ValueError(f"{shard.dtype!r} is none of the dtypes {', '.join(DTYPES)}")
-        if DTYPES[shard.dtype] != DTYPES[dtype]:
+        if DTYPES[shard.dtype] != DTYPES[dtype] or dtype in _UNSIGNED_STAND_INS:
             raise TypeError(f"{shard.dtype} needs {DTYPES[shard.dtype]}, not {array.dtype}")
         dtype = shard.dtype
     if shard.boxes is None:
@@ -182,9 +191,19 @@ def _as_array(value: object, to_fill: bool) -> AnyArray:
 
 
 def _dtype_of(array: AnyArray) -> str:
-    if (name := _NAMES.get(array.dtype)) is None:
-        raise TypeError(f"its dtype, {array.dtype}, is none of {', '.join(_NATIVE_DTYPES)}")
+    if (name := _NAMES.get(array.dtype) or _ML_DTYPES.get(array.dtype.type.__name__)) is None:
+        raise TypeError(
+            f"its dtype, {array.dtype}, is none of {', '.join(_NATIVE_DTYPES)}, or of ml_dtypes' "
+            f"{', '.join(_ML_DTYPES)}; use a view of it as unsigned integers"
+        )
     return name
+
+
+def _as_stored(array: AnyArray, dtype: str) -> AnyArray:
+    """Shows BF16 and F8 as unsigned integers, so that a copy moves their bits, not their values."""
+    if dtype in _UNSIGNED_STAND_INS and isinstance(array, np.ndarray):
+        return array.view(DTYPES[dtype].newbyteorder(array.dtype.byteorder))
+    return array
 
 
 def _dims(numbers: Iterable[int]) -> Dims:

@@ -133,8 +133,8 @@ class Job:
         """Saves this rank's part of the snapshot after `step` global batches.
 
         Values are numpy arrays or scalars, contiguous arrays on a GPU, `Shard`s and `PerRank`s.
-        Returns once they are copied, and waits only for memory, never for other ranks. Steps must
-        rise.
+        An array may have ml_dtypes' bfloat16 or float8 types. Returns once they are copied, and
+        waits only for memory, never for other ranks. Steps must rise.
         """
         deadline = deadline_after(timeout)
         step = _count("step", step)
@@ -180,6 +180,7 @@ class Job:
         The snapshot is that of `step`. By default it is the generation's start snapshot until this
         rank has saved, and then the latest. The state is `into`, filled in place, or else new
         arrays of all that the spec gives this rank; a read-only attachment gets whole tensors.
+        New arrays hold BF16 and F8 as unsigned integers; those of `into` may have ml_dtypes' types.
         If it raises `Error`, `into` is unchanged.
         """
         deadline = deadline_after(timeout)

@@ -12,7 +12,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import ptc
-from ptc.torch import Sampler, Training, _exit
+from ptc import _exit
+from ptc.torch import Sampler, Training
 
 
 @pytest.fixture

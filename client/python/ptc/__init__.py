@@ -1,10 +1,24 @@
 """Saves and loads a training job's state through the ptcd of its node.
 
-Start with `attach`. `ptc.torch` adds training loops, datasets and checkpoints for PyTorch.
+Start with `attach`. `ptc.torch` adds training loops, datasets and checkpoints for PyTorch, and
+`ptc.integrations` has an adapter for each training framework.
 """
 
 from ptc._arrays import PerRank, Shard
 from ptc._errors import Error, Fenced, Full
 from ptc._job import Job, attach
+from ptc._micro_batches import MicroBatch, micro_batches
+from ptc._sample_order import SampleOrder
 
-__all__ = ["Error", "Fenced", "Full", "Job", "PerRank", "Shard", "attach"]
+__all__ = [
+    "Error",
+    "Fenced",
+    "Full",
+    "Job",
+    "MicroBatch",
+    "PerRank",
+    "SampleOrder",
+    "Shard",
+    "attach",
+    "micro_batches",
+]

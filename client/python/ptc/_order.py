@@ -41,8 +41,13 @@ class _Phase(NamedTuple):
 class Schedule:
     """Cuts a stream of `total` samples into the batches of the steps [first_step, end_step)."""
 
-    def __init__(self, total: int, first_step: int, batches: Mapping[int, int]) -> None:
-        """`batches` has the size that is in force from each step on, `first_step` among them."""
+    def __init__(
+        self, total: int, first_step: int, batches: Mapping[int, int], end_step: int | None = None
+    ) -> None:
+        """`batches` has the size that is in force from each step on, `first_step` among them.
+
+        With an `end_step`, which otherwise follows from `total`, batches may be empty.
+        """
         phases = [_Phase(first_step, batches[first_step], 0)]
         for step, batch in sorted(batches.items())[1:]:
             last = phases[-1]
@@ -51,7 +56,9 @@ class Schedule:
             phases.append(_Phase(step, batch, position))
         self._phases = phases
         self.first_step = first_step
-        self.end_step = phases[-1].step + (total - phases[-1].position) // phases[-1].batch
+        if end_step is None:
+            end_step = phases[-1].step + (total - phases[-1].position) // phases[-1].batch
+        self.end_step = end_step
 
     def batch(self, step: int) -> int:
         return self._phase(step).batch

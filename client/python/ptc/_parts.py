@@ -36,6 +36,7 @@ class Parts:
     Attributes:
         batches: Of the global batches.
         shares: Of this rank's samples.
+        seed: Of the dataset's shuffle.
     """
 
     def __init__(self, folder: Path, data_rank: int, timeout: float) -> None:
@@ -53,6 +54,7 @@ class Parts:
             for step, batch in batches.items()
         }
         self.shares = _schedule(shares, end) if first < end else self.batches
+        self.seed = int(meta["seed"])
         self._extension: str = meta["extension"]
         # The names of the first parts, which hold the steps before `_listed_end`.
         self._names: list[str] = []
@@ -140,7 +142,8 @@ def _first_step(part: str) -> int:
 
 def _schedule(sizes: dict[int, int], end_step: int) -> Schedule:
     spans = itertools.pairwise([*sizes, end_step])
-    return Schedule(sum(sizes[begin] * (end - begin) for begin, end in spans), min(sizes), sizes)
+    total = sum(sizes[begin] * (end - begin) for begin, end in spans)
+    return Schedule(total, min(sizes), sizes, end_step)
 
 
 def _read_once(path: Path, span: range | None) -> bytes:

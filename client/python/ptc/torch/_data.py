@@ -18,7 +18,7 @@ T = TypeVar("T")
 def _job_and_step(owner: Training | Job) -> tuple[Job, Callable[[], int]]:
     """A `Job` counts no steps, so its loop is taken to be where a load would put it."""
     if isinstance(owner, Training):
-        owner._restored_state()
+        owner._session.require_restore()
         return owner.job, lambda: owner.step
     if not isinstance(owner, Job) or owner.rank is None:
         raise Error(f"only a Training or a rank's Job has a share of the data, not {owner!r}")

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from ptc.torch import _values
+from ptc.torch._ranks import Ranks
 
 States = dict[str, Any]
 
@@ -49,16 +49,14 @@ def resume(device: torch.device, saved: States) -> None:
             generator.set(saved[name])
 
 
-def carry_over(device: torch.device, saved: States, step: int, group: dist.ProcessGroup) -> None:
+def carry_over(device: torch.device, saved: States, step: int, ranks: Ranks) -> None:
     """For a new mesh, where a rank's number no longer says which others it must agree with.
 
     The script's own seeding does. Ranks that now agree with rank 0 go on with its saved stream.
     The others get a seed from their present state, so that they too agree exactly as they do now.
     """
     digests = {name: _digest(state) for name, state in states(device).items()}
-    message = [digests, saved]
-    dist.broadcast_object_list(message, 0, group)
-    first_digests, first_saved = message
+    first_digests, first_saved = ranks.broadcast((digests, saved))
     for name, generator in _generators(device).items():
         if name in first_saved and digests[name] == first_digests.get(name):
             generator.set(first_saved[name])

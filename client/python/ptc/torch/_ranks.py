@@ -1,62 +1,96 @@
-"""Joins the job and the process group, in the order that leaves least to do after the wait."""
+"""A rank's place in its job, and small messages between the ranks."""
 
-import importlib
-import math
-import os
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from ptc import _environment
 from ptc._errors import Error
 from ptc._job import Job
 
-# PyTorch imports these on first use, which would be in the pause.
-_LATE_IMPORTS = ("torch._dynamo",)
+T = TypeVar("T")
 
 
-def choose_device(device: str | torch.device | None) -> torch.device:
-    """Makes no CUDA context."""
-    chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if chosen.type not in ("cpu", "cuda"):
-        raise Error(f"the device must be 'cpu' or 'cuda', not {device!r}")
-    if chosen.type == "cuda":
-        index = (_environment.number("LOCAL_RANK") or 0) if chosen.index is None else chosen.index
-        if index >= (count := torch.cuda.device_count()):
-            raise Error(f"this rank needs GPU {index}, but sees {count}; check the job's devices")
-        return torch.device("cuda", index)
-    return chosen
+def side_group() -> dist.ProcessGroup | None:
+    """A Gloo group of all ranks, so that our messages never come between the script's own.
+
+    All ranks call it together. A rank that is alone needs none.
+    """
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return None
+    group: dist.ProcessGroup = dist.new_group(backend="gloo")
+    return group
 
 
-def prepare(device: torch.device) -> None:
-    """All that needs neither the mesh nor the GPU. NCCL connects only on first use."""
-    for module in _LATE_IMPORTS:
-        importlib.import_module(module)
-    if dist.is_initialized():
-        return
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    if "MASTER_ADDR" in os.environ:
-        dist.init_process_group(backend)
-    else:
-        store = dist.HashStore()  # type: ignore[attr-defined]
-        dist.init_process_group(backend, store=store, rank=0, world_size=1)
+class Ranks:
+    """All ranks call the methods together. Values are pickled.
 
+    Attributes:
+        job: The attachment.
+        rank: This rank's number.
+        size: The number of ranks.
+        coordinates: This rank's index along each axis of the job's mesh.
+        group: The `side_group`.
+    """
 
-def device_mesh(job: Job, device: torch.device) -> DeviceMesh:
-    size = math.prod(job.mesh.values())
-    if (job.rank, size) != (dist.get_rank(), dist.get_world_size()):
-        raise Error(
-            f"this is rank {job.rank} of {size} in job {job.name!r}, but rank {dist.get_rank()} of "
-            f"{dist.get_world_size()} in the process group. Start the workers with `ptcctl run`"
-        )
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    return init_device_mesh(device.type, tuple(job.mesh.values()), mesh_dim_names=tuple(job.mesh))
+    def __init__(self, job: Job, group: dist.ProcessGroup | None) -> None:
+        self.job = job
+        self.group = group
+        self.rank = job.rank or 0
+        self.size = 1
+        self.coordinates: dict[str, int] = {}
+        for axis, size in reversed(job.mesh.items()):
+            self.coordinates[axis] = self.rank // self.size % size
+            self.size *= size
+        if self.size > 1 and not dist.is_initialized():
+            raise Error(
+                f"job {job.name!r} has {self.size} ranks, but this script has no process group"
+            )
+        rank, size = (0, 1) if group is None else (group.rank(), group.size())
+        if (job.rank, self.size) != (rank, size):
+            raise Error(
+                f"this is rank {job.rank} of {self.size} in job {job.name!r}, but rank {rank} of "
+                f"{size} in the process group. Start the workers with `ptcctl run`"
+            )
 
+    def broadcast(self, value: T, source: int = 0) -> T:
+        """The value that rank `source` passes."""
+        message = [value]
+        if self.group is not None:
+            dist.broadcast_object_list(message, source, self.group, torch.device("cpu"))
+        return message[0]
 
-def connect(mesh: DeviceMesh, device: torch.device) -> None:
-    """Makes NCCL's communicators now, and not in the first step."""
-    for group in (dist.group.WORLD, *mesh.get_all_groups()):
-        if dist.get_world_size(group) > 1:
-            dist.all_reduce(torch.zeros(1, device=device), group=group)
+    def all_gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order."""
+        values: list[Any] = [value] * self.size
+        if self.group is not None:
+            dist.all_gather_object(values, value, self.group)
+        return values
+
+    def any(self, flags: list[bool]) -> list[bool]:
+        """For each flag, whether some rank has set it."""
+        if self.group is None or not flags:
+            return flags
+        tensor = torch.tensor(flags, dtype=torch.uint8, device="cpu")
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group)
+        return [bool(flag) for flag in tensor.tolist()]
+
+    def start_broadcast(self, flag: bool) -> Callable[[], bool]:
+        """Returns at once. The result waits for rank 0's flag."""
+        if self.group is None:
+            return lambda: flag
+        tensor = torch.tensor(flag, dtype=torch.uint8, device="cpu")
+        work = dist.broadcast(tensor, 0, self.group, async_op=True)
+
+        def result() -> bool:
+            work.wait()
+            return bool(tensor)
+
+        return result
+
+    def close(self) -> None:
+        # The script may have destroyed all groups itself.
+        if self.group is not None and dist.is_initialized():
+            dist.destroy_process_group(self.group)
+        self.group = None

@@ -1,13 +1,13 @@
 """Gathers what a rank wants of a snapshot, so that one load fetches it all."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from ptc._arrays import Opaque, PerRank
+from ptc._arrays import Opaque, PerRank, Shard
 from ptc._errors import Error
 from ptc._job import Job
 from ptc._proto import worker_pb2 as pb
@@ -15,6 +15,8 @@ from ptc.torch import _boxes, _tensors, _values
 
 # Gives a value, or puts it in its place, once the snapshot has been loaded.
 Later = Callable[[], Any]
+# Each is (global_offset, shape, local_offset), as in `ptc.Shard`.
+Boxes = Sequence[tuple[Sequence[int], Sequence[int], Sequence[int]]]
 
 
 class Snapshot:
@@ -49,6 +51,20 @@ class Snapshot:
             buffer = _tensors.buffer_for(local, _tensors.DTYPES[saved.dtype])
             self._into[name] = _tensors.as_shard(name, buffer, target.shape, offset)
             self._buffers.append((local, buffer))
+
+    def boxes(
+        self, name: str, target: torch.Tensor, global_shape: Sequence[int], boxes: Boxes
+    ) -> None:
+        """Fills `target` with boxes of a tensor. Its elements in no box become zero."""
+        saved = self._find(name)
+        if saved.opaque or list(saved.shape) != list(global_shape):
+            found = "is no tensor" if saved.opaque else f"has shape {list(saved.shape)}"
+            raise Error(f"{name!r} has shape {list(global_shape)}, but the saved one {found}")
+        target = target.detach()
+        buffer = _tensors.buffer_for(target, _tensors.DTYPES[saved.dtype])
+        whole = _tensors.as_shard(name, buffer, global_shape, ())
+        self._into[name] = Shard(whole.array, global_shape, boxes=boxes, dtype=whole.dtype)
+        self._buffers.append((target, buffer))
 
     def value(self, name: str) -> Later:
         """A tensor comes whole, and on the CPU."""

@@ -10,12 +10,16 @@ from torch.distributed.checkpoint.stateful import Stateful
 
 from ptc._errors import Error
 from ptc.torch import _trees
+from ptc.torch._entries import Entry
 from ptc.torch._modules import Module
 from ptc.torch._optimizers import Optimizer
+from ptc.torch._ranks import Ranks
 from ptc.torch._snapshot import Later, Snapshot
 
 T = TypeVar("T")
 
+# Of the way in which a state is laid out in a snapshot.
+VERSION = 1
 # The names of what `Training` saves for itself begin with this.
 OWN_PREFIX = "ptc."
 
@@ -29,17 +33,21 @@ def members(value: object, kind: type[T]) -> list[T]:
 class State:
     """A view of the user's dict as it is now, for one save or restore."""
 
-    def __init__(self, entries: MutableMapping[str, Any]) -> None:
+    def __init__(self, entries: MutableMapping[str, Any], ranks: Ranks) -> None:
         if not isinstance(entries, MutableMapping):
             raise Error(f"the state must be a dict, not a {type(entries).__name__}")
         self._entries = entries
+        self._ranks = ranks
+        self._custom: dict[str, Entry] = {}
         self._modules: list[Module] = []
         self._others: dict[str, Any] = {}
         optimizers = []
         for key, value in entries.items():
             if not isinstance(key, str) or f"{key}.".startswith(OWN_PREFIX):
                 raise Error(f"a key of the state is a string other than 'ptc', and {key!r} is not")
-            if modules := members(value, nn.Module):
+            if isinstance(value, Entry):
+                self._custom[key] = value
+            elif modules := members(value, nn.Module):
                 self._modules += (Module(key, module) for module in modules)
             elif found := members(value, torch.optim.Optimizer):
                 optimizers += [(key, optimizer) for optimizer in found]
@@ -53,6 +61,8 @@ class State:
 
     def part(self) -> _trees.Part:
         part = _trees.Part()
+        for key, entry in self._custom.items():
+            entry.add_to(part, key, self._ranks)
         for module in self._modules:
             module.add_to(part)
         for optimizer in self._optimizers:
@@ -69,6 +79,7 @@ class State:
     def request(self, snapshot: Snapshot, spares: dict[str, torch.Tensor]) -> list[Later]:
         """Returns what is left to do after the load."""
         return [
+            *(entry.request(snapshot, key, self._ranks) for key, entry in self._custom.items()),
             *(module.request(snapshot) for module in self._modules),
             *(optimizer.request(snapshot, spares) for optimizer in self._optimizers),
             *(
@@ -80,6 +91,8 @@ class State:
     def request_weights(self, snapshot: Snapshot) -> list[Later]:
         """Modules must be there in full. Any other entry has all of its tensors there, or none."""
         rest = [module.request_weights(snapshot) for module in self._modules]
+        for key, entry in self._custom.items():
+            rest.append(entry.request_weights(snapshot, key, self._ranks))
         for key, value in self._others.items():
             tensors = _trees.tensors_in(key, value)
             if tensors.keys() & snapshot.saved.keys():

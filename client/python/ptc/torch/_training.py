@@ -1,7 +1,6 @@
 """One rank of an elastic training loop."""
 
 import contextlib
-import warnings
 from collections.abc import MutableMapping
 from types import TracebackType
 from typing import Any, Self
@@ -9,16 +8,12 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
-from ptc._arrays import PerRank
-from ptc._errors import Error
+from ptc import _exit
 from ptc._job import DEFAULT_TIMEOUT_SECONDS, attach
-from ptc.torch import _exit, _random, _ranks, _state, _unloaded
-from ptc.torch._policy import Policy
-from ptc.torch._snapshot import Snapshot
-
-_VERSION = 1
-_RECORD = _state.OWN_PREFIX + "training"
-_GENERATORS = _state.OWN_PREFIX + "random"
+from ptc._loop import DEFAULT_SAVE_SECONDS, Policy
+from ptc.torch import _start
+from ptc.torch._ranks import Ranks, side_group
+from ptc.torch._session import Session
 
 
 class Training:
@@ -43,35 +38,30 @@ class Training:
         early: bool = False,
         device: str | torch.device | None = None,
         save_steps: int | None = None,
-        save_seconds: float | None = 60.0,
+        save_seconds: float | None = DEFAULT_SAVE_SECONDS,
         timeout: float = DEFAULT_TIMEOUT_SECONDS,
     ) -> None:
-        self._policy = Policy(save_steps, save_seconds)
+        policy = Policy(save_steps, save_seconds)
         self._early = early
-        self._timeout = timeout
-        self._state: MutableMapping[str, Any] | None = None
-        self._step = 0
-        self._saved_step: int | None = None
-        self._mid_step = False
-        self.device = _ranks.choose_device(device)
+        self.device = _start.choose_device(device)
         with contextlib.ExitStack() as cleanup:
             self._owns_group = not dist.is_initialized()
-            _ranks.prepare(self.device)
+            _start.prepare(self.device)
             if self._owns_group:
                 cleanup.callback(dist.destroy_process_group)
-            # Our own, so that our messages never come between the user's.
-            self._group = dist.new_group(backend="gloo")
+            group = side_group()
             self.job = cleanup.enter_context(attach(early=early, timeout=timeout))
-            self.mesh = _ranks.device_mesh(self.job, self.device)
+            self._session = Session(Ranks(self.job, group), self.device, policy, timeout)
+            self.mesh = _start.device_mesh(self.job, self.device)
             if early:
-                _ranks.connect(self.mesh, self.device)
+                _start.connect(self.mesh, self.device)
             cleanup.pop_all()
 
     @property
     def step(self) -> int:
         """The number of global batches consumed."""
-        self._restored_state()
-        return self._step
+        self._session.require_restore()
+        return self._session.step
 
     def restore(self, state: MutableMapping[str, Any]) -> bool:
         """Loads the job's snapshot into `state`, if there is one, and returns whether there was.
@@ -81,37 +71,16 @@ class Training:
         The global random generators are restored too. If the snapshot has only weights, they are
         loaded, and all else stays as it is.
         """
-        if self._state is not None:
-            raise Error("restore is called once, with all of the state")
-        view = _state.State(state)
-        spares = self._allocate_ahead(view) if self._early else {}
-        described = self.job._describe(None, self._timeout)
-        if described.HasField("step"):
-            self._load(Snapshot(described), view, spares)
-        self._state = state
-        self._policy.saved()
-        for value in state.values():
-            for optimizer in _state.members(value, torch.optim.Optimizer):
-                optimizer.register_step_post_hook(self._note_update)
-        return described.HasField("step")
+        return self._session.restore(state, early=self._early)
 
     def end_step(self, *, save: bool = False) -> None:
         """Counts a global batch, once all of its updates are made, and saves if that is due.
 
         If a rescale is pending, it saves and raises SystemExit(0), at the same step on all ranks.
         """
-        self._restored_state()
-        self._step += 1
-        self._mid_step = False
-        due = self._policy.due(self._step)
-        stop = self.job.should_stop(self._step, timeout=self._timeout)
-        # Rescales are planned from a snapshot, so the job should have a whole one soon.
-        if save or due or stop or self._saved_step is None:
-            self._save()
-        if stop and self.job.leave(timeout=self._timeout):
+        if self._session.end_step(save=save):
             _exit.skip_teardown()
             raise SystemExit(0)
-        self._policy.look_at_clock(self._group)
 
     def __enter__(self) -> Self:
         return self
@@ -121,74 +90,9 @@ class Training:
     ) -> None:
         with self.job:
             # After an exception the state may be half updated, and the other ranks gone.
-            if kind is None:
-                self._finish()
-
-    def _finish(self) -> None:
-        self._policy.settle()
-        if self._step > (self._saved_step or 0):
-            if self._mid_step:
-                message = f"step {self._step} is not saved: an optimizer stepped after its end_step"
-                warnings.warn(message, RuntimeWarning, stacklevel=3)
-            else:
-                self._save()
-        if self._saved_step is not None:
-            self.job.wait(self._saved_step, self._timeout)
-        dist.destroy_process_group(None if self._owns_group else self._group)
-
-    def _restored_state(self) -> MutableMapping[str, Any]:
-        if self._state is None:
-            raise Error("call Training.restore first, since the step comes from the snapshot")
-        return self._state
-
-    def _note_update(self, *_: object) -> None:
-        self._mid_step = True
-
-    def _save(self) -> None:
-        part = _state.State(self._restored_state()).part()
-        part.add(_RECORD, {"version": _VERSION, "mesh": list(self.job.mesh.items())})
-        part.add(_GENERATORS, PerRank(_random.states(self.device)))
-        self.job.save(self._step, part, timeout=self._timeout)
-        self._saved_step = self._step
-        self._policy.saved()
-
-    def _allocate_ahead(self, view: _state.State) -> dict[str, torch.Tensor]:
-        """The snapshot of the rescale is yet to come, but the latest shows what it will hold."""
-        with attach(self.job.name, read_only=True, timeout=self._timeout) as reader:
-            return view.allocate(Snapshot(reader._describe(None, self._timeout)))
-
-    def _load(
-        self, snapshot: Snapshot, view: _state.State, spares: dict[str, torch.Tensor]
-    ) -> None:
-        if snapshot.only_tensors:
-            rest = view.request_weights(snapshot)
-        else:
-            rest = view.request(snapshot, spares)
-            self._saved_step = snapshot.step
-        own = {
-            name: snapshot.value(name) for name in (_RECORD, _GENERATORS) if name in snapshot.saved
-        }
-        snapshot.load(self.job, self._timeout)
-        record = own[_RECORD]() if _RECORD in own else None
-        if record and record["version"] > _VERSION:
-            raise Error(f"the snapshot has version {record['version']}, which needs a newer ptc")
-        for finish in rest:
-            finish()
-        self._step = snapshot.step
-
-        generators = own[_GENERATORS]() if _GENERATORS in own else {}
-        if record and record["mesh"] == list(self.job.mesh.items()):
-            _random.resume(self.device, generators)
-        elif not snapshot.only_tensors:
-            _random.carry_over(self.device, generators, snapshot.step, self._group)
-        self._report_unloaded(snapshot)
-
-    def _report_unloaded(self, snapshot: Snapshot) -> None:
-        names = _unloaded.names(snapshot.saved)
-        wanted = torch.tensor(
-            [n in snapshot.wanted for n in names], dtype=torch.uint8, device="cpu"
-        )
-        dist.reduce(wanted, 0, dist.ReduceOp.MAX, self._group)
-        if self.job.rank == 0:
-            unloaded = (name for name, used in zip(names, wanted.tolist(), strict=True) if not used)
-            _unloaded.report(snapshot.step, unloaded, "The next snapshot will not have it")
+            if kind is not None:
+                return
+            self._session.finish()
+            self._session.ranks.close()
+            if self._owns_group and dist.is_initialized():
+                dist.destroy_process_group()

@@ -1,0 +1,74 @@
+"""The samples of each step, for loops of any framework."""
+
+from collections.abc import Mapping
+from typing import Self
+
+from ptc import _order
+from ptc._errors import Error
+from ptc._job import Job
+
+
+class SampleOrder:
+    """Which sample numbers each step takes. It is the mount's order, and the same on every mesh.
+
+    The options are those of `ptcctl dataset add`. Pass the same ones in every generation.
+
+    Attributes:
+        steps: The values of the step counter at which there is a next global batch.
+        seed: Of the shuffle.
+    """
+
+    def __init__(
+        self,
+        samples: int,
+        global_batch: int,
+        *,
+        epochs: int = 1,
+        seed: int = 0,
+        shuffle: bool = True,
+        shuffle_block: int = 0,
+        first_step: int = 0,
+        global_batch_at: Mapping[int, int] | None = None,
+    ) -> None:
+        self._order = _order.Order(
+            samples,
+            global_batch,
+            epochs=epochs,
+            seed=seed,
+            shuffle=shuffle,
+            shuffle_block=shuffle_block,
+            first_step=first_step,
+            global_batch_at=global_batch_at,
+        )
+        self._schedule = self._order.schedule
+        self.steps = range(self._schedule.first_step, self._schedule.end_step)
+        self.seed = int(seed)
+
+    @classmethod
+    def of(cls, job: Job, dataset: str) -> Self:
+        """The order of one of the job's datasets."""
+        found = job._dataset(dataset)
+        if found.order_version > _order.VERSION:
+            raise Error(f"the order of {dataset!r} has version {found.order_version}; upgrade ptc")
+        return cls(
+            found.samples,
+            found.global_batch,
+            epochs=found.epochs,
+            seed=found.seed,
+            shuffle=not found.no_shuffle,
+            shuffle_block=found.shuffle_block,
+            first_step=found.first_step,
+            global_batch_at={change.step: change.global_batch for change in found.batch_changes},
+        )
+
+    def batch(self, step: int) -> list[int]:
+        """The global batch that comes once `step` batches have been consumed."""
+        return self.share(step, 0, 1)
+
+    def share(self, step: int, data_rank: int, data_size: int) -> list[int]:
+        """One data rank's part of that batch. Sizes differ by one at most, and may be 0."""
+        data_size = _order.checked("data_size", data_size, 1)
+        data_rank = _order.checked("data_rank", data_rank, 0, data_size - 1)
+        step = _order.checked("step", step, self.steps.start, self.steps.stop - 1)
+        positions = _order.share_of(self._schedule.positions(step), data_rank, data_size)
+        return self._order.samples_at(positions) if positions else []

@@ -1,0 +1,62 @@
+"""This process as a worker of its job. A rank attaches only once, so all adapters share this."""
+
+import atexit
+import functools
+import os
+from typing import TYPE_CHECKING, NoReturn
+
+from ptc import _exit
+from ptc._errors import Error
+from ptc._job import Job, attach
+from ptc._loop import Policy
+
+if TYPE_CHECKING:
+    import torch
+
+    from ptc.torch._session import Session
+
+_session: "Session | None" = None
+
+
+def in_job() -> bool:
+    """Outside a job, every adapter behaves as the framework's original."""
+    return bool(os.environ.get("PTC_JOB"))
+
+
+@functools.cache
+def job() -> Job:
+    """Attaches on the first call.
+
+    A worker that is started ahead of a rescale waits here while the old workers still hold the
+    GPUs. So call it before the model goes to one.
+    """
+    Policy.from_environment()  # A bad value should fail the rescale, and not the job.
+    attached = attach()
+    atexit.register(attached.close)
+    return attached
+
+
+def session(device: "torch.device") -> "Session":
+    """The session of the job's one training run, for as long as it has not been restored.
+
+    All ranks make the first call together, once the framework has made the process group.
+    """
+    from ptc.torch._ranks import Ranks, side_group
+    from ptc.torch._session import Session
+
+    global _session
+    if _session is None:
+        _session = Session(Ranks(job(), side_group()), device, Policy.from_environment())
+    elif _session.restored:
+        raise Error(
+            f"job {job().name!r} has one state and one step counter, and this script starts to "
+            "train a second time. Give each training run a job of its own"
+        )
+    return _session
+
+
+def leave() -> NoReturn:
+    """Ends the process with status 0, after `end_step` has said that a rescale has committed."""
+    job().close()
+    _exit.skip_teardown()
+    raise SystemExit(0)

@@ -1,0 +1,198 @@
+"""The core under `Training` and every PyTorch framework's adapter."""
+
+import functools
+import warnings
+from collections.abc import MutableMapping
+from typing import Any, TypeVar
+
+import torch
+
+from ptc._arrays import PerRank
+from ptc._errors import Error
+from ptc._job import DEFAULT_TIMEOUT_SECONDS, attach
+from ptc._loop import Loop, Policy
+from ptc._proto import worker_pb2 as pb
+from ptc.torch import _random, _state, _trees, _unloaded
+from ptc.torch._entries import RankZero
+from ptc.torch._ranks import Ranks
+from ptc.torch._snapshot import Snapshot
+
+T = TypeVar("T")
+
+_RECORD = _state.OWN_PREFIX + "training"
+_GENERATORS = _state.OWN_PREFIX + "random"
+_CONSTANTS = _state.OWN_PREFIX + "constants"
+
+
+class Session:
+    """Keeps one rank's state and step. It neither makes the process group nor ends the process.
+
+    Every rank makes the same calls: `restore` once, `end_step` after each step, and `finish`.
+
+    Attributes:
+        job: The attachment.
+        ranks: This rank's place, and messages to the others.
+        device: The device whose random generator is kept, beside those of the CPU.
+    """
+
+    def __init__(
+        self,
+        ranks: Ranks,
+        device: torch.device,
+        policy: Policy,
+        timeout: float = DEFAULT_TIMEOUT_SECONDS,
+    ) -> None:
+        self.job = ranks.job
+        self.ranks = ranks
+        self.device = device
+        self._timeout = timeout
+        self._loop = Loop(self.job, policy, ranks.start_broadcast, timeout)
+        self._state: MutableMapping[str, Any] | None = None
+        self._restored_generators: _random.States = {}
+        self._mid_step = False
+
+    @property
+    def restored(self) -> bool:
+        """Whether `restore` has been called."""
+        return self._state is not None
+
+    @property
+    def step(self) -> int:
+        """The number of global batches consumed. Before `restore`, that of the snapshot."""
+        return self._loop.step if self.restored else self._start.step
+
+    @functools.cached_property
+    def resumes(self) -> bool:
+        """Whether this generation starts from a snapshot of training, and not of weights alone."""
+        return self._start.HasField("step") and not Snapshot(self._start).only_tensors
+
+    def peek(self, key: str, default: Any = None) -> Any:
+        """Before `restore`: what a `RankZero` or a plain value under `key` will be given."""
+        snapshot = Snapshot(self._start)
+        if key not in snapshot.saved:
+            return default
+        value = snapshot.value(key)
+        snapshot.load(self.job, self._timeout)
+        return value()
+
+    def constant(self, name: str, value: T) -> T:
+        """What rank 0 passed for `name` in the job's first generation, such as its global batch.
+
+        It is saved with every snapshot. Use built-in types, as a class may move in a later release.
+        """
+        if name not in self._constants:
+            self._constants[name] = self.ranks.broadcast(value)
+        fixed: T = self._constants[name]
+        return fixed
+
+    def restore(self, state: MutableMapping[str, Any], *, early: bool = False) -> bool:
+        """Loads the job's snapshot into `state`, if there is one, and returns whether there was.
+
+        Later snapshots save what `state` holds then. With `early`, the job was attached ahead of
+        its generation, and memory for the optimizer is allocated before the wait.
+        """
+        if self.restored:
+            raise Error("restore is called once, with all of the state")
+        view = _state.State(state, self.ranks)
+        spares = self._allocate_ahead(view) if early else {}
+        if found := self._start.HasField("step"):
+            self._load(Snapshot(self._start), view, spares)
+        self._loop.begin(self._start.step, saved=self.resumes)
+        self._state = state
+        for value in state.values():
+            for optimizer in _state.members(value, torch.optim.Optimizer):
+                # Accelerate's wrapper has no hooks of its own.
+                while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+                    optimizer = optimizer.optimizer  # type: ignore[attr-defined]
+                if hasattr(optimizer, "_optimizer_step_post_hooks"):
+                    optimizer.register_step_post_hook(self._note_update)
+        return found
+
+    def begin_at(self, step: int) -> None:
+        """After `restore`, for a job that starts from a framework's own checkpoint of `step`."""
+        if self.resumes or not self.restored:
+            raise Error("only a restored session of a job that has not trained can begin at a step")
+        self._loop.begin(step, saved=False)
+
+    def restore_generators(self) -> None:
+        """Puts the random generators back to where `restore` left them, if it `resumes`.
+
+        For a framework that draws numbers between the restore and the first step.
+        """
+        _random.resume(self.device, self._restored_generators)
+
+    def end_step(self, *, save: bool = False) -> bool:
+        """Counts a global batch, once all of its updates are made, and saves if that is due.
+
+        True, at the same step on all ranks, means that a rescale has committed: exit with 0.
+        """
+        self.require_restore()
+        self._mid_step = False
+        return self._loop.end_step(self._collect, save=save)
+
+    def finish(self) -> None:
+        """Saves the last step, and waits for its commit. It may be repeated."""
+        torn = self._mid_step and self._loop.unsaved
+        if torn:
+            message = f"step {self.step} is not saved: an optimizer stepped after its end_step"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        self._loop.finish(None if torn else self._collect)
+
+    def require_restore(self) -> MutableMapping[str, Any]:
+        """Returns the state."""
+        if self._state is None:
+            raise Error("call Training.restore first, since the step comes from the snapshot")
+        return self._state
+
+    @functools.cached_property
+    def _start(self) -> pb.Described:
+        """The generation's start snapshot. An early attachment waits here."""
+        return self.job._describe(None, self._timeout)
+
+    @functools.cached_property
+    def _constants(self) -> dict[str, Any]:
+        return dict(self.peek(_CONSTANTS, {}))
+
+    def _note_update(self, *_: object) -> None:
+        self._mid_step = True
+
+    def _collect(self) -> _trees.Part:
+        part = _state.State(self.require_restore(), self.ranks).part()
+        part.add(_RECORD, {"version": _state.VERSION, "mesh": list(self.job.mesh.items())})
+        part.add(_GENERATORS, PerRank(_random.states(self.device)))
+        if self._constants:
+            RankZero(self._constants).add_to(part, _CONSTANTS, self.ranks)
+        return part
+
+    def _allocate_ahead(self, view: _state.State) -> dict[str, torch.Tensor]:
+        """The snapshot of the rescale is yet to come, but the latest shows what it will hold."""
+        with attach(self.job.name, read_only=True, timeout=self._timeout) as reader:
+            return view.allocate(Snapshot(reader._describe(None, self._timeout)))
+
+    def _load(
+        self, snapshot: Snapshot, view: _state.State, spares: dict[str, torch.Tensor]
+    ) -> None:
+        record = self.peek(_RECORD)
+        if record and record["version"] > _state.VERSION:
+            raise Error(f"the snapshot has version {record['version']}, which needs a newer ptc")
+        rest = view.request(snapshot, spares) if self.resumes else view.request_weights(snapshot)
+        generators = snapshot.value(_GENERATORS) if _GENERATORS in snapshot.saved else dict
+        snapshot.wanted |= {_RECORD, _CONSTANTS} if self._constants else {_RECORD}
+        snapshot.load(self.job, self._timeout)
+        for finish in rest:
+            finish()
+
+        if self.resumes:
+            if record and record["mesh"] == list(self.job.mesh.items()):
+                _random.resume(self.device, generators())
+            else:
+                _random.carry_over(self.device, generators(), snapshot.step, self.ranks)
+            self._restored_generators = _random.states(self.device)
+        self._report_unloaded(snapshot)
+
+    def _report_unloaded(self, snapshot: Snapshot) -> None:
+        names = _unloaded.names(snapshot.saved)
+        wanted = self.ranks.any([name in snapshot.wanted for name in names])
+        if self.ranks.rank == 0:
+            unloaded = (name for name, used in zip(names, wanted, strict=True) if not used)
+            _unloaded.report(snapshot.step, unloaded, "The next snapshot will not have it")

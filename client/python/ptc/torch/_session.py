@@ -12,7 +12,7 @@ from ptc._errors import Error
 from ptc._job import DEFAULT_TIMEOUT_SECONDS, attach
 from ptc._loop import Loop, Policy
 from ptc._proto import worker_pb2 as pb
-from ptc.torch import _random, _state, _trees, _unloaded
+from ptc.torch import _random, _state, _trees, _unloaded, _wrappers
 from ptc.torch._entries import RankZero
 from ptc.torch._ranks import Ranks
 from ptc.torch._snapshot import Snapshot
@@ -100,12 +100,8 @@ class Session:
         self._loop.begin(self._start.step, saved=self.resumes)
         self._state = state
         for value in state.values():
-            for optimizer in _state.members(value, torch.optim.Optimizer):
-                # Accelerate's wrapper has no hooks of its own.
-                while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
-                    optimizer = optimizer.optimizer  # type: ignore[attr-defined]
-                if hasattr(optimizer, "_optimizer_step_post_hooks"):
-                    optimizer.register_step_post_hook(self._note_update)
+            for member in value if isinstance(value, list | tuple) else [value]:
+                _wrappers.after_each_step(member, self._note_update)
         return found
 
     def begin_at(self, step: int) -> None:

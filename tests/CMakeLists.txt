@@ -23,6 +23,7 @@ add_subdirectory(bench)
 # scripts/sanitize.sh links it into every program. Declared so that the linter sees it.
 add_library(absl_annotations OBJECT EXCLUDE_FROM_ALL tsan/absl_annotations.cc)
 
-# Built only by its test, from outside; declared so that the linter sees it.
-add_library(outside_project OBJECT EXCLUDE_FROM_ALL deploy/outside/outside.cc)
+# Built only by their tests, from outside; declared so that the linter sees them.
+add_library(outside_project OBJECT EXCLUDE_FROM_ALL
+  compatibility/programs/worker.cc deploy/outside/outside.cc)
 target_link_libraries(outside_project PRIVATE ptc_client)

@@ -1,0 +1,87 @@
+"""Saves and loads ranges of flattened tensors under the tensors' real shapes.
+
+ZeRO cuts a flattened tensor anywhere, also within a row. Such a range is a few boxes: the rest of
+its first row, the whole rows, and the start of its last row.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from ptc.torch._entries import as_boxes
+from ptc.torch._snapshot import Boxes, Later, Snapshot
+from ptc.torch._trees import Part
+
+Dims = tuple[int, ...]
+
+
+def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[Dims, Dims]]:
+    """The offset and shape of each box that makes up elements `[start, stop)`, in their order."""
+    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    while start < stop:
+        offset = tuple(start // stride % size for stride, size in zip(strides, shape, strict=True))
+        dim = next(d for d, s in enumerate(strides) if start % s == 0 and s <= stop - start)
+        count = min((stop - start) // strides[dim], shape[dim] - offset[dim])
+        yield offset, (*[1] * dim, count, *shape[dim + 1 :])
+        start += count * strides[dim]
+
+
+class Span(NamedTuple):
+    """Elements `[start, stop)` of a tensor of `shape`, which lie from `place` on in a local one."""
+
+    shape: Dims
+    start: int
+    stop: int
+    place: int
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> "Span":
+        return cls(tuple(shape), 0, math.prod(shape), 0)
+
+    @classmethod
+    def within(cls, shape: Sequence[int], first: int, count: int) -> "Span":
+        """For a local tensor of `count` elements, which begins at element `first` of this one.
+
+        `first` is negative if the local tensor begins earlier. The span may be empty.
+        """
+        start = max(first, 0)
+        stop = max(start, min(first + count, math.prod(shape)))
+        return cls(tuple(shape), start, stop, start - first)
+
+    def add_to(self, part: Part, name: str, local: torch.Tensor) -> None:
+        if self._is_whole:
+            part.add(name, self.shaped(local))
+        elif self.start < self.stop:
+            rows, own, placed = self._rows(local.dtype)
+            own.copy_(self._flat(local))
+            part.put(name, as_boxes(name, rows, self.shape, placed))
+
+    def request(self, snapshot: Snapshot, name: str, local: torch.Tensor) -> Later:
+        if self._is_whole:
+            snapshot.tensor(name, self.shaped(local))
+        elif self.start < self.stop:
+            rows, own, placed = self._rows(local.dtype)
+            snapshot.boxes(name, rows, self.shape, placed)
+            return lambda: self._flat(local).copy_(own)
+        return lambda: None
+
+    def _rows(self, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor, Boxes]:
+        row = math.prod(self.shape[1:])
+        first, end = self.start // row, -(-self.stop // row)
+        rows = torch.empty((end - first, *self.shape[1:]), dtype=dtype, device="cpu")
+        own = rows.view(-1)[self.start - first * row : self.stop - first * row]
+        found = boxes(self.shape, self.start, self.stop)
+        return rows, own, [(at, size, (at[0] - first, *at[1:])) for at, size in found]
+
+    @property
+    def _is_whole(self) -> bool:
+        return self.stop - self.start == math.prod(self.shape)
+
+    def _flat(self, local: torch.Tensor) -> torch.Tensor:
+        return local.detach().view(-1)[self.place : self.place + self.stop - self.start]
+
+    def shaped(self, local: torch.Tensor) -> torch.Tensor:
+        # A parameter that ZeRO has left alone may have any strides.
+        return local.detach() if local.shape == self.shape else self._flat(local).view(self.shape)

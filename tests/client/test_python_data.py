@@ -168,7 +168,7 @@ def test_bad_arguments_are_named(cluster):
             ("drop seed", lambda: Sampler(job, "d", seed=1)),
             ("global batch must be", lambda: Sampler(job, 8)),
             ("samples must be", lambda: Sampler(job, 0, global_batch=2)),
-            ("too small for 2 data ranks", lambda: Sampler(job, 8, global_batch=1)),
+            ("too small for 2 data ranks", lambda: list(Sampler(job, 8, global_batch=1))),
             ("begins at step 4", lambda: list(Sampler(job, 8, global_batch=2, first_step=4))),
             ("only a Training", lambda: Sampler(name, "d")),
         ]:

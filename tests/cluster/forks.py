@@ -2,8 +2,10 @@
 
 `forks.py SOCKET` is the server. `forks.py SOCKET SCRIPT ARGUMENT...` stands in for the script's
 process: it lends it its environment and output, shares its status, and takes it along if killed.
+The variable PRELOAD lists further modules for the server to import.
 """
 
+import gc
 import importlib
 import json
 import os
@@ -13,7 +15,7 @@ import socket
 import sys
 import threading
 
-PRELOADED = ("ptc.torch", "torch._dynamo", "torch.distributed.pipelining")
+PRELOADED = ("ptc.torch", "torch._dynamo")
 
 
 def stand_in(path, arguments):
@@ -28,8 +30,9 @@ def serve(path):
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     listener.bind(path)
     listener.listen(64)
-    for module in PRELOADED:
+    for module in filter(None, [*PRELOADED, *os.environ.get("PRELOAD", "").split(",")]):
         importlib.import_module(module)
+    gc.freeze()  # Or each fork's collector would copy the server's pages.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
         caller, _ = listener.accept()

@@ -16,13 +16,13 @@ PTCD = BUILD / "bin" / "ptcd"
 PTCCTL = BUILD / "bin" / "ptcctl"
 
 
-def wait_until(condition, what, timeout=30):
+def wait_until(condition, what, timeout=30, pause=0.02):
     """Returns the first true value of condition()."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {timeout} s for {what}")
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 

@@ -12,7 +12,8 @@ ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 class Launchers:
     """One for each node. They end with the `with` block, which prints their output if it fails."""
 
-    def __init__(self, cluster, job, command, max_restarts=0, nodes=None):
+    def __init__(self, cluster, job, command, max_restarts=0, nodes=None, environment=None):
+        self._environment = os.environ | ENVIRONMENT | (environment or {})
         self._cluster = cluster
         self._logs = {}
         self._processes = {}
@@ -29,7 +30,7 @@ class Launchers:
                 stdout=log,
                 stderr=log,
                 cwd=ROOT,
-                env=os.environ | ENVIRONMENT,
+                env=self._environment,
             )
 
     def __getitem__(self, node):
@@ -38,7 +39,7 @@ class Launchers:
     def output(self, node):
         return self._logs[node].read_text()
 
-    def wait_until(self, condition, what, timeout=400):
+    def wait_until(self, condition, what, timeout=400, pause=0.02):
         """Fails as soon as a launcher does."""
 
         def met():
@@ -46,7 +47,7 @@ class Launchers:
             assert not any(statuses.values()), f"while waiting for {what}: {statuses}"
             return condition()
 
-        return wait_until(met, what, timeout)
+        return wait_until(met, what, timeout, pause)
 
     def wait_for_end(self):
         processes = self._processes.values()

@@ -3,20 +3,17 @@
 import contextlib
 import importlib
 import itertools
-import os
 import shutil
 import signal
-import subprocess
-import sys
 
 import pytest
 
-from tests.cluster.harness import ROOT, Cluster, wait_until
-from tests.cluster.launchers import ENVIRONMENT, Launchers
+from tests.cluster.harness import ROOT, Cluster
+from tests.cluster.launchers import Launchers
 from tests.cluster.openmp import remove_openmp_files
+from tests.frameworks.rig import forking_python
 
 DEMO = ROOT / "client/examples/demo"
-FORKS = ROOT / "tests/cluster/forks.py"
 TINY = ["--device=cpu", "--layers=2", "--width=24", "--save-steps=2"]
 # No number of data ranks here divides it.
 GLOBAL_BATCH = 7
@@ -31,17 +28,9 @@ def checks():
 
 
 @pytest.fixture(scope="module")
-def python(tmp_path_factory):
-    """A command that runs a script with PyTorch loaded already."""
-    socket = tmp_path_factory.mktemp("forks") / "socket"
-    server = subprocess.Popen([sys.executable, FORKS, socket], env=os.environ | ENVIRONMENT)
-    try:
-        wait_until(socket.exists, "the server of forks")
-        yield [sys.executable, "-S", FORKS, socket]
-    finally:
-        server.kill()
-        server.wait()
-        remove_openmp_files(server.pid)
+def python():
+    with forking_python("torch.distributed.pipelining") as command:
+        yield command
 
 
 class Job:

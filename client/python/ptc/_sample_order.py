@@ -70,5 +70,9 @@ class SampleOrder:
         data_size = _order.checked("data_size", data_size, 1)
         data_rank = _order.checked("data_rank", data_rank, 0, data_size - 1)
         step = _order.checked("step", step, self.steps.start, self.steps.stop - 1)
-        positions = _order.share_of(self._schedule.positions(step), data_rank, data_size)
+        places = range(self._schedule.batch(step))
+        return self._samples(step, _order.share_of(places, data_rank, data_size))
+
+    def _samples(self, step: int, places: range) -> list[int]:
+        positions = self._schedule.positions(step)[places.start : places.stop]
         return self._order.samples_at(positions) if positions else []

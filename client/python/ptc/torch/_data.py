@@ -1,6 +1,9 @@
 """A rank's share of each global batch, for a DataLoader."""
 
+import copy
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -9,7 +12,11 @@ from torch.utils import data
 from ptc import _order
 from ptc._errors import Error
 from ptc._job import DEFAULT_TIMEOUT_SECONDS, Job
+from ptc._micro_batches import MicroBatch, micro_batches
 from ptc._parts import Parts
+from ptc._sample_order import SampleOrder
+from ptc.torch import _random
+from ptc.torch._fetcher import Fetcher, Request, unchanged
 from ptc.torch._training import Training
 
 T = TypeVar("T")
@@ -26,43 +33,96 @@ def _job_and_step(owner: Training | Job) -> tuple[Job, Callable[[], int]]:
     return owner, lambda: start
 
 
+class _Loader(data.DataLoader[T]):
+    # Its batches are this rank's share already, so `Accelerator.prepare` must not share them out.
+    _is_accelerate_prepared = True
+
+
 class _Batches(data.Sampler[list[int]]):
-    """A batch sampler that begins, each time it is iterated, at the loop's step."""
+    """A batch sampler that begins, each time it is iterated, at the loop's step.
+
+    `indices` gives the dataset's indices for a step and a range of places in its global batch.
+    """
 
     def __init__(
         self,
         job: Job,
         schedule: _order.Schedule,
+        seed: int,
         step: Callable[[], int],
-        share: Callable[[int], list[int]],
+        indices: Callable[[int, range], list[int]],
     ) -> None:
-        self._data_rank = job.data_rank
+        self._place = job.data_rank, job.data_size
         self._schedule = schedule
+        self._seed = seed
         self._step = step
-        self._share = share
+        self._indices = indices
+        self._micro_batch: int | None = None
 
     def global_batch(self, step: int) -> int:
         """How many samples all ranks take together once `step` batches have been consumed."""
         return self._schedule.batch(step)
 
-    def loader(self, dataset: data.Dataset[T], **options: Any) -> data.DataLoader[T]:
-        """A DataLoader of these batches, with any other options of its own.
+    def loader(
+        self, dataset: data.Dataset[T], *, micro_batch: int | None = None, **options: Any
+    ) -> data.DataLoader[T]:
+        """A DataLoader with one item for each step, and any other options of its own.
 
-        By default a DataLoader draws its workers' seed from the global generator, which a resumed
-        run would then do once more than an unbroken one. This one has a generator of its own.
+        The item is this rank's share as one batch. With `micro_batch` it is a list of
+        `ptc.MicroBatch`, each a batch of at most that many samples and its weight.
+
+        What the dataset draws from the global random generators follows from the seed and the
+        sample's position. The loader leaves those generators as they are for the loop.
         """
-        seed = hash((self._step(), self._data_rank)) % (1 << 63)
+        batches = copy.copy(self)
+        if micro_batch is not None:
+            batches._micro_batch = _order.checked("micro_batch", micro_batch, 1)
+        batches._check_shares()
+        seed = _random.seed_of((self._seed, self._step(), self._place[0]))
         options.setdefault("generator", torch.Generator().manual_seed(seed))
-        return data.DataLoader(dataset, batch_sampler=self, **options)
+        fetcher = Fetcher(dataset, options.pop("collate_fn", None) or data.default_collate)
+        return _Loader(fetcher, batch_sampler=batches, collate_fn=unchanged, **options)
 
     def __len__(self) -> int:
         return max(self._schedule.end_step - max(self._step(), self._schedule.first_step), 0)
 
-    def __iter__(self) -> Iterator[list[int]]:
+    def __iter__(self) -> Iterator[list[Any]]:
         step, first = self._step(), self._schedule.first_step
         if step < first:
             raise Error(f"the dataset begins at step {first}, and the job is only at step {step}")
-        return map(self._share, range(step, self._schedule.end_step))
+        self._check_shares()
+        self._check_reader(sys._getframe(1))
+        return map(self._batch, range(step, self._schedule.end_step))
+
+    def _check_shares(self) -> None:
+        step, ranks = self._step(), self._place[1]
+        if self._micro_batch is not None or step >= self._schedule.end_step:
+            return
+        if (least := self._schedule.smallest_batch(step)) < ranks:
+            raise Error(
+                f"a global batch of {least} is too small for {ranks} data ranks to get a sample "
+                "each. Pass micro_batch= to loader(), which gives the others a batch of weight 0"
+            )
+
+    def _check_reader(self, frame: FrameType) -> None:
+        """Accelerate would give each rank every Nth of its batches, and no step would notice."""
+        reader = frame.f_locals.get("self")
+        if getattr(reader, "batch_sampler", None) is self and hasattr(reader, "num_processes"):
+            raise Error(
+                "these batches are this rank's share already, and Accelerator.prepare would share "
+                "them out again. Leave the DataLoader out of that call, or make it with loader()"
+            )
+
+    def _batch(self, step: int) -> list[Any]:
+        places = range(self._schedule.batch(step))
+        if self._micro_batch is None:
+            return self._request(step, _order.share_of(places, *self._place))
+        pieces = micro_batches(places, self._micro_batch, *self._place)
+        return [MicroBatch(self._request(step, part), weight) for part, weight in pieces]
+
+    def _request(self, step: int, places: Sequence[int]) -> Request:
+        indices = self._indices(step, range(places[0], places[-1] + 1))
+        return Request(indices, [(self._seed, step, place) for place in places])
 
 
 class Sampler(_Batches):
@@ -98,41 +158,18 @@ class Sampler(_Batches):
         }
         given = {name: value for name, value in options.items() if value is not None}
         if not isinstance(dataset, str):
-            order = _order.Order(dataset, **{"global_batch": None, **given})
+            order = SampleOrder(dataset, **{"global_batch": None, **given})
         elif given:
             raise Error(
                 f"dataset {dataset!r} has its options from the job; drop {', '.join(given)}"
             )
         else:
-            order = _registered_order(job, dataset)
-        schedule = order.schedule
-        if (
-            step() < schedule.end_step
-            and (least := schedule.smallest_batch(step())) < job.data_size
-        ):
-            raise Error(f"a global batch of {least} is too small for {job.data_size} data ranks")
-
-        def share(step: int) -> list[int]:
-            batch = schedule.positions(step)
-            return order.samples_at(_order.share_of(batch, job.data_rank, job.data_size))
-
-        super().__init__(job, schedule, step, share)
+            order = SampleOrder.of(job, dataset)
+        super().__init__(job, order._schedule, order.seed, step, order._samples)
 
 
-def _registered_order(job: Job, name: str) -> _order.Order:
-    dataset = job._dataset(name)
-    if dataset.order_version > _order.VERSION:
-        raise Error(f"the order of {name!r} has version {dataset.order_version}; upgrade ptc")
-    return _order.Order(
-        dataset.samples,
-        dataset.global_batch,
-        epochs=dataset.epochs,
-        seed=dataset.seed,
-        shuffle=not dataset.no_shuffle,
-        shuffle_block=dataset.shuffle_block,
-        first_step=dataset.first_step,
-        global_batch_at={change.step: change.global_batch for change in dataset.batch_changes},
-    )
+class _Borrowed(int):
+    """An index among data rank 0's samples."""
 
 
 class Dataset(data.Dataset[Any]):
@@ -154,13 +191,20 @@ class Dataset(data.Dataset[Any]):
         timeout: float = DEFAULT_TIMEOUT_SECONDS,
     ) -> None:
         job, step = _job_and_step(owner)
-        self._parts = parts = Parts(job.data_dir(name), job.data_rank, timeout)
+        folder = job.data_dir(name)
+        self._parts = parts = Parts(folder, job.data_rank, timeout)
+        # A filler is the first sample of the global batch, which is data rank 0's.
+        self._lender = Parts(folder.with_name("dp-0"), 0, timeout)
+        self._place = job.data_rank, job.data_size
         self._transform = transform
-        self.batches = _Batches(job, parts.batches, step, lambda at: [*parts.shares.positions(at)])
+        self.batches = _Batches(job, parts.batches, parts.seed, step, self._indices)
 
-    def loader(self, **options: Any) -> data.DataLoader[Any]:
-        """A DataLoader that gives one batch for each step from the loop's present one on."""
-        return self.batches.loader(self, **options)
+    def loader(self, *, micro_batch: int | None = None, **options: Any) -> data.DataLoader[Any]:
+        """A DataLoader with one item for each step from the loop's present one on.
+
+        The item is a batch, or with `micro_batch` a list of `ptc.MicroBatch`.
+        """
+        return self.batches.loader(self, micro_batch=micro_batch, **options)
 
     def __len__(self) -> int:
         return len(self._parts)
@@ -169,9 +213,19 @@ class Dataset(data.Dataset[Any]):
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        samples = self._parts.read(indices)
+        if indices and isinstance(indices[0], _Borrowed):
+            samples = self._lender.read(indices)
+        else:
+            samples = self._parts.read(indices)
         return samples if self._transform is None else list(map(self._transform, samples))
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned DataLoader worker gets no sampler, which follows this process's loop."""
         return {**vars(self), "batches": None}
+
+    def _indices(self, step: int, places: range) -> list[int]:
+        share = _order.share_of(range(self._parts.batches.batch(step)), *self._place)
+        if places.start not in share:
+            return [_Borrowed(self._lender.shares.positions(step).start)]
+        own = self._parts.shares.positions(step)
+        return list(own[places.start - share.start : places.stop - share.start])

@@ -1,8 +1,10 @@
 """The global random generators of PyTorch, its GPU, numpy and Python."""
 
+import contextlib
 import hashlib
+import pickle
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +14,8 @@ from ptc.torch import _values
 from ptc.torch._ranks import Ranks
 
 States = dict[str, Any]
+
+_CPU = torch.device("cpu")
 
 
 class _Generator(NamedTuple):
@@ -49,6 +53,39 @@ def resume(device: torch.device, saved: States) -> None:
             generator.set(saved[name])
 
 
+def seed_all(key: tuple[int, ...]) -> None:
+    """Gives the CPU's generators a stream that follows from `key` alone."""
+    seed = seed_of(key)
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(divmod(seed, 1 << 32))
+    # Another seed, as numpy and Python would make the same stream of one.
+    random.seed(seed + (1 << 64))
+
+
+def seed_of(key: tuple[int, ...]) -> int:
+    return _hash(",".join(map(str, key)).encode())
+
+
+@contextlib.contextmanager
+def preserved() -> Iterator[States]:
+    """What the block draws from the CPU's generators, or does to them, leaves no trace."""
+    before = states(_CPU)
+    try:
+        yield before
+    finally:
+        resume(_CPU, before)
+
+
+def drawn_since(before: States) -> bool:
+    """Whether a generator of the CPU has left the state that `preserved` gave."""
+    now = states(_CPU)
+    return not (
+        now["python"] == before["python"]
+        and torch.equal(now["torch"], before["torch"])
+        and pickle.dumps(now["numpy"]) == pickle.dumps(before["numpy"])
+    )
+
+
 def carry_over(device: torch.device, saved: States, step: int, ranks: Ranks) -> None:
     """For a new mesh, where a rank's number no longer says which others it must agree with.
 
@@ -65,5 +102,8 @@ def carry_over(device: torch.device, saved: States, step: int, ranks: Ranks) -> 
 
 
 def _digest(value: object) -> int:
-    data = _values.encode("a generator's state", value).array.tobytes()
+    return _hash(_values.encode("a generator's state", value).array.tobytes())
+
+
+def _hash(data: bytes) -> int:
     return int.from_bytes(hashlib.sha256(data).digest()[:8], "little") >> 1

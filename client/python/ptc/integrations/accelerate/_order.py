@@ -9,10 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, cycle, islice
 from typing import Any, TypeVar
 
-from torch.utils.data import BatchSampler, DataLoader
-
 from accelerate.data_loader import BatchSamplerShard, prepare_data_loader
 from accelerate.utils import DataLoaderConfiguration
+from torch.utils.data import BatchSampler, DataLoader
 
 T = TypeVar("T")
 

@@ -1,0 +1,60 @@
+"""Reads an iterable dataset so that a restart can find its place again.
+
+Every rank reads the whole stream. To resume, a dataset either has `state_dict` and
+`load_state_dict`, or gives the same samples each time and is read again up to the place.
+"""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.stateful import Stateful
+from torch.utils import data
+
+from ptc.torch import _random
+from ptc.torch._fetcher import unchanged
+
+# Turns the loader's batches into the original batches of `Batching`, as by padding the last pass.
+Arrange = Callable[[Iterator[list[Any]]], Iterable[list[Any]]]
+
+_HUGGING_FACE = "datasets.iterable_dataset"
+
+
+class Stream:
+    """The samples of a loader over an iterable dataset, in its order and not yet collated."""
+
+    def __init__(self, loader: data.DataLoader[Any], batch_size: int, seed: int) -> None:
+        self._loader = loader
+        self._batch_size = batch_size
+        self._seed = seed
+        self.dataset: Any = loader.dataset
+        # With workers, the copies that move on are theirs.
+        self.stateful = isinstance(self.dataset, Stateful) and loader.num_workers == 0
+        # A dataset of Hugging Face's starts from a loaded state every time that it is read, and its
+        # state may lack a shuffle's buffer. But it repeats exactly, so a copy can try the state.
+        self.repeats = any(kind.__module__ == _HUGGING_FACE for kind in type(self.dataset).mro())
+
+    def state(self, dataset: Any) -> Any:
+        return copy.deepcopy(dataset.state_dict()) if self.stateful else None
+
+    def at(self, state: Any) -> Any:
+        """The dataset to read on from a saved state."""
+        dataset = copy.copy(self.dataset) if self.repeats else self.dataset
+        dataset.load_state_dict(state)
+        return dataset
+
+    def batches(self, dataset: Any, epoch: int) -> Iterator[list[Any]]:
+        loader = self._loader
+        yield from data.DataLoader(
+            dataset,
+            self._batch_size,
+            drop_last=loader.drop_last,
+            collate_fn=unchanged,
+            num_workers=loader.num_workers,
+            timeout=loader.timeout,
+            worker_init_fn=loader.worker_init_fn,
+            multiprocessing_context=loader.multiprocessing_context,
+            prefetch_factor=loader.prefetch_factor,
+            generator=torch.Generator().manual_seed(_random.seed_of((self._seed, epoch))),
+        )

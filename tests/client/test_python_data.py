@@ -3,11 +3,13 @@
 import contextlib
 import itertools
 import pickle
+import random
 import signal
 import threading
 
 import numpy as np
 import pytest
+import torch
 
 import ptc
 from ptc.torch import Dataset, Sampler
@@ -174,3 +176,51 @@ def test_bad_arguments_are_named(cluster):
         ]:
             with pytest.raises(ptc.Error, match=message):
                 make()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_what_a_transform_draws_follows_from_the_seed_and_the_position(cluster, workers):
+    def noisy(line):
+        return int(line), torch.rand(()).item(), np.random.rand(), random.random()
+
+    def draws(seed, ranks, step):
+        flags = ["--global-batch=4", "--no-shuffle", f"--seed={seed}"]
+        with job_with_numbers(cluster, 12, flags, f"dp={ranks}", f"n0:0-{ranks - 1}") as name:
+            with ranks_of(cluster, name, ranks) as jobs:
+                save(jobs, step)
+            with ranks_of(cluster, name, ranks) as jobs:
+                datasets = (Dataset(job, "d", noisy) for job in jobs)
+                loaders = [d.loader(num_workers=workers, collate_fn=list) for d in datasets]
+                return sorted(sample for loader in loaders for batch in loader for sample in batch)
+
+    whole = draws(1, 2, 0)
+    assert len({number for sample in whole for number in sample[1:]}) == 3 * 12
+    assert draws(1, 3, 1) == whole[4:]
+    assert not set(draws(2, 2, 0)) & set(whole)
+
+
+def test_micro_batches_of_the_mount_borrow_a_sample_where_a_share_is_empty(cluster):
+    flags = ["--global-batch=2", "--global-batch-at=2:7", "--global-batch-at=4:1"]
+    with (
+        job_with_numbers(cluster, 20, flags, "dp=3", "n0:0-2") as name,
+        ranks_of(cluster, name, 3) as ranks,
+    ):
+        order = ptc.SampleOrder.of(ranks[0], "d")
+        for rank, job in enumerate(ranks):
+            expected = [ptc.micro_batches(order.batch(step), 2, rank, 3) for step in order.steps]
+            dataset = Dataset(job, "d", int)
+            assert list(dataset.loader(micro_batch=2, collate_fn=list)) == expected
+            with pytest.raises(ptc.Error, match="Pass micro_batch="):
+                dataset.loader()
+
+
+def test_accelerate_does_not_share_a_ranks_batches_out_again(jobs):
+    from accelerate import Accelerator
+    from accelerate.data_loader import prepare_data_loader
+
+    sampler = Sampler(jobs.attach(jobs.create("dp=2", "n0:0-1"), 0), 16, global_batch=4)
+    loader = sampler.loader(range(16))
+    assert Accelerator(cpu=True).prepare(loader) is loader
+    own = torch.utils.data.DataLoader(range(16), batch_sampler=sampler)
+    with pytest.raises(ptc.Error, match="would share them out again"):
+        list(prepare_data_loader(own, num_processes=2, process_index=0))

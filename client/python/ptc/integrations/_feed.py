@@ -210,21 +210,18 @@ class Feed:
         # A step that ends within a batch of the loader has no state of its own.
         stream.stateful &= self._batching.regular
 
-        def read(dataset: Any, first: int) -> Iterator[_Step]:
-            steps = self._batching.steps(arrange(stream.batches(dataset, epoch)))
-            return self._read(steps, lambda: stream.state(dataset), epoch, first)
+        def read(first: int) -> Iterator[_Step]:
+            steps = self._batching.steps(arrange(stream.batches(epoch)))
+            return self._read(steps, stream.state, epoch, first)
 
         if stream.stateful and cursor and cursor["dataset"] is not None:
-            if _is_at(cursor, epoch, skip):
-                steps = read(stream.at(cursor["dataset"]), skip)
-                first = next(steps)
-                if first.digest == cursor["digest"] or not stream.repeats:
-                    return itertools.chain([first], steps)
-            elif cursor["ended"] and (cursor["epoch"] + 1, 0) == (epoch, skip):
-                stream.at(cursor["dataset"])
-        steps = read(stream.dataset, 0)
+            after_end = cursor["ended"] and (cursor["epoch"] + 1, 0) == (epoch, skip)
+            if after_end or _is_at(cursor, epoch, skip):
+                stream.dataset.load_state_dict(cursor["dataset"])
+                return read(skip)
+        steps = read(0)
         if not self._checked and not stream.stateful and not stream.repeats:
-            trial, first = next(read(stream.dataset, 0)), next(steps)
+            trial, first = next(read(0)), next(steps)
             if trial.digest != first.digest:
                 name = type(stream.dataset).__name__
                 raise Error(f"{name} gave other samples when it was read again. {_WHAT_RESUMES}")

@@ -29,25 +29,19 @@ class Stream:
         self._batch_size = batch_size
         self._seed = seed
         self.dataset: Any = loader.dataset
-        # With workers, the copies that move on are theirs.
-        self.stateful = isinstance(self.dataset, Stateful) and loader.num_workers == 0
-        # A dataset of Hugging Face's starts from a loaded state every time that it is read, and its
-        # state may lack a shuffle's buffer. But it repeats exactly, so a copy can try the state.
+        # Hugging Face's datasets repeat exactly, but their state leaves out buffered samples.
         self.repeats = any(kind.__module__ == _HUGGING_FACE for kind in type(self.dataset).mro())
+        # With workers, the copies that move on are theirs.
+        usable = loader.num_workers == 0 and not self.repeats
+        self.stateful = usable and isinstance(self.dataset, Stateful)
 
-    def state(self, dataset: Any) -> Any:
-        return copy.deepcopy(dataset.state_dict()) if self.stateful else None
+    def state(self) -> Any:
+        return copy.deepcopy(self.dataset.state_dict()) if self.stateful else None
 
-    def at(self, state: Any) -> Any:
-        """The dataset to read on from a saved state."""
-        dataset = copy.copy(self.dataset) if self.repeats else self.dataset
-        dataset.load_state_dict(state)
-        return dataset
-
-    def batches(self, dataset: Any, epoch: int) -> Iterator[list[Any]]:
+    def batches(self, epoch: int) -> Iterator[list[Any]]:
         loader = self._loader
         yield from data.DataLoader(
-            dataset,
+            self.dataset,
             self._batch_size,
             drop_last=loader.drop_last,
             collate_fn=unchanged,

@@ -52,7 +52,7 @@ class Training:
             group = side_group()
             self.job = cleanup.enter_context(attach(early=early, timeout=timeout))
             self._session = Session(Ranks(self.job, group), self.device, policy, timeout)
-            self.mesh = _start.device_mesh(self.job, self.device)
+            self.mesh = self._session.mesh = _start.device_mesh(self.job, self.device)
             if early:
                 _start.connect(self.mesh, self.device)
             cleanup.pop_all()

@@ -48,6 +48,10 @@ def test_original_batches_keep_their_weights_on_any_ranks():
                     step[rank::ranks] for rank in range(ranks)
                 ]
             passes.append(len(shares[0]))
+            if limit >= size:
+                dealt = [batching.share(step, r, ranks, limit, whole=True) for r in range(ranks)]
+                assert weights_by_sample(dealt, limit) == pytest.approx(expected)
+                assert all(m.samples in step for m in itertools.chain(*dealt) if m.weight)
         assert sum(passes) == batching.epoch_passes(len(batches), samples, ranks, limit)
         assert set(passes[:-1]) <= {batching.passes(ranks, limit)} and passes[-1] <= passes[0]
 

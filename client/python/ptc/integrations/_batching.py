@@ -75,23 +75,37 @@ class Batching:
         full, rest = divmod(count, size)
         return full * self.passes(data_size, limit) + self._passes(rest, rest, data_size, limit)
 
+    def fits(self, limit: int) -> bool:
+        """Whether the original batches can stay whole, if a micro-batch may have `limit`."""
+        return self.regular and limit >= self.micro_batch
+
     def keeps_whole(self, step: Sequence[Sequence[T]], data_size: int, limit: int) -> bool:
-        """Whether `share` gives out this step's original batches as they are."""
-        return self.regular and limit >= self.micro_batch and len(step) % data_size == 0
+        """Whether `share` gives out this step's original batches as they are, without fillers."""
+        return self.fits(limit) and len(step) % data_size == 0
 
     def share(
-        self, step: Sequence[Sequence[T]], data_rank: int, data_size: int, limit: int
+        self,
+        step: Sequence[Sequence[T]],
+        data_rank: int,
+        data_size: int,
+        limit: int,
+        whole: bool = False,
     ) -> list[MicroBatch[Sequence[T]]]:
-        """One rank's micro-batches of an item of `steps`. All ranks get equally many."""
+        """One rank's micro-batches of an item of `steps`. All ranks get equally many.
+
+        With `whole`, fillers make up the numbers, and only `limit` makes it cut an original batch.
+        """
         passes = self._passes(len(step), sum(map(len, step)), data_size, limit)
-        if not self.keeps_whole(step, data_size, limit) and len(set(map(len, step))) == 1:
+        whole = (whole or len(step) % data_size == 0) and self.fits(limit)
+        if not whole and len(set(map(len, step))) == 1:
             return cut(list(itertools.chain.from_iterable(step)), passes, data_rank, data_size)
         # Samples of unequal batches have unequal weights, so no piece may mix two batches.
+        counts = _piece_counts(step, len(step) if whole else passes * data_size)
         pieces = [
             MicroBatch(
                 batch[part.start : part.stop], len(part) * data_size / len(batch) / len(step)
             )
-            for batch, count in zip(step, _piece_counts(step, passes * data_size), strict=True)
+            for batch, count in zip(step, counts, strict=True)
             for part in (share_of(range(len(batch)), index, count) for index in range(count))
         ][data_rank::data_size]
         return [MicroBatch(step[0][:1], 0.0)] * (passes - len(pieces)) + pieces

@@ -91,6 +91,10 @@ class Feed:
         limit: The most samples of a micro-batch: the script's batch per device today.
         place: The data rank and the number of them; by default the job's.
         exact: The loss is the same however a step is cut, so a new cut needs no warning.
+
+    Attributes:
+        whole: Keep the original batches whole on any number of ranks, for a loss that a new cut
+            would change. Some ranks then run fillers. It counts from the next step that is read.
     """
 
     def __init__(
@@ -112,6 +116,7 @@ class Feed:
         self._place = place or (ranks.job.data_rank, ranks.job.data_size)
         self._warn = not exact and batching.regular and ranks.rank == 0
         self._checked = False
+        self.whole = False
         self._requests = _Requests()
         self._reader: data.DataLoader[Any] | None = None
 
@@ -177,9 +182,10 @@ class Feed:
             items = list(itertools.chain.from_iterable(step.batches))
             ends = itertools.accumulate(map(len, step.batches), initial=0)
             places = [range(*span) for span in itertools.pairwise(ends)]
-            if self._warn and not batching.keeps_whole(places, self._place[1], self._limit):
+            whole = self.whole or len(places) % self._place[1] == 0
+            if self._warn and not (whole and batching.fits(self._limit)):
                 self._warn_of_cut()
-            share = batching.share(places, *self._place, self._limit)
+            share = batching.share(places, *self._place, self._limit, whole)
             fill = len(places) / batching.batches
             for index, (part, weight) in enumerate(share):
                 keys = [(self._seed, epoch, number, place) for place in part]

@@ -97,13 +97,13 @@ class Loop:
             self._verdict = self._broadcast(time.monotonic() - self._saved_at >= seconds)
         return False
 
-    def finish(self, collect: Collect | None) -> None:
+    def finish(self, collect: Collect | None, timeout: float | None = None) -> None:
         """Saves the last step, unless `collect` is None, and waits until the last save commits."""
         self._take_verdict()
         if collect is not None and self.unsaved:
             self._save(collect)
         if self.saved_step is not None:
-            self._job.wait(self.saved_step, self._timeout)
+            self._job.wait(self.saved_step, self._timeout if timeout is None else timeout)
 
     def _take_verdict(self) -> bool:
         verdict, self._verdict = self._verdict, None

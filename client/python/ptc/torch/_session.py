@@ -126,13 +126,19 @@ class Session:
         self._mid_step = False
         return self._loop.end_step(self._collect, save=save)
 
-    def finish(self) -> None:
-        """Saves the last step, and waits for its commit. It may be repeated."""
+    def finish(self, *, ends_step: bool = False, timeout: float | None = None) -> None:
+        """Saves the last step, and waits for its commit. It may be repeated.
+
+        `ends_step` first counts one more step, at which no rescale stops.
+        """
+        if ends_step:
+            self._loop.step += 1
+            self._mid_step = False
         torn = self._mid_step and self._loop.unsaved
         if torn:
             message = f"step {self.step} is not saved: an optimizer stepped after its end_step"
             warnings.warn(message, RuntimeWarning, stacklevel=3)
-        self._loop.finish(None if torn else self._collect)
+        self._loop.finish(None if torn else self._collect, timeout)
 
     def require_restore(self) -> MutableMapping[str, Any]:
         """Returns the state."""

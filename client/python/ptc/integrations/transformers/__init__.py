@@ -1,0 +1,5 @@
+"""Makes a script for Hugging Face's `Trainer`, or for a subclass of it, elastic."""
+
+from ptc.integrations.transformers._trainer import Trainer, elastic
+
+__all__ = ["Trainer", "elastic"]

@@ -313,10 +313,13 @@ absl::StatusOr<bool> Attachment::ShouldStop(int64_t step, const Patience& patien
   PTC_RETURN_IF_ERROR(CheckStep(step));
   bool stop = false;
   const auto pass = [&](const v1::JobRecord& record) -> std::optional<absl::Status> {
-    const std::optional<int64_t> due = job_->gate().Pass(generation_, *rank_, step, absl::Now());
-    if (!due) return std::nullopt;
-    stop = *due != 0;
-    if (stop) stop_ = {*due, step};
+    // After a restart, the gate knows nothing of a generation that has ended.
+    if (!stop_ || stop_->step != step) {
+      const std::optional<int64_t> due = job_->gate().Pass(generation_, *rank_, step, absl::Now());
+      if (!due) return std::nullopt;
+      if (*due != 0) stop_ = {*due, step};
+    }
+    stop = stop_ && stop_->step == step;
     // If this rank had saved the step already, the rescale may have committed without it.
     return stop && step == saved_step_ ? absl::OkStatus() : CheckCurrent(record, generation_);
   };

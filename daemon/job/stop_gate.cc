@@ -32,10 +32,13 @@ int64_t StopGate::Resumed(int64_t generation, int rank, int64_t step, bool stopp
   absl::MutexLock lock(&mutex_);
   if (generation != current_.number) return 0;
   current_.passed_step = std::max(current_.passed_step.value_or(step), step);
-  int64_t& stopped_for = current_.ranks[rank].stopped_for;
+  Rank& caller = current_.ranks[rank];
+  int64_t& stopped_for = caller.stopped_for;
   for (const v1::GenerationRecord::Stop& stop : current_.stops) {
     if (stop.step() <= step) stopped_for = stop.operation();
   }
+  caller.step = step;
+  caller.due = stopped ? stopped_for : 0;
   if (stopped && stopped_for > current_.told.operation) current_.told = {stopped_for, step, now};
   return stopped_for;
 }
@@ -89,6 +92,8 @@ std::optional<int64_t> StopGate::Pass(int64_t generation, int rank, int64_t step
   absl::MutexLock lock(&mutex_);
   Generation& state = generation == previous_.number ? previous_ : current_;
   if (generation != state.number) return 0;
+  Rank& caller = state.ranks[rank];
+  if (caller.step == step) return caller.due;
   if (state.held_until) {
     if (now < *state.held_until) return std::nullopt;
     state.held_until.reset();
@@ -97,7 +102,7 @@ std::optional<int64_t> StopGate::Pass(int64_t generation, int rank, int64_t step
   state.passed_step = std::max(state.passed_step.value_or(step), step);
   TimeStep(state, rank, now);
 
-  int64_t& stopped_for = state.ranks[rank].stopped_for;
+  int64_t& stopped_for = caller.stopped_for;
   int64_t due = 0;
   for (const v1::GenerationRecord::Stop& stop : state.stops) {
     if (stop.operation() > stopped_for && stop.step() <= step && stop.operation() != state.missed) {
@@ -105,6 +110,8 @@ std::optional<int64_t> StopGate::Pass(int64_t generation, int rank, int64_t step
     }
   }
   if (due > state.told.operation) state.told = {due, step, now};
+  caller.step = step;
+  caller.due = due;
   return due;
 }
 

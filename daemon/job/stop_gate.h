@@ -48,6 +48,7 @@ class StopGate {
 
   // A rank's should_stop: the rescale to stop for, or 0 to go on. Null while calls are held.
   // `generation` may also be the one before the current, whose ranks may still have to be told.
+  // A rank that repeats its last step gets the same answer at once, and no step is counted.
   std::optional<int64_t> Pass(int64_t generation, int rank, int64_t step, absl::Time now);
 
   // Each once.
@@ -59,6 +60,9 @@ class StopGate {
     int64_t saved_step = -1;
     // The last rescale that it has stopped for.
     int64_t stopped_for = 0;
+    // The last step that it has passed, and the answer.
+    std::optional<int64_t> step;
+    int64_t due = 0;
     std::optional<absl::Time> passed;
   };
   struct Stop {

@@ -349,3 +349,42 @@ def test_training_goes_on_while_the_catalog_is_away_and_commits_afterwards():
             for job in ranks:
                 job.wait(3, timeout=60)
             ranks.check(3)
+
+
+def answers(ranks, step):
+    """Asks each rank three times, as several callbacks would."""
+    return {job.should_stop(step) for job in ranks for _ in range(3)}
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_should_stop_gives_the_same_answer_for_the_same_step(cluster, restart):
+    def restart_daemon():
+        if restart:
+            cluster.stop("n1", signal.SIGKILL)
+            cluster.start("n1")
+
+    cluster.create_job("job", "tp=2", "n0:0,n1:0", SPEC)
+    with Ranks(cluster) as ranks:
+        assert answers(ranks, 1) == {False}
+        aborted = start(cluster, devices="n2:0-1")
+        restart_daemon()
+        assert answers(ranks, 1) == {False}
+        assert answers(ranks, 2) == {True}
+        restart_daemon()
+        assert answers(ranks, 2) == {True}
+        scheduler(cluster).CancelOperation(aborted)
+        ranks.save(2)
+        assert [job.leave() for job in ranks] == [False, False]
+        restart_daemon()
+        assert answers(ranks, 2) == {True}
+
+        # The next rescale is for the next step, whoever still asks about this one.
+        handle = start(cluster, devices="n2:0-1")
+        assert answers(ranks, 2) == {True}
+        assert [job.leave() for job in ranks] == [False, False]
+        assert answers(ranks, 3) == {True}
+        ranks.save(3)
+        assert finish(cluster, handle).step == 3
+        restart_daemon()
+        assert answers(ranks, 3) == {True}
+        assert all(job.leave() for job in ranks)

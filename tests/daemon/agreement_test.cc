@@ -29,7 +29,8 @@ class AgreementTest : public testing::Test {
   v1::JobRecord& job = edit.record;
 };
 
-// Nodes step, are held, and learn of the record in random orders, while rescales come and go.
+// Nodes step, ask again, are held and learn of the record in random orders, while rescales come and
+// go.
 TEST_F(AgreementTest, AllRanksStopAtTheSameStepsInAnyOrderOfEvents) {
   constexpr int kNodes = 3;
   constexpr int kSteps = 60;
@@ -40,6 +41,7 @@ TEST_F(AgreementTest, AllRanksStopAtTheSameStepsInAnyOrderOfEvents) {
     job = fresh;
     std::array<StopGate, kNodes> gates;
     std::array<int64_t, kNodes> next{};
+    std::array<int64_t, kNodes> last{};
     std::array<std::vector<int64_t>, kNodes> stopped;
     for (StopGate& gate : gates) gate.Update(job);
     Workforce answers;
@@ -51,7 +53,10 @@ TEST_F(AgreementTest, AllRanksStopAtTheSameStepsInAnyOrderOfEvents) {
       if (event < 25 && next[node] < kSteps) {
         const std::optional<int64_t> due = gates[node].Pass(1, node, next[node], kNow);
         if (due.value_or(0) != 0) stopped[node].push_back(next[node]);
+        if (due) last[node] = *due;
         if (due) ++next[node];
+      } else if (event < 27 && next[node] > 0) {
+        ASSERT_EQ(gates[node].Pass(1, node, next[node] - 1, kNow), last[node]) << "seed " << seed;
       } else if (event < 30) {
         gates[node].Update(job);
       } else if (operation == 0) {

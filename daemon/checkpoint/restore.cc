@@ -5,6 +5,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "daemon/checkpoint/durable_folder.h"
+#include "daemon/dataset/partition.h"
 #include "daemon/job/administration.h"
 #include "daemon/job/transitions.h"
 #include "ptc/status.h"
@@ -72,7 +73,7 @@ absl::Status CheckMayTakeOver(JobTable& jobs, const UserFiles& files, const Fold
       folder.path(), entries[0].name));
 }
 
-absl::Status AddDatasets(JobCatalog& catalog, const v1::DurableManifest& manifest, const Mesh& mesh,
+absl::Status AddDatasets(JobCatalog& catalog, const v1::DurableManifest& manifest,
                          v1::JobRecord& job) {
   for (const v1::DurableManifest::SavedDataset& saved : manifest.datasets()) {
     const std::string& name = saved.dataset().name();
@@ -80,7 +81,7 @@ absl::Status AddDatasets(JobCatalog& catalog, const v1::DurableManifest& manifes
     if (std::ranges::count(job.datasets(), name, &v1::Dataset::name) > 0) {
       return absl::AlreadyExistsError("a dataset '" + name + "' was added meanwhile");
     }
-    PTC_RETURN_IF_ERROR(CheckBatchesFit(saved.dataset(), mesh.DataSize(), manifest.step()));
+    PTC_RETURN_IF_ERROR(dataset::OrderOf(saved.dataset()).status());
     v1::Dataset& dataset = *job.add_datasets() = saved.dataset();
     PTC_ASSIGN_OR_RETURN(*dataset.mutable_sources_hash(),
                          catalog.PutBlob(job.uid(), saved.sources()));
@@ -127,7 +128,7 @@ class Creation {
     // What can be refused is refused before the long part.
     PTC_RETURN_IF_ERROR(node.catalog.CheckFree(request_.job(), request_.devices()));
     v1::JobRecord trial = *record;
-    PTC_RETURN_IF_ERROR(AddDatasets(node.catalog, manifest, target.mesh, trial));
+    PTC_RETURN_IF_ERROR(AddDatasets(node.catalog, manifest, trial));
 
     Progress progress;
     PTC_ASSIGN_OR_RETURN(
@@ -148,7 +149,7 @@ class Creation {
         edit.record.mutable_durable()->set_generation(loaded->snapshot().generation());
         edit.record.mutable_durable()->set_step(manifest.step());
       }
-      return AddDatasets(node.catalog, manifest, target.mesh, edit.record);
+      return AddDatasets(node.catalog, manifest, edit.record);
     });
   }
 

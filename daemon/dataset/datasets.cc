@@ -221,16 +221,4 @@ absl::StatusOr<v1::DatasetReadReply> Datasets::Answer(const v1::DatasetReadReque
   return dataset::AnswerPeer(*corpus, request);
 }
 
-absl::Status CheckBatchesFit(const v1::Dataset& dataset, int data_size, int64_t step) {
-  PTC_ASSIGN_OR_RETURN(const SampleOrder order, dataset::OrderOf(dataset));
-  for (const auto& [from, global_batch] : order.BatchesFrom(step)) {
-    if (global_batch >= data_size) continue;
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "the global batch of dataset '%s' is %d at step %d, too small for %d data ranks to get a "
-        "sample each. Use a larger batch or fewer data ranks",
-        dataset.name(), global_batch, from, data_size));
-  }
-  return absl::OkStatus();
-}
-
 }  // namespace ptc

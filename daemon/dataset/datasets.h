@@ -111,8 +111,4 @@ class Datasets {
   std::unique_ptr<State> state_;
 };
 
-// Fails if a global batch of `dataset`, from `step` on, is too small for each data rank to get a
-// sample.
-absl::Status CheckBatchesFit(const v1::Dataset& dataset, int data_size, int64_t step);
-
 }  // namespace ptc

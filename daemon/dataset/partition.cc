@@ -28,6 +28,22 @@ absl::StatusOr<SampleOrder> OrderOf(const v1::Dataset& dataset) {
   return SampleOrder::Create(std::move(options));
 }
 
+std::optional<SampleOrder::BatchChange> FirstSmallBatch(const v1::Dataset& dataset, int data_size,
+                                                        int64_t step) {
+  // This runs at each of a worker's calls, so the usual case makes no order.
+  const auto is_small = [&](const auto& entry) { return entry.global_batch() < data_size; };
+  if (!is_small(dataset.options()) &&
+      std::ranges::none_of(dataset.options().batch_changes(), is_small)) {
+    return std::nullopt;
+  }
+  const absl::StatusOr<SampleOrder> order = OrderOf(dataset);
+  if (!order.ok()) return std::nullopt;
+  for (const SampleOrder::BatchChange& batch : order->BatchesFrom(step)) {
+    if (batch.global_batch < data_size) return batch;
+  }
+  return std::nullopt;
+}
+
 Partition::Partition(SampleOrder order, int data_size, int64_t start_step,
                      int64_t mean_sample_bytes)
     : order_(std::move(order)),

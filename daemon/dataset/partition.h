@@ -14,6 +14,10 @@ namespace ptc::dataset {
 // Checks the options of `dataset` that decide its order.
 absl::StatusOr<SampleOrder> OrderOf(const v1::Dataset& dataset);
 
+// The first global batch from `step` on that leaves some of the data ranks without a sample.
+std::optional<SampleOrder::BatchChange> FirstSmallBatch(const v1::Dataset& dataset, int data_size,
+                                                        int64_t step);
+
 // How one generation's steps are cut into parts, the same way for every rank and on every node.
 // Making one takes constant time. Immutable.
 class Partition {

@@ -151,14 +151,6 @@ absl::StatusOr<v1::Dataset> AddDataset(JobTable& jobs, Datasets& datasets,
   const auto add = [&](JobCatalog::Edit& edit) -> absl::Status {
     const v1::JobRecord& current = edit.record;
     PTC_RETURN_IF_ERROR(CheckNewDataset(current, request.name()));
-    const int64_t step = current.generation().start_step();
-    PTC_RETURN_IF_ERROR(
-        CheckBatchesFit(dataset, std::max(1, current.generation().data_size()), step));
-    if (current.has_rescale()) {
-      PTC_ASSIGN_OR_RETURN(const Spec spec, job->view().spec(current.rescale().spec_hash()));
-      PTC_ASSIGN_OR_RETURN(const Mesh mesh, ParseMesh(spec, current.rescale().request().mesh()));
-      PTC_RETURN_IF_ERROR(CheckBatchesFit(dataset, mesh.DataSize(), step));
-    }
     PTC_ASSIGN_OR_RETURN(*dataset.mutable_sources_hash(),
                          catalog.PutBlob(current.uid(), registered.sources));
     *edit.record.add_datasets() = dataset;

@@ -4,7 +4,6 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "daemon/cluster/membership.h"
-#include "daemon/dataset/datasets.h"
 #include "daemon/job/pace.h"
 #include "daemon/job/planning.h"
 #include "daemon/job/safety.h"
@@ -89,8 +88,9 @@ absl::StatusOr<v1::RescaleRequest> Complete(const Node& node, const Spec& spec,
   if (request.deadline().seconds() < 0 || request.deadline().nanos() < 0) {
     return absl::InvalidArgumentError("the deadline is negative");
   }
-  const v1::SnapshotRecord* start = StartSnapshot(job, request);
-  if (start == nullptr && request.has_step()) return NoSuchSnapshot(job, request.step());
+  if (request.has_step() && StartSnapshot(job, request) == nullptr) {
+    return NoSuchSnapshot(job, request.step());
+  }
 
   PTC_ASSIGN_OR_RETURN(const std::vector<Device> devices, ParseDevices(request.devices()));
   const bool chosen = !request.mesh().empty();
@@ -102,9 +102,6 @@ absl::StatusOr<v1::RescaleRequest> Complete(const Node& node, const Spec& spec,
     }
     PTC_RETURN_IF_ERROR(CheckDevicesFit(mesh, devices));
     PTC_RETURN_IF_ERROR(node.membership.CheckAlive(NodesOf(devices)));
-    for (const v1::Dataset& dataset : job.datasets()) {
-      PTC_RETURN_IF_ERROR(CheckBatchesFit(dataset, mesh.DataSize(), start ? start->step() : 0));
-    }
   }
   request.set_mesh(mesh.ToString());
   request.set_devices(ToString(devices));

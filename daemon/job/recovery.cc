@@ -2,7 +2,6 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "daemon/dataset/datasets.h"
 #include "daemon/job/fan_out.h"
 #include "daemon/job/inventory.h"
 #include "daemon/job/safety.h"
@@ -65,14 +64,10 @@ absl::StatusOr<v1::RescaleRequest> FitDevices(const JobView& view, const v1::Job
   PTC_ASSIGN_OR_RETURN(std::vector<Device> devices, ParseDevices(job.generation().devices()));
   std::erase_if(devices, [&](const Device& device) { return !usable(device.node); });
   const size_t remaining = devices.size();
-  const int64_t step = job.snapshots().empty() ? 0 : job.snapshots(0).step();
 
   for (; !devices.empty(); devices.pop_back()) {
     const absl::StatusOr<Mesh> mesh = ChooseMesh(spec, current, static_cast<int>(devices.size()));
-    const auto fits = [&](const v1::Dataset& dataset) {
-      return CheckBatchesFit(dataset, mesh->DataSize(), step).ok();
-    };
-    if (!mesh.ok() || !std::ranges::all_of(job.datasets(), fits)) continue;
+    if (!mesh.ok()) continue;
     v1::RescaleRequest request;
     request.set_job(job.name());
     request.set_mesh(mesh->ToString());

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "daemon/dataset/partition.h"
 #include "daemon/job/safety.h"
 #include "daemon/store/checksum.h"
 #include "ptc/status.h"
@@ -227,6 +228,16 @@ std::vector<std::string> Warnings(const v1::JobRecord& job) {
   }
   if (LastRefused(job.generation()) > LastCommitted(job.generation())) {
     warnings.push_back(Describe(*job.generation().refusals().rbegin()));
+  }
+  for (const v1::Dataset& dataset : job.datasets()) {
+    const int data_size = job.generation().data_size();
+    if (const auto batch =
+            dataset::FirstSmallBatch(dataset, data_size, job.generation().start_step())) {
+      warnings.push_back(absl::StrFormat(
+          "dataset '%s' has a global batch of %d at step %d, so %d of %d data ranks get no sample",
+          dataset.name(), batch->global_batch, batch->step, data_size - batch->global_batch,
+          data_size));
+    }
   }
   return warnings;
 }

@@ -152,6 +152,23 @@ def test_jsonl_as_people_save_it(job, folder, name, end):
     job.check(read_lines, lines)
 
 
+def test_a_rank_without_samples_has_valid_empty_parts(job, folder):
+    (folder / "a.jsonl").write_text("1\n2\n")
+    np.save(folder / "a.npy", np.ones((2, 3), np.float32))
+    write_tar(folder / "a.tar", [("a.x", b"1"), ("b.x", b"2")])
+    write_tfrecord(folder / "a.tfrecord", 2)
+    for path in sorted(folder.iterdir()):
+        job.name = uuid.uuid4().hex
+        job.cluster.ctl("dataset", "add", "job", job.name, path, "--global-batch", 1)
+        busy, idle = (job.rank(rank) / f"step-00000000{path.suffix}" for rank in range(2))
+        assert (len(read_by_offsets(busy)), read_by_offsets(idle)) == (2, [])
+        if path.suffix == ".npy":
+            assert np.load(idle).shape == (0, 3)
+        else:
+            read = {".jsonl": read_lines, ".tar": read_webdataset, ".tfrecord": read_tfrecord}
+            assert list(read[path.suffix](idle)) == []
+
+
 def test_files_come_in_the_order_given_and_patterns_sorted(job, folder):
     for name in ["s-09", "s-10", "s-11", "b", "a", "[x]"]:
         (folder / f"{name}.txt").write_text(name)

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster.harness import PTCCTL, Cluster, CtlError, wait_until
+from tests.cluster.harness import PTCCTL, Cluster, wait_until
+from tests.cluster.model_job import Ranks
 
 pytestmark = pytest.mark.skipif(
     not os.access("/dev/fuse", os.R_OK | os.W_OK) and "CI" not in os.environ,
@@ -54,8 +55,40 @@ def test_every_node_shows_a_rescale_at_once_and_the_order_stays():
             folder = current(cluster, f"n{rank // 5}") / f"dp-{rank}"
             check_rank(folder, lines)
             assert ids_of(folder) == before[rank // 5][rank % 5 :: 5]
-        with pytest.raises(CtlError, match="too small for 11 data ranks"):
-            cluster.ctl("rescale", "job", "--devices", "n0:0-10")
+
+
+def test_ranks_beyond_the_global_batch_have_empty_shares():
+    with Cluster(nodes=2, mount=True) as cluster:
+        lines = write_lines(cluster.data / "a.txt", 20)
+        durable = cluster.data / "durable"
+        cluster.create_job("job", "dp=3", "n0:0-2", None, "--durable", durable)
+        order = [
+            "--global-batch=2",
+            "--global-batch-at=2:5",
+            "--global-batch-at=4:1",
+            "--no-shuffle",
+        ]
+        cluster.ctl("dataset", "add", "job", "d", cluster.data / "a.txt", *order)
+        (warning,) = cluster.ctl("job", "show", "job")["warnings"]
+        assert "batch of 2 at step 0, so 1 of 3 data ranks get no sample" in warning
+        shares = [[0, 2, 4, 5, 9, 10, *range(14, 20)], [1, 3, 6, 7, 11, 12], [8, 13]]
+        for rank, share in enumerate(shares):
+            check_rank(folder := current(cluster, "n0") / f"dp-{rank}", lines)
+            assert ids_of(folder) == share
+
+        with Ranks(cluster) as ranks, pytest.warns(RuntimeWarning, match="no sample"):
+            for job in ranks:
+                job.save(3, {"step": 3})
+        wait_until(lambda: cluster.ctl("job", "show", "job")["durable_step"] == 3, "the folder")
+        cluster.ctl("rescale", "job", "--devices", "n0:0-2,n1:0-2")
+        cluster.create_job("copy", "dp=6", "n0:3-8", None, "--from", durable)
+        for job in ("job", "copy"):
+            root = cluster.mount("n1") / job / "data/d/current"
+            shares = [ids_of(root / f"dp-{rank}") for rank in range(6)]
+            assert shares == [[9, *range(14, 20)], [10], [11], [12], [13], []]
+            assert {path.name: path.read_bytes() for path in (root / "dp-5").iterdir()} == {
+                f"step-00000003.{kind}": b"" for kind in ("ids", "offsets", "txt")
+            }
 
 
 def test_a_killed_daemon_clears_its_mount_and_serves_the_same_bytes():

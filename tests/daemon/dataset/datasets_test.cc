@@ -404,20 +404,11 @@ TEST_F(DatasetsTest, AGenerationCanStartABillionSamplesIntoTheStream) {
   EXPECT_EQ(Text(2), Lines(IdsIn(Rank(2))));
 }
 
-TEST_F(DatasetsTest, RefusesWhatCannotGiveEveryRankASample) {
+TEST_F(DatasetsTest, RefusesWhatFillsNoBatch) {
   WriteFile(source(), Lines(Count(10)));
   EXPECT_THAT(node.Add("d", Batch(11)), FailsWith(StatusCode::kInvalidArgument, "do not fill"));
   EXPECT_THAT(node.Add("d", Batch(0)), FailsWith(StatusCode::kInvalidArgument, "batch is 0"));
   EXPECT_THAT(node.Add("..", Batch(2)), FailsWith(StatusCode::kInvalidArgument, "cannot name"));
-
-  v1::DatasetOptions options = Batch(2);
-  options.add_batch_changes()->set_step(1);
-  options.mutable_batch_changes(0)->set_global_batch(4);
-  ASSERT_OK_AND_ASSIGN(const v1::Dataset dataset, node.Add("d", options));
-  EXPECT_THAT(CheckBatchesFit(dataset, 3, 0),
-              FailsWith(StatusCode::kInvalidArgument, "is 2 at step 0, too small for 3"));
-  EXPECT_OK(CheckBatchesFit(dataset, 4, 1));
-  EXPECT_OK(CheckBatchesFit(dataset, 100, 3));
 }
 
 }  // namespace

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "absl/container/flat_hash_set.h"
+#include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_format.h"
 #include "ptc/overlay.h"
 #include "ptc/status.h"
@@ -75,7 +75,8 @@ absl::Status CheckArrays(absl::Span<const Array> arrays) {
     return absl::InvalidArgumentError(
         absl::StrFormat("there are %d arrays; the limit is %d", arrays.size(), kMaxArrays));
   }
-  absl::flat_hash_set<absl::string_view> names;
+  // Whether the first array of each name states its boxes. Only such arrays may share a name.
+  absl::flat_hash_map<absl::string_view, bool> names;
   names.reserve(arrays.size());
   int64_t total_bytes = 0;
   for (const Array& array : arrays) {
@@ -85,7 +86,8 @@ absl::Status CheckArrays(absl::Span<const Array> arrays) {
       const bool stated = array.kind == Array::Kind::kStated;
       total_bytes += (Volume(array.shape) + (stated ? Volume(array.global_shape) : 0)) *
                      ElementBytes(array.dtype);
-      if (!names.insert(array.name).second) {
+      const auto [first, is_new] = names.try_emplace(array.name, stated);
+      if (!is_new && !(stated && first->second)) {
         status = absl::InvalidArgumentError("the name is given twice");
       } else if (total_bytes > kMaxTotalBytes) {
         status = absl::InvalidArgumentError(

@@ -104,6 +104,26 @@ def test_a_shard_of_several_boxes_has_its_padding_zeroed(lone_rank):
     assert_array_equal(local, [MATRIX[4], MATRIX[5], MATRIX[0], np.zeros(8)])
 
 
+def test_a_list_of_shards_is_one_tensor(lone_rank):
+    whole = np.arange(20).reshape(4, 5)
+    boxes = [(0, 0, 4, 2), (1, 2, 4, 5), (0, 2, 1, 5)]
+    shards = [ptc.Shard(whole[a:c, b:d], (4, 5), (a, b)) for a, b, c, d in boxes]
+    commit(lone_rank, 1, {"w": shards, "after": np.array(7)})
+    row, column, after = np.zeros((1, 5), int), np.zeros((4, 1), int), np.array(0)
+    wanted = (ptc.Shard(row, (4, 5), (2, 0)), ptc.Shard(column, (4, 5), (0, 3)))
+    lone_rank.load(into={"w": wanted, "after": after})
+    assert (row.tolist(), column.tolist(), after) == (
+        whole[2:3].tolist(),
+        whole[:, 3:4].tolist(),
+        7,
+    )
+
+    with pytest.raises(ptc.Error, match=r"'w'.*something else"):
+        lone_rank.save(2, {"w": [*shards, whole]})
+    with pytest.raises(ptc.Error, match="two arrays stand for 'w'"):
+        lone_rank.save(2, {"w": [*shards, ptc.Shard(whole, (5, 5))]})
+
+
 def test_bf16_is_unsigned_to_numpy(lone_rank):
     bits = np.array([0x3F80, 0xC000], np.uint16)
     commit(lone_rank, 1, {"w": ptc.Shard(bits, [2], dtype="BF16")})

@@ -77,6 +77,8 @@ TEST_F(PartTest, ABadSaveNamesTheArrayAndWhatWasExpected) {
   };
   for (const auto& [array, message] : cases) EXPECT_THAT(Save(0, {array}), Invalid(message));
   EXPECT_THAT(Save(0, {{"a"}, {"a"}}), Invalid("array 'a': the name is given twice"));
+  EXPECT_THAT(Save(0, {Stated({}), {"s"}}), Invalid("array 's': the name is given twice"));
+  EXPECT_OK(Save(0, {Stated({{{0}, {4}, {0}}}), Stated({{{4}, {4}, {0}}})}));
   EXPECT_THAT(Save(2, {}), Invalid("no rank 2"));
   mesh_ = ParseMesh(spec_, "pp=2").value();
   EXPECT_THAT(Save(0, {{"end", kF32, {1}}}), Invalid("array 'end' is not on rank 0 of pp=2"));

@@ -64,7 +64,8 @@ class Shard:
     Either the whole array is one box, whose first element is at `offset` in the tensor (by default
     the origin). Or `boxes` lists `(global_offset, shape, local_offset)` for each box, and elements
     in no box are padding, which a load sets to zero. `dtype` is a safetensors name, needed only
-    where an unsigned array stands for BF16 or F8.
+    where an unsigned array stands for BF16 or F8. A rank that has several arrays of one tensor puts
+    a list of their Shards under its name.
     """
 
     array: Any
@@ -133,12 +134,21 @@ def describe(
             raise Error(f"the names in a state are strings, and {name!r} is not")
         try:
             name.encode()
-            description, array = _describe(name, value, to_fill)
+            described = [_describe(name, each, to_fill) for each in _members(value)]
         except (TypeError, ValueError, RuntimeError) as error:
             raise Error(f"cannot {'load into' if to_fill else 'save'} {name!r}: {error}") from None
-        descriptions.append(description)
-        arrays.append(_as_stored(array, description.dtype))
+        for description, array in described:
+            descriptions.append(description)
+            arrays.append(_as_stored(array, description.dtype))
     return descriptions, arrays
+
+
+def _members(value: object) -> Sequence[object]:
+    if not isinstance(value, list | tuple) or not any(isinstance(each, Shard) for each in value):
+        return [value]
+    if not all(isinstance(each, Shard) for each in value):
+        raise TypeError("a list of Shards has something else in it")
+    return value
 
 
 def _describe(name: str, value: object, to_fill: bool) -> tuple[Description, AnyArray]:

@@ -132,9 +132,9 @@ class Job:
     ) -> None:
         """Saves this rank's part of the snapshot after `step` global batches.
 
-        Values are numpy arrays or scalars, contiguous arrays on a GPU, `Shard`s and `PerRank`s.
-        An array may have ml_dtypes' bfloat16 or float8 types. Returns once they are copied, and
-        waits only for memory, never for other ranks. Steps must rise.
+        Values are numpy arrays or scalars, contiguous arrays on a GPU, `PerRank`s, `Shard`s and
+        lists of `Shard`s. An array may have ml_dtypes' bfloat16 or float8 types. Returns once they
+        are copied, and waits only for memory, never for other ranks. Steps must rise.
         """
         deadline = deadline_after(timeout)
         step = _count("step", step)
@@ -208,7 +208,8 @@ class Job:
     def should_stop(self, step: int, *, timeout: float = DEFAULT_TIMEOUT_SECONDS) -> bool:
         """Whether to save `step` and `leave`, for a rescale.
 
-        Every rank calls it after every step, and all get True at the same one.
+        Every rank calls it after every step, and all get True at the same one. A call that is
+        repeated for a step gets the same answer, even once the rescale has been aborted.
         """
         request = pb.Request(should_stop=pb.ShouldStop(step=_count("step", step)))
         resume = self._session.resume

@@ -1,72 +1,156 @@
-"""Finds the box that a rank holds of a DTensor.
+"""Finds the boxes that a rank holds of a DTensor or a ShardedTensor.
 
 Where both cut one dimension, FSDP2 cuts each TP shard on its own. DCP works the boxes out in
 another order, which gives other rows when the cuts are uneven: of 7 rows under tp=2,dp=3, it
-assigns the last to the wrong rank.
+assigns the last to the wrong rank. It also takes a strided shard for one box where it is several.
 """
 
 import itertools
 import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import LoadPlanner, SavePlanner
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.placement_types import Shard, _StridedShard
 
 from ptc._errors import Error
 
+# A tensor of this rank's, and the offset of its first element in the whole tensor.
+Piece = tuple[torch.Tensor, torch.Size]
 
-def true_boxes(planner: SavePlanner | LoadPlanner) -> dict[str, ChunkStorageMetadata]:
-    """This rank's box of each tensor of the planner's that DCP may misplace, by name."""
+
+class Box(NamedTuple):
+    """A box of a DTensor. `place` is its offset in the rank's local tensor."""
+
+    offsets: torch.Size
+    sizes: torch.Size
+    place: torch.Size
+
+    def view_of(self, local: torch.Tensor) -> torch.Tensor:
+        for dim, (start, size) in enumerate(zip(self.place, self.sizes, strict=True)):
+            if size != local.shape[dim]:
+                local = local.narrow(dim, start, size)
+        return local
+
+
+def true_boxes(planner: SavePlanner | LoadPlanner) -> dict[str, list[Box]]:
+    """This rank's boxes of each tensor of the planner's that DCP may misplace, by name."""
     if not isinstance(planner, DefaultSavePlanner | DefaultLoadPlanner):
         return {}
     return {
-        name: _box(name, tensor, coordinate)
+        name: _boxes(name, tensor, coordinate)
         for name, tensor in planner.state_dict.items()
         if isinstance(tensor, DTensor)
         and any(isinstance(placement, _StridedShard) for placement in tensor.placements)
+        and not _lists_chunks(tensor._local_tensor)
         and (coordinate := tensor.device_mesh.get_coordinate()) is not None
     }
 
 
-def local_box(name: str, tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Size] | None:
-    """What this rank holds of any tensor, and its offset. None if it is outside the mesh."""
+def local_boxes(name: str, tensor: torch.Tensor) -> list[Piece]:
+    """What this rank holds of any tensor, as views. Nothing if it is outside the mesh."""
+    if isinstance(tensor, ShardedTensor):
+        shards = tensor.local_shards()
+        return [(each.tensor.detach(), torch.Size(each.metadata.shard_offsets)) for each in shards]
     if not isinstance(tensor, DTensor):
-        return tensor.detach(), torch.Size([0] * tensor.ndim)
+        whole = torch.Size([0] * tensor.ndim)
+        return _chunks(name, tensor) if _lists_chunks(tensor) else [(tensor.detach(), whole)]
     if (coordinate := tensor.device_mesh.get_coordinate()) is None:
-        return None
+        return []
     if any(placement.is_partial() for placement in tensor.placements):
         raise Error(f"{name!r} is {tensor.placements}; redistribute it to finish the reduction")
-    return tensor._local_tensor.detach(), _box(name, tensor, coordinate).offsets
+    if _lists_chunks(tensor._local_tensor):
+        return _chunks(name, tensor._local_tensor)
+    local = tensor._local_tensor.detach()
+    return [(box.view_of(local), box.offsets) for box in _boxes(name, tensor, coordinate)]
 
 
-def _box(name: str, tensor: DTensor, coordinate: tuple[int, ...]) -> ChunkStorageMetadata:
-    offsets, sizes = [0] * tensor.ndim, list(tensor.shape)
-    for dim in range(tensor.ndim):
-        for axis in _cutting_order(name, tensor, dim):
-            chunk = -(-sizes[dim] // tensor.device_mesh.size(axis))
-            start = min(coordinate[axis] * chunk, sizes[dim])
-            offsets[dim] += start
-            sizes[dim] = min(chunk, sizes[dim] - start)
+def local_box(name: str, tensor: torch.Tensor) -> Piece | None:
+    """The same, where only one box will do."""
+    pieces = local_boxes(name, tensor)
+    if len(pieces) > 1:
+        raise Error(
+            f"this rank has several boxes of {name!r}; save it with dcp.save and a ptc.torch.Writer"
+        )
+    return pieces[0] if pieces else None
+
+
+def _lists_chunks(tensor: torch.Tensor) -> bool:
+    """Whether it tells DCP of its own boxes, as LocalShardsWrapper does."""
+    return hasattr(type(tensor), "__create_chunk_list__")
+
+
+def _chunks(name: str, tensor: Any) -> list[Piece]:
+    offsets = [torch.Size(chunk.offsets) for chunk in tensor.__create_chunk_list__()]
+    return [
+        (tensor.__get_tensor_shard__(MetadataIndex(name, offset, index)).detach(), offset)
+        for index, offset in enumerate(offsets)
+    ]
+
+
+def _boxes(name: str, tensor: DTensor, coordinate: Sequence[int]) -> list[Box]:
+    runs = [_runs(tensor, dim, coordinate) for dim in range(tensor.ndim)]
+    sizes = [sum(map(len, each)) for each in runs]
     if (local := list(tensor._local_tensor.shape)) != sizes:
         raise Error(f"{name!r} has a local shape of {local}, but its placements give {sizes}")
-    return ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
+    placed = [
+        list(zip(each, itertools.accumulate(map(len, each), initial=0), strict=False))
+        for each in runs
+    ]
+    return [
+        Box(
+            torch.Size(run.start for run, _ in box),
+            torch.Size(len(run) for run, _ in box),
+            torch.Size(place for _, place in box),
+        )
+        for box in itertools.product(*placed)
+    ]
 
 
-def _cutting_order(name: str, tensor: DTensor, dim: int) -> list[int]:
-    """The mesh axes that cut `dim`. A split factor counts the pieces that later axes make first."""
+def _runs(tensor: DTensor, dim: int, coordinate: Sequence[int]) -> list[range]:
+    """The indices along `dim` that the rank holds, in their local order. At least one range."""
+    mesh = tensor.device_mesh
+    factors = {
+        axis: int(placement.split_factor) if isinstance(placement, _StridedShard) else 1
+        for axis, placement in enumerate(tensor.placements)
+        if isinstance(placement, Shard | _StridedShard) and placement.dim == dim
+    }
+    runs = [range(tensor.shape[dim])]
+    if (order := _cutting_order(factors, mesh.shape)) is not None:
+        for axis in order:
+            runs = _chunk(runs, mesh.size(axis), coordinate[axis])
+        return runs
+    # Each strided shard takes its chunk of each of `factor` sections, such as Q, K and V.
+    for axis, factor in factors.items():
+        sections = [_chunk(runs, factor, section) for section in range(factor)]
+        runs = [run for each in sections for run in _chunk(each, mesh.size(axis), coordinate[axis])]
+    return [run for run in runs if run] or runs[:1]
+
+
+def _chunk(runs: list[range], count: int, index: int) -> list[range]:
+    """One of `count` pieces of the joined runs, as `torch.chunk` cuts. Some runs become empty."""
+    size = -(-sum(map(len, runs)) // count)
+    begin, end = index * size, (index + 1) * size
+    places = itertools.accumulate(map(len, runs), initial=0)
+    return [
+        run[max(begin - at, 0) : max(end - at, 0)] for run, at in zip(runs, places, strict=False)
+    ]
+
+
+def _cutting_order(factors: dict[int, int], mesh_shape: Sequence[int]) -> list[int] | None:
+    """The order in which plain cuts give the same shard, or None if it is not one run.
+
+    A split factor then counts the pieces that later axes make first.
+    """
     order: list[int] = []
-    for axis, placement in reversed(list(enumerate(tensor.placements))):
-        if isinstance(placement, Shard | _StridedShard) and placement.dim == dim:
-            factor = int(placement.split_factor) if isinstance(placement, _StridedShard) else 1
-            axis_sizes = map(tensor.device_mesh.size, order)
-            pieces = list(itertools.accumulate(axis_sizes, operator.mul, initial=1))
-            if factor not in pieces:
-                raise Error(
-                    f"{tensor.placements} gives this rank several boxes of {name!r}; state them "
-                    "with ptc.Shard in job.save and job.load"
-                )
-            order.insert(pieces.index(factor), axis)
+    for axis, factor in reversed(factors.items()):
+        pieces = list(itertools.accumulate((mesh_shape[i] for i in order), operator.mul, initial=1))
+        if factor not in pieces:
+            return None
+        order.insert(pieces.index(factor), axis)
     return order

@@ -1,5 +1,6 @@
 """The storage reader for `dcp.load`."""
 
+import collections
 import dataclasses
 import io
 import os
@@ -23,7 +24,7 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from ptc._arrays import Opaque, PerRank
+from ptc._arrays import Opaque, PerRank, Shard
 from ptc._errors import Error
 from ptc._job import DEFAULT_TIMEOUT_SECONDS, Job
 from ptc._proto import worker_pb2 as pb
@@ -134,38 +135,39 @@ class Reader(StorageReader):
         boxes = _boxes.true_boxes(planner)
         sources = {item.dest_index.fqn: item.storage_index for item in items}
         items = [item for item in items if item.dest_index.fqn not in boxes]
-        for name, box in boxes.items():
-            target, origin = MetadataIndex(name), torch.Size([0] * len(box.sizes))
+        for name, own in boxes.items():
+            target = MetadataIndex(name)
             source = sources.get(name, target)
             if source.fqn in self._tensors:  # Otherwise the planner allows a partial load.
-                items.append(
-                    ReadItem(LoadItemType.TENSOR, target, origin, source, box.offsets, box.sizes)
+                items += (
+                    ReadItem(LoadItemType.TENSOR, target, box.place, source, box.offsets, box.sizes)
+                    for box in own
                 )
         return items
 
     def _read(self, items: list[ReadItem], planner: LoadPlanner) -> None:
         into: dict[str, object] = {}
+        shards: dict[str, list[Shard]] = collections.defaultdict(list)
         tensors: list[tuple[ReadItem, torch.Tensor, torch.Tensor]] = []
+        encoded: dict[str, Opaque] = {}
         values: list[tuple[ReadItem, Opaque, bool]] = []
         for item in items:
             name = item.storage_index.fqn
-            if name in into:
-                raise _tensors.several_shards(name)
             if (saved := self._tensors.get(name)) is None:
                 if name + _values.PER_RANK_SUFFIX in self._tensors:
                     continue  # This rank did not exist, and keeps what it has.
                 raise Error(f"the snapshot of step {self.step} has no {name!r}")
             if item.type == LoadItemType.BYTE_IO:
-                value = Opaque(np.empty(tuple(saved.shape), np.uint8))
+                value = encoded.setdefault(name, Opaque(np.empty(tuple(saved.shape), np.uint8)))
                 into[name] = PerRank(value) if saved.per_rank else value
                 values.append((item, value, saved.per_rank))
             elif item.lengths.numel():
                 target = planner.resolve_tensor(item).detach()
                 buffer = _tensors.buffer_for(target, _tensors.DTYPES[saved.dtype])
                 shard = _tensors.as_shard(name, buffer, saved.shape, item.storage_offsets)
-                into[name] = PerRank(shard.array) if saved.per_rank else shard
+                shards[name].append(shard)
                 tensors.append((item, target, buffer))
-        self._job.load(into=into, step=self.step, timeout=self._timeout)
+        self._job.load(into=into | shards, step=self.step, timeout=self._timeout)
         for item, target, buffer in tensors:
             _tensors.take_from_buffer(target, buffer)
             planner.commit_tensor(item, target)

@@ -1,5 +1,6 @@
 """The storage writer for `dcp.save` and `dcp.async_save`."""
 
+import collections
 import dataclasses
 import io
 import os
@@ -18,6 +19,7 @@ from torch.distributed.checkpoint.staging import AsyncStager, BlockingAsyncStage
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
+from ptc._arrays import Shard
 from ptc._errors import Error
 from ptc._job import DEFAULT_TIMEOUT_SECONDS, Job
 from ptc.torch import _boxes, _tensors, _values
@@ -120,20 +122,21 @@ def _is_default(planner: SavePlanner | None) -> bool:
 
 
 def _resolve(items: list[WriteItem], planner: SavePlanner) -> dict[str, object]:
-    state: dict[str, object] = {}
-    boxes = _boxes.true_boxes(planner)
+    values: dict[str, object] = {}
+    shards: dict[str, list[Shard]] = collections.defaultdict(list)
+    true_boxes = _boxes.true_boxes(planner)
     for item in items:
         name = item.index.fqn
-        if name in state:
-            raise _tensors.several_shards(name)
-        if (layout := item.tensor_data) is not None:
-            tensor = planner.resolve_data(item)
-            assert isinstance(tensor, torch.Tensor)
-            offsets = boxes.get(name, layout.chunk).offsets
-            state[name] = _tensors.as_shard(name, tensor, layout.size, offsets)
-        else:
-            state |= _values.entries(name, _resolve_value(item, planner))
-    return state
+        if (layout := item.tensor_data) is None:
+            values |= _values.entries(name, _resolve_value(item, planner))
+            continue
+        tensor = planner.resolve_data(item)
+        assert isinstance(tensor, torch.Tensor)
+        pieces = [(tensor, layout.chunk.offsets)]
+        if name in true_boxes:
+            pieces = [(box.view_of(tensor), box.offsets) for box in true_boxes[name]]
+        shards[name] += (_tensors.as_shard(name, each, layout.size, at) for each, at in pieces)
+    return shards | values
 
 
 def _resolve_value(item: WriteItem, planner: SavePlanner) -> object:

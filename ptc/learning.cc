@@ -14,6 +14,8 @@ namespace {
 
 // Real jobs need a few dozen.
 constexpr int kMaxGuesses = 2000;
+// A larger tensor that one rank holds is more likely that rank's own, as ZeRO's moments are.
+constexpr int64_t kMaxBufferElements = 4 << 20;
 
 class Learner {
  public:
@@ -47,7 +49,8 @@ class Learner {
     }
     if (trusted && Guess(lesson, AxesWithoutRule())) return lesson;
     if (Guess(lesson, axes_)) return lesson;
-    for (const std::string& axis : axes_) lesson.cuts.push_back({axis, Lesson::Cut::kUnknown});
+    const int dim = IsSavedForAll() ? Lesson::Cut::kReplicated : Lesson::Cut::kUnknown;
+    for (const std::string& axis : axes_) lesson.cuts.push_back({axis, dim});
     return lesson;
   }
 
@@ -80,6 +83,18 @@ class Learner {
       ++known;
     }
     return sightings.size() == 1 && (trusted || known == axes_.size()) && Explains(lesson);
+  }
+
+  // Whether a stage's first rank saved it whole, as it does a buffer that all ranks will load.
+  bool IsSavedForAll() const {
+    const auto whole_on_first = [&](const HeldBox& held) {
+      const auto first = [&](const std::string& axis) {
+        return mesh_.Coordinate(held.rank, axis) == 0;
+      };
+      return *held.box == WholeBox(tensor_.shape) && std::ranges::all_of(axes_, first);
+    };
+    return Volume(tensor_.shape) <= kMaxBufferElements &&
+           std::ranges::all_of(held_, whole_on_first);
   }
 
   std::vector<std::string> AxesWithoutRule() const {

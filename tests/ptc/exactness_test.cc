@@ -177,6 +177,20 @@ TEST(OddValuesTest, ASerialisedValueSavedOffItsStageGoesEverywhere) {
   EXPECT_EQ(job.Load(1).value().size(), 2);
 }
 
+TEST(OddValuesTest, ABufferThatTheFirstRankSavesGoesToEveryRank) {
+  for (const int saver : {0, 1}) {
+    SavedArray buffer = Bare("mean", {1, 2, 3});
+    buffer.array.kind = Array::Kind::kStated;
+    buffer.array.global_shape = {3};
+    buffer.array.boxes = {{{0}, {3}, {0}}};
+    ASSERT_OK_AND_ASSIGN(FakeJob job, FakeJob::Create("", "dp=2", "a:0,b:0"));
+    ASSERT_OK(job.Save([&](int rank) { return std::vector(rank == saver ? 1 : 0, buffer); }));
+    ASSERT_OK_AND_ASSIGN(const Plan plan, job.Rescale("dp=3", OneDeviceEach(3)));
+    EXPECT_EQ(plan.exact, saver == 0);
+    EXPECT_EQ(plan.network_bytes, plan.exact ? 36 : 12);
+  }
+}
+
 TEST(OddValuesTest, PerRankValuesStayWithTheirNumberAndAreNeverLostByARescale) {
   const auto own_value = [](int rank) {
     SavedArray saved = Bare("rng", std::vector<uint64_t>(rank + 1, rank));

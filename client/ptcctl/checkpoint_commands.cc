@@ -26,6 +26,12 @@ absl::StatusOr<Output> Transfer(const DaemonAddress& daemon, const Request& requ
   output.text = absl::StrFormat(
       "%s step %d of job '%s' %s %s: %s, %s\n", verb, summary.step(), request.job(), direction,
       summary.path(), Count(summary.tensors(), "tensor"), FormatBytes(summary.size_bytes()));
+  if (!summary.files().empty()) {
+    output.json["files"] = std::vector(summary.files().begin(), summary.files().end());
+  }
+  for (const std::string& file : summary.files()) {
+    if (file != summary.path()) output.text += "Also wrote " + file + "\n";
+  }
   for (const std::string& note : summary.notes()) output.text += "Note: " + note + "\n";
   return output;
 }
@@ -58,11 +64,14 @@ class Export final : public Command {
     flags.Add("--prefix TEXT", *request_.mutable_prefix(),
               "Write only names that begin with this, and remove it");
     flags.Add("--overwrite", overwrite_, "Replace the file if it exists");
+    flags.Add("--verbatim", verbatim_,
+              "Write one file with every name as it is saved, those of tied weights too");
   }
 
   absl::StatusOr<Output> Run(const DaemonAddress& daemon) override {
     if (step_) request_.set_step(*step_);
     request_.set_overwrite(overwrite_);
+    request_.set_as_model(!verbatim_);
     return Transfer(daemon, request_, *request_.mutable_dir(), "Exported", "to");
   }
 
@@ -70,6 +79,7 @@ class Export final : public Command {
   v1::ExportRequest request_;
   std::optional<int64_t> step_;
   bool overwrite_ = false;
+  bool verbatim_ = false;
 };
 
 }  // namespace

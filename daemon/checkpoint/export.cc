@@ -1,8 +1,10 @@
 #include "daemon/checkpoint/export.h"
 
-#include <set>
+#include <filesystem>
+#include <list>
 
 #include "absl/strings/str_format.h"
+#include "daemon/checkpoint/export_plan.h"
 #include "daemon/checkpoint/state_file.h"
 #include "daemon/job/transitions.h"
 #include "ptc/status.h"
@@ -10,11 +12,12 @@
 namespace ptc::checkpoint {
 namespace {
 
-constexpr char kFileName[] = "model.safetensors";
+// Users have always put their own beside an export, so it is never replaced.
+constexpr char kConfigName[] = "config.json";
 
-absl::StatusOr<std::unique_ptr<SnapshotReader>> OpenSnapshot(JobTable& jobs,
+absl::StatusOr<std::unique_ptr<SnapshotReader>> OpenSnapshot(const Node& node,
+                                                             std::shared_ptr<LocalJob> job,
                                                              const v1::ExportRequest& request) {
-  PTC_ASSIGN_OR_RETURN(std::shared_ptr<LocalJob> job, jobs.Refresh(request.job()));
   std::optional<SnapshotId> id;
   if (request.has_step()) {
     const JobView::Record record = job->view().record();
@@ -28,38 +31,79 @@ absl::StatusOr<std::unique_ptr<SnapshotReader>> OpenSnapshot(JobTable& jobs,
     if (snapshot == nullptr) return NoSuchSnapshot(*record, request.step());
     id = IdOf(*snapshot);
   }
-  return SnapshotReader::Open(jobs.node(), std::move(job), id, v1::PinRecord::READING);
+  return SnapshotReader::Open(node, std::move(job), id, v1::PinRecord::READING);
 }
 
-// The tensors under `prefix`, without it.
-absl::StatusOr<std::vector<Shard>> Select(const Manifest& manifest, const std::string& prefix) {
-  PTC_ASSIGN_OR_RETURN(std::vector<Shard> shards, WholeTensors(manifest));
-  if (shards.empty()) return absl::NotFoundError("the snapshot has no tensor to export");
-  const std::string example = shards[0].name;
-  std::erase_if(shards, [&](const Shard& shard) { return !shard.name.starts_with(prefix); });
-  if (shards.empty()) {
-    return absl::NotFoundError(absl::StrFormat(
-        "no tensor's name begins with '%s'; the snapshot has names like '%s'", prefix, example));
-  }
-  for (Shard& shard : shards) {
-    if (shard.name == prefix) {
-      return absl::InvalidArgumentError("the prefix would leave nothing of '" + prefix + "'");
-    }
-    shard.name.erase(0, prefix.size());
-  }
-  return shards;
-}
+// The files of one export. None has its name before all are written.
+class Output {
+ public:
+  Output(const UserFiles& files, const v1::ExportRequest& request, v1::CheckpointSummary& summary)
+      : files_(files), request_(request), summary_(summary) {}
 
-std::optional<std::string> NoteLeftOut(const Manifest& manifest, const std::string& prefix) {
-  std::set<std::string> names;
-  for (const Tensor& tensor : manifest.tensors()) {
-    if ((tensor.opaque || tensor.owner_rank) && tensor.name.starts_with(prefix)) {
-      names.insert(tensor.name);
+  // `path` is FILE or FOLDER/FILE.
+  absl::StatusOr<const NewFile*> Create(const std::string& path) {
+    PTC_ASSIGN_OR_RETURN(const Folder* folder, FolderOf(path));
+    const std::string name = NameOf(path);
+    if (!request_.overwrite() && folder->Has(name)) {
+      return absl::AlreadyExistsError(folder->PathOf(name) +
+                                      " exists; pass --overwrite to replace it");
     }
+    PTC_ASSIGN_OR_RETURN(std::unique_ptr<NewFile> file, NewFile::Create(*folder, name));
+    summary_.add_files(folder->PathOf(name));
+    return created_.emplace_back(std::move(file)).get();
   }
-  if (names.empty()) return std::nullopt;
-  return absl::StrFormat("per-rank and serialised values are left out: '%s'%s", *names.begin(),
-                         names.size() > 1 ? absl::StrFormat(" and %d more", names.size() - 1) : "");
+
+  // Leaves a file that it may not replace as it is, with a note if that differs from `text`.
+  absl::Status AddText(const std::string& path, const std::string& text) {
+    PTC_ASSIGN_OR_RETURN(const Folder* folder, FolderOf(path));
+    if (folder->Has(NameOf(path)) && (!request_.overwrite() || path == kConfigName)) {
+      const std::string full = folder->PathOf(NameOf(path));
+      if (files_.ReadFile(full, std::ssize(text)).value_or("") != text) {
+        summary_.add_notes(full + " is left as it was, and differs from what the job would write");
+      }
+      return absl::OkStatus();
+    }
+    PTC_ASSIGN_OR_RETURN(const NewFile* file, Create(path));
+    return file->WriteAt(0, text);
+  }
+
+  absl::Status Commit() {
+    for (const auto& file : created_) PTC_RETURN_IF_ERROR(file->Commit(request_.overwrite()));
+    return absl::OkStatus();
+  }
+
+ private:
+  static std::string NameOf(const std::string& path) {
+    return std::filesystem::path(path).filename();
+  }
+
+  absl::StatusOr<const Folder*> FolderOf(const std::string& path) {
+    std::filesystem::path dir = request_.dir();
+    if (const auto inner = std::filesystem::path(path).parent_path(); !inner.empty()) dir /= inner;
+    PTC_ASSIGN_OR_RETURN(Folder folder, files_.MakeFolder(dir));
+    return &folders_.emplace_back(std::move(folder));
+  }
+
+  const UserFiles& files_;
+  const v1::ExportRequest& request_;
+  v1::CheckpointSummary& summary_;
+  // Before the files, which refer to them.
+  std::list<Folder> folders_;
+  std::vector<std::unique_ptr<NewFile>> created_;
+};
+
+absl::Status Write(SnapshotReader& snapshot, const StateFile& content, const NewFile& file,
+                   const Patience& patience, Progress& progress) {
+  const size_t extents = (content.size_bytes() + kExtentBytes - 1) / kExtentBytes;
+  return ForEachExtent(extents, [&](size_t index, std::byte* buffer) {
+    PTC_RETURN_IF_ERROR(patience.Check("the export"));
+    const int64_t offset = index * kExtentBytes;
+    const auto bytes = AsChars(buffer, std::min(kExtentBytes, content.size_bytes() - offset));
+    PTC_RETURN_IF_ERROR(content.Read(snapshot, offset, bytes));
+    PTC_RETURN_IF_ERROR(file.WriteAt(offset, bytes));
+    progress.done_bytes += std::ssize(bytes);
+    return absl::OkStatus();
+  });
 }
 
 }  // namespace
@@ -67,38 +111,40 @@ std::optional<std::string> NoteLeftOut(const Manifest& manifest, const std::stri
 absl::StatusOr<v1::CheckpointSummary> Export(JobTable& jobs, const UserFiles& files,
                                              const v1::ExportRequest& request,
                                              const Patience& patience, Progress& progress) {
-  PTC_ASSIGN_OR_RETURN(const std::unique_ptr<SnapshotReader> snapshot, OpenSnapshot(jobs, request));
-  PTC_ASSIGN_OR_RETURN(std::vector<Shard> shards, Select(snapshot->manifest(), request.prefix()));
+  PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, jobs.Refresh(request.job()));
+  PTC_ASSIGN_OR_RETURN(const Spec spec, job->view().spec(job->view().record()->spec_hash()));
+  PTC_ASSIGN_OR_RETURN(const auto snapshot, OpenSnapshot(jobs.node(), job, request));
+  PTC_ASSIGN_OR_RETURN(ExportPlan plan, PlanExport(*snapshot, spec, request, patience));
   v1::CheckpointSummary summary;
   summary.set_step(snapshot->ref().step());
-  summary.set_tensors(std::ssize(shards));
-  for (const Shard& shard : shards)
-    summary.set_size_bytes(summary.size_bytes() + shard.SizeBytes());
-  if (auto note = NoteLeftOut(snapshot->manifest(), request.prefix())) summary.add_notes(*note);
+  summary.set_path(std::filesystem::path(request.dir()) / kModelFileName);
+  summary.mutable_notes()->Assign(plan.notes.begin(), plan.notes.end());
 
-  PTC_ASSIGN_OR_RETURN(const StateFile content,
-                       StateFile::Of(std::move(shards), {{"job", request.job()},
-                                                         {"step", absl::StrCat(summary.step())}}));
-  PTC_RETURN_IF_ERROR(content.CheckReplicasAgree(*snapshot));
-  PTC_ASSIGN_OR_RETURN(const Folder folder, files.MakeFolder(request.dir()));
-  summary.set_path(folder.PathOf(kFileName));
-  if (!request.overwrite() && folder.Has(kFileName)) {
-    return absl::AlreadyExistsError(summary.path() + " exists; pass --overwrite to replace it");
+  std::map<std::string, StateFile> contents;
+  for (auto& [path, weights] : plan.weights) {
+    for (const Shard& shard : weights.shards) {
+      summary.set_tensors(summary.tensors() + 1);
+      summary.set_size_bytes(summary.size_bytes() + shard.SizeBytes());
+    }
+    // The ties are where safetensors' own save_model puts them.
+    std::map<std::string, std::string> metadata = weights.ties;
+    metadata["job"] = request.job();
+    metadata["step"] = absl::StrCat(summary.step());
+    PTC_ASSIGN_OR_RETURN(contents[path], StateFile::Of(std::move(weights.shards), metadata));
+    PTC_RETURN_IF_ERROR(contents[path].CheckReplicasAgree(*snapshot));
+    progress.total_bytes += contents[path].size_bytes();
   }
 
-  PTC_ASSIGN_OR_RETURN(const std::unique_ptr<NewFile> file, NewFile::Create(folder, kFileName));
-  progress.total_bytes = content.size_bytes();
-  const size_t extents = (content.size_bytes() + kExtentBytes - 1) / kExtentBytes;
-  PTC_RETURN_IF_ERROR(ForEachExtent(extents, [&](size_t index, std::byte* buffer) {
-    PTC_RETURN_IF_ERROR(patience.Check("the export"));
-    const int64_t offset = index * kExtentBytes;
-    const auto bytes = AsChars(buffer, std::min(kExtentBytes, content.size_bytes() - offset));
-    PTC_RETURN_IF_ERROR(content.Read(*snapshot, offset, bytes));
-    PTC_RETURN_IF_ERROR(file->WriteAt(offset, bytes));
-    progress.done_bytes += std::ssize(bytes);
-    return absl::OkStatus();
-  }));
-  PTC_RETURN_IF_ERROR(file->Commit(request.overwrite()));
+  Output output(files, request, summary);
+  std::map<std::string, const NewFile*> created;
+  for (const auto& [path, content] : contents) {
+    PTC_ASSIGN_OR_RETURN(created[path], output.Create(path));
+  }
+  for (const auto& [path, text] : plan.texts) PTC_RETURN_IF_ERROR(output.AddText(path, text));
+  for (const auto& [path, content] : contents) {
+    PTC_RETURN_IF_ERROR(Write(*snapshot, content, *created[path], patience, progress));
+  }
+  PTC_RETURN_IF_ERROR(output.Commit());
   return summary;
 }
 

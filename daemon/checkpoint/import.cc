@@ -1,5 +1,7 @@
 #include "daemon/checkpoint/import.h"
 
+#include <set>
+
 #include "absl/strings/str_format.h"
 #include "daemon/checkpoint/file_snapshot.h"
 #include "daemon/checkpoint/fill.h"
@@ -44,8 +46,33 @@ absl::StatusOr<Manifest> ManifestOf(absl::Span<const ModelFile> model, const Spe
   return Manifest::Build(spec, mesh, parts, nullptr);
 }
 
+// safetensors' save_model, and an export, keep a tied weight under one name, and give each other
+// name in the metadata. Those become tensors too, so that a pipeline stage finds its own. The
+// spec's ties need none, since loads follow them.
+void AddSecondNames(std::vector<ModelFile>& model, const std::string& prefix, const Spec& spec) {
+  std::map<std::string, std::pair<ModelFile*, StoredTensor>> stored;
+  for (ModelFile& file : model) {
+    for (const StoredTensor& each : file.tensors) stored[each.tensor.name] = {&file, each};
+  }
+  std::set<std::string> added;
+  for (const ModelFile& file : model) {
+    for (const auto& [name, first] : file.metadata) {
+      const auto source = stored.find(first);
+      const bool means_other = name == "format" || name == "job" || name == "step";
+      if (source == stored.end() || means_other || stored.contains(name) ||
+          !CheckTensorName(name).ok() || spec.data().Untie(prefix + name) != prefix + name ||
+          !added.insert(name).second) {
+        continue;
+      }
+      const auto& [holder, tensor] = source->second;
+      holder->tensors.emplace_back(tensor).tensor.name = name;
+    }
+  }
+}
+
 absl::StatusOr<FileSnapshot> SnapshotOf(std::vector<ModelFile> model, const std::string& prefix,
                                         const Spec& spec, const Mesh& mesh) {
+  AddSecondNames(model, prefix, spec);
   for (ModelFile& file : model) {
     for (StoredTensor& stored : file.tensors) stored.tensor.name.insert(0, prefix);
   }

@@ -55,7 +55,8 @@ absl::StatusOr<std::string> ChooseFile(const Folder& folder) {
 absl::StatusOr<ModelFile> ReadOne(const UserFiles& files, const std::string& path) {
   PTC_ASSIGN_OR_RETURN(const auto file, files.OpenFile(path));
   PTC_ASSIGN_OR_RETURN(std::vector<StoredTensor> tensors, ReadHeader(*file));
-  return ModelFile{path, file->stamp(), std::move(tensors)};
+  PTC_ASSIGN_OR_RETURN(auto metadata, ReadMetadata(*file));
+  return ModelFile{path, file->stamp(), std::move(tensors), std::move(metadata)};
 }
 
 // By file, the tensors that an index puts there.

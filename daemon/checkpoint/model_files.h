@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,7 @@ struct ModelFile {
   std::string path;
   dataset::Stamp stamp;
   std::vector<StoredTensor> tensors;
+  std::map<std::string, std::string> metadata;
 };
 
 // Reads the headers of the model at `path`: a safetensors file, the index of a sharded model, or a

@@ -118,6 +118,16 @@ absl::StatusOr<std::vector<StoredTensor>> ReadHeader(const dataset::Input& file)
   return tensors;
 }
 
+absl::StatusOr<std::map<std::string, std::string>> ReadMetadata(const dataset::Input& file) {
+  PTC_ASSIGN_OR_RETURN(const std::string json, ReadJson(file));
+  PTC_ASSIGN_OR_RETURN(const JsonField root, JsonField::Parse(json));
+  std::map<std::string, std::string> metadata;
+  for (const auto& [key, value] : root[kMetadataKey].Entries()) {
+    if (value.is_string()) metadata[key] = value.String();
+  }
+  return metadata;
+}
+
 absl::StatusOr<Header> MakeHeader(absl::Span<const Tensor> tensors,
                                   const std::map<std::string, std::string>& metadata) {
   // With the widest elements first, all tensors are aligned and there are no gaps.

@@ -22,6 +22,9 @@ struct StoredTensor {
 // the fault, unless they fill the file exactly.
 absl::StatusOr<std::vector<StoredTensor>> ReadHeader(const dataset::Input& file);
 
+// The texts in the header's "__metadata__", of a file that ReadHeader takes.
+absl::StatusOr<std::map<std::string, std::string>> ReadMetadata(const dataset::Input& file);
+
 struct Header {
   // How the file begins.
   std::string bytes;

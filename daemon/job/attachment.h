@@ -46,6 +46,7 @@ class Attachment {
 
   int64_t generation() const { return generation_; }
   std::optional<int64_t> start_step() const { return start_step_; }
+  const Spec& spec() const { return spec_; }
   const Mesh& mesh() const { return mesh_; }
   std::optional<int> rank() const { return rank_; }
   std::string job_uid() const { return job_->view().record()->uid(); }

@@ -8,6 +8,7 @@
 #include "daemon/job/attach.h"
 #include "daemon/job/launcher_session.h"
 #include "daemon/rpc/gatekeeper.h"
+#include "ptc/spec_data.h"
 #include "ptc/status.h"
 #include "ptc/v1/worker.pb.h"
 
@@ -223,6 +224,11 @@ class Session {
       ToProto(tensor.shape, added.mutable_shape());
       added.set_opaque(tensor.opaque);
       added.set_per_rank(tensor.owner_rank.has_value());
+    }
+    for (const Tie& tie : attachment_->spec().data().ties) {
+      pb::Described::Tie& added = *out.add_ties();
+      added.set_name(tie.name);
+      added.set_to(tie.to);
     }
     return absl::OkStatus();
   }

@@ -1,0 +1,5 @@
+"""Makes a Lightning script elastic: import `Trainer` from here in place of `lightning.Trainer`."""
+
+from ptc.integrations.lightning._internals.trainer import Trainer
+
+__all__ = ["Trainer"]

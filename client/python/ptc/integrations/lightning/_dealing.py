@@ -1,0 +1,127 @@
+"""Deals the micro-batches of the unchanged run out to today's ranks.
+
+In the unchanged run, each of the first generation's ranks has one micro-batch for each
+`batch_idx`. A script logs values that belong to one of those, such as rank 0's loss. So a piece
+that is cut here remembers its micro-batch, and holds no samples of another.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ptc._order import share_of
+
+# A further pass must shorten the step to this share, since small passes use a device badly.
+_WORTH_A_PASS = 0.9
+
+
+class Piece(NamedTuple):
+    """Samples `start` to `stop` of the `size` that `rank` of the unchanged run has in a `batch`."""
+
+    batch: int
+    rank: int
+    start: int
+    stop: int
+    size: int
+
+    @property
+    def samples(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def share(self) -> float:
+        return self.samples / self.size if self.size else 1.0
+
+
+class Turn(NamedTuple):
+    """What one rank computes in one pass. A filler repeats another rank's, and must not count."""
+
+    pieces: tuple[Piece, ...]
+    filler: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Dealer:
+    """All ranks get equally many turns.
+
+    Attributes:
+        ranks: Today's.
+        limit: The most samples of a turn, unless `one_pass`.
+        smallest: The fewest samples of a piece. With None, micro-batches stay whole.
+        one_pass: Each rank gets one turn, even if that joins several micro-batches.
+        same_sizes: The turns of a pass are whole micro-batches of one size.
+    """
+
+    ranks: int
+    limit: int | None = None
+    smallest: int | None = 1
+    one_pass: bool = False
+    same_sizes: bool = False
+
+    def deal(self, sizes: Sequence[Sequence[int]], first: int, rank: int) -> list[Turn]:
+        """`sizes` has the micro-batches of batch `first` and those after it, rank by rank."""
+        return [
+            Turn(tuple(p._replace(batch=first + p.batch) for p in turn.pieces), turn.filler)
+            for turn in _table(self, tuple(map(tuple, sizes)))[rank :: self.ranks]
+        ]
+
+
+@functools.lru_cache(maxsize=16)
+def _table(dealer: Dealer, sizes: tuple[tuple[int, ...], ...]) -> list[Turn]:
+    """The turns pass by pass, and within a pass rank by rank."""
+    ranks = dealer.ranks
+    whole = [
+        Piece(batch, rank, 0, size, size)
+        for batch, row in enumerate(sizes)
+        for rank, size in enumerate(row)
+    ]
+    if dealer.same_sizes:
+        alike = itertools.groupby(sorted(whole, key=_larger_first), _larger_first)
+        return [turn for _, pieces in alike for turn in _filled(list(pieces), ranks)]
+    if dealer.one_pass and len(whole) > ranks:
+        return [Turn(tuple(whole[rank::ranks])) for rank in range(ranks)]
+
+    limit = None if dealer.one_pass else dealer.limit
+    counts = [max(1, -(-piece.size // limit)) if limit else 1 for piece in whole]
+    passes = -(-sum(counts) // ranks)
+    pieces = _cut(whole, counts, passes * ranks, dealer.smallest)
+    if len(pieces) > len(whole) and not dealer.one_pass:
+        finer = _cut(whole, counts, (passes + 1) * ranks, dealer.smallest)
+        faster = _duration(finer, ranks) <= _WORTH_A_PASS * _duration(pieces, ranks)
+        if faster and len(finer) == (passes + 1) * ranks:
+            pieces = finer
+    return _filled(pieces, ranks)
+
+
+def _cut(whole: list[Piece], counts: list[int], total: int, smallest: int | None) -> list[Piece]:
+    """Cuts each micro-batch into `counts` pieces or more, to come as near to `total` as it can."""
+    counts = list(counts)
+    while smallest and sum(counts) < total:
+        large = [at for at, piece in enumerate(whole) if piece.size // (counts[at] + 1) >= smallest]
+        if not large:
+            break
+        counts[max(reversed(large), key=lambda at: whole[at].size / counts[at])] += 1
+    if sum(counts) == len(whole):
+        return whole
+    pieces = (
+        piece._replace(start=span.start, stop=span.stop)
+        for piece, count in zip(whole, counts, strict=True)
+        for span in (share_of(range(piece.size), index, count) for index in range(count))
+    )
+    return sorted(pieces, key=_larger_first)
+
+
+def _larger_first(piece: Piece) -> int:
+    return -piece.samples
+
+
+def _duration(pieces: list[Piece], ranks: int) -> int:
+    """A pass lasts as long as its largest piece, which is its first."""
+    return sum(piece.samples for piece in pieces[::ranks])
+
+
+def _filled(pieces: list[Piece], ranks: int) -> list[Turn]:
+    fillers = [Turn((pieces[-1],), filler=True)] * (-len(pieces) % ranks)
+    return [Turn((piece,)) for piece in pieces] + fillers

@@ -1,10 +1,9 @@
-"""Keeps an engine of every kind in one job: `deepspeed_state.py FOLDER TURN STEPS`.
+"""Keeps engines of several kinds in one job: `deepspeed_state.py TURN STEPS CASE...`.
 
 It writes what DeepSpeed's own calls show of each engine, after the restore and after training.
 """
 
 import sys
-from pathlib import Path
 
 import deepspeed
 import torch
@@ -14,8 +13,9 @@ from deepspeed_parts import Model, samples, zero
 
 import ptc.torch
 from ptc.integrations.deepspeed import EngineState
+from tests.frameworks import probe
 
-FOLDER, TURN, STEPS = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+TURN, STEPS = int(sys.argv[1]), int(sys.argv[2])
 BF16 = {"bf16": {"enabled": True}}
 # The first steps overflow.
 FP16 = {"fp16": {"enabled": True, "initial_scale_power": 20, "loss_scale_window": 2}}
@@ -34,6 +34,7 @@ CASES = {
     "stage3_offload": zero(3, offload_optimizer=CPU, offload_param=CPU, **SMALL) | BF16,
     "stages": zero([1, 3, 0][TURN]),
     "stages_bf16": zero([0, 2, 3][TURN]) | BF16,
+    "model": zero([3, 2, 0][TURN]) | BF16,
 }
 
 
@@ -87,12 +88,12 @@ def describe(engine):
 
 def write(moment):
     described = {name: describe(engine) for name, engine in engines.items()}
-    torch.save(described, FOLDER / f"{TURN}-{moment}-{dist.get_rank()}.pt")
+    torch.save(described, probe.folder() / f"{TURN}-{moment}-{dist.get_rank()}.pt")
 
 
 with ptc.torch.Training() as training:
     torch.manual_seed(TURN)
-    engines = {name: build(case) for name, case in CASES.items()}
+    engines = {name: build(CASES[name]) for name in sys.argv[3:]}
     training.restore({name: EngineState(engine) for name, engine in engines.items()})
     write("restored")
     for _ in range(STEPS):

@@ -1,16 +1,20 @@
 """All that the adapter knows of DeepSpeed beyond its documented calls."""
 
+import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
+from deepspeed.runtime.dataloader import DeepSpeedDataLoader
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
+from deepspeed.runtime.tensor_parallel.init_utils import load_ds_config
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Zero3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Zero12
 from torch import nn
+from torch.utils.data import DataLoader
 
 from ptc._errors import Error
 from ptc.integrations import _versions
@@ -42,6 +46,52 @@ def check_hooks() -> None:
         (Zero3, "checkpoint_event_epilogue"),
     ]
     _versions.require("deepspeed", SUPPORTED, hooks)
+
+
+class Engine(DeepSpeedEngine):
+    """Refuses a `loss.backward()` that does not go through the engine.
+
+    DeepSpeed then scales the gradient at each of the module's outputs, and so twice where one is
+    computed from another, by a number that depends on the ranks.
+    """
+
+    def _backward_prologue_per_tensor(self, grad: Any) -> Any:
+        # It leaves the gradient alone if `engine.backward` has scaled the loss.
+        if super()._backward_prologue_per_tensor(grad) is not grad:
+            raise Error("in a job, ptc weights each loss; call engine.backward(loss) to let it")
+        return grad
+
+
+def load_config(config: Any) -> dict[str, Any]:
+    return dict(load_ds_config(os.fspath(config) if isinstance(config, os.PathLike) else config))
+
+
+def set_global_batch(engine: DeepSpeedEngine, size: int) -> None:
+    """Once DeepSpeed has checked the config, the number serves only to count samples."""
+    engine._config.train_batch_size = engine.tput_timer.batch_size = size
+
+
+def torch_loader(loader: Any) -> DataLoader[Any]:
+    """The `DataLoader` that `loader` is, or that it makes for each epoch."""
+    if isinstance(loader, DeepSpeedDataLoader):
+        return DataLoader(
+            loader.dataset,
+            loader.batch_size,
+            sampler=loader.data_sampler,
+            num_workers=loader.num_local_io_workers,
+            collate_fn=loader.collate_fn,
+            pin_memory=loader.pin_memory,
+            drop_last=loader.dataloader_drop_last,
+        )
+    if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
+        raise Error(f"prepare takes a plain DataLoader, not a {type(loader).__name__}")
+    return loader
+
+
+def without_tensors_of_engine(client_state: dict[str, Any] | None) -> dict[str, Any] | None:
+    """`load_checkpoint` returns these with the script's own entries."""
+    large = ("optimizer", "frozen_param_fragments")
+    return client_state and {key: value for key, value in client_state.items() if key not in large}
 
 
 class Master(NamedTuple):
@@ -184,6 +234,14 @@ def set_schedule(scheduler: Any, saved: dict[str, Any]) -> None:
     scheduler.load_state_dict(saved["state"])
     if saved["last_lr"] is not None:
         scheduler._last_lr = saved["last_lr"]
+
+
+def schedule_settings(scheduler: Any) -> dict[str, str]:
+    """DeepSpeed's own schedulers save only their step. Others have their settings in the state."""
+    if not type(scheduler).__module__.startswith("deepspeed."):
+        return {}
+    moving = ("optimizer", "last_batch_iteration", "_last_lr")
+    return {name: repr(value) for name, value in vars(scheduler).items() if name not in moving}
 
 
 def has_partitioned_layers(module: nn.Module) -> bool:

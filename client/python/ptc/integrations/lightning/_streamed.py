@@ -30,7 +30,7 @@ def why_not_resumable(make: Make, ranks: Ranks, stock_ranks: int) -> str | None:
     digests = []
     for _ in range(2):
         with _random.preserved(), _loaders.as_rank(0, stock_ranks):
-            _random.seed_all(0)
+            _random.seed_all((0,))
             first = _values.encode("a batch of the data", next(iter(make(0)), None))
         digests.append(hashlib.sha256(first.array.tobytes()).digest())
     found = ranks.all_gather(digests)

@@ -7,6 +7,7 @@ tensors. The daemon never unpickles, so the record is JSON. docs/checkpoints.md 
 import hashlib
 import itertools
 import json
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -51,8 +52,8 @@ class Root(NamedTuple):
             yield _pretrained.Model(module, prefix, self.tensors())
 
 
-# The last record, and what it was made for.
-_cache: dict[object, dict[str, Opaque]] = {}
+# What the last record was made for, and that record. Making one may take some milliseconds.
+_last: tuple[object, dict[str, Opaque]] = (None, {})
 
 
 def record(roots: Sequence[Root]) -> dict[str, Opaque]:
@@ -61,19 +62,16 @@ def record(roots: Sequence[Root]) -> dict[str, Opaque]:
     It is named by its hash, so ranks that have the same modules save it as replicas, and pipeline
     stages that have different ones do not clash.
     """
+    global _last
     if not roots:
         return {}
     ties = shared_names(roots)
-    key = (
-        tuple(ties.items()),
-        *((root.key, id(root.module), type(root.module), *_shapes(root)) for root in roots),
-    )
-    if key not in _cache:
+    key = (ties, [(root.key, weakref.ref(root.module), _shapes(root)) for root in roots])
+    if key != _last[0]:
         data = json.dumps(_describe(roots, ties), sort_keys=True).encode()
         name = PREFIX + hashlib.sha256(data).hexdigest()[:16]
-        _cache.clear()
-        _cache[key] = {name: Opaque(np.frombuffer(data, np.uint8))}
-    return _cache[key]
+        _last = key, {name: Opaque(np.frombuffer(data, np.uint8))}
+    return _last[1]
 
 
 def shared_names(roots: Sequence[Root]) -> dict[str, str]:
@@ -91,8 +89,8 @@ def shared_names(roots: Sequence[Root]) -> dict[str, str]:
     return ties
 
 
-def _shapes(root: Root) -> Iterator[tuple[str, object]]:
-    return ((name, getattr(value, "shape", None)) for name, value in root.state.items())
+def _shapes(root: Root) -> dict[str, object]:
+    return {name: getattr(value, "shape", None) for name, value in root.state.items()}
 
 
 def _describe(roots: Sequence[Root], ties: dict[str, str]) -> dict[str, Any]:

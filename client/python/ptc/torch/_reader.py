@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import io
+import itertools
 import os
 import re
 from typing import Any
@@ -28,7 +29,7 @@ from ptc._arrays import Opaque, PerRank, Shard
 from ptc._errors import Error
 from ptc._job import DEFAULT_TIMEOUT_SECONDS, Job
 from ptc._proto import worker_pb2 as pb
-from ptc.torch import _boxes, _tensors, _unloaded, _values
+from ptc.torch import _boxes, _exports, _tensors, _unloaded, _values
 
 # By the structure of an optimizer's state dict, and not by any one optimizer's names.
 _OPTIMIZER = re.compile(r"optim|(^|\.)(state|param_groups)\.")
@@ -129,7 +130,16 @@ class Reader(StorageReader):
     def _describe(self, step: int | None) -> None:
         described = self._job._describe(step, self._timeout)
         self.step = described.step if described.HasField("step") else None
-        self._tensors = {tensor.name: tensor for tensor in described.tensors}
+        self._tensors = {
+            tensor.name: tensor
+            for tensor in described.tensors
+            if not tensor.name.startswith(_exports.PREFIX)
+        }
+        # An imported file has a tied weight under one name, and a stage may ask for another.
+        if not any(tensor.opaque for tensor in described.tensors):
+            for tie, tensor in itertools.product(described.ties, described.tensors):
+                for old, new in (tie.to, tie.name), (tie.name, tie.to):
+                    self._tensors.setdefault(tensor.name.replace(old, new, 1), tensor)
 
     def _with_true_boxes(self, items: list[ReadItem], planner: LoadPlanner) -> list[ReadItem]:
         boxes = _boxes.true_boxes(planner)
@@ -165,7 +175,7 @@ class Reader(StorageReader):
                 target = planner.resolve_tensor(item).detach()
                 buffer = _tensors.buffer_for(target, _tensors.DTYPES[saved.dtype])
                 shard = _tensors.as_shard(name, buffer, saved.shape, item.storage_offsets)
-                shards[name].append(shard)
+                shards[saved.name].append(shard)
                 tensors.append((item, target, buffer))
         self._job.load(into=into | shards, step=self.step, timeout=self._timeout)
         for item, target, buffer in tensors:

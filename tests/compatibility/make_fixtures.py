@@ -15,6 +15,7 @@ import ptc
 from tests.cluster.harness import Cluster, wait_until
 from tests.cluster.model_job import Ranks
 from tests.compatibility import arrays_job, releases
+from tests.frameworks.rig import forking_python
 
 TRAINING_JOBS = {"plain": ("dp=1", "n0:2"), "sharded": ("dp=2", "n0:3,n1:3")}
 SAVED_STEP, LAST_STEP = 3, 6
@@ -80,7 +81,7 @@ def await_step(cluster, job, step, *keys):
 def store_training(cluster):
     """Returns the records of runs that never stop."""
     unbroken = {}
-    with releases.torch_python(cluster.dir) as python:
+    with forking_python() as python:
         for job, (mesh, devices) in TRAINING_JOBS.items():
             cluster.create_job("unbroken", mesh, devices)
             unbroken[job] = releases.train(cluster, python, "unbroken", LAST_STEP)

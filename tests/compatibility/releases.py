@@ -15,16 +15,14 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.cluster.harness import ROOT, Cluster, wait_until
-from tests.cluster.launchers import ENVIRONMENT, Launchers
-from tests.cluster.openmp import remove_openmp_files
+from tests.cluster.harness import Cluster
+from tests.cluster.launchers import Launchers
 
 PROGRAMS = Path(__file__).with_name("programs")
 RELEASES = sorted(Path(__file__).with_name("fixtures").glob("*"))
@@ -93,21 +91,6 @@ def generate_messages(clients):
     ]:
         subprocess.run(["protoc", *arguments], check=True)
     return package
-
-
-@contextlib.contextmanager
-def torch_python(folder, package=None):
-    """A command that runs a script with PyTorch loaded, and `ptc` from `package` if given."""
-    forks, socket = ROOT / "tests/cluster/forks.py", folder / "forks.sock"
-    environment = os.environ | ENVIRONMENT | ({"PYTHONPATH": str(package)} if package else {})
-    server = subprocess.Popen([sys.executable, forks, socket], env=environment)
-    try:
-        wait_until(socket.exists, "the server of forks")
-        yield [sys.executable, "-S", forks, socket]
-    finally:
-        server.kill()
-        server.wait()
-        remove_openmp_files(server.pid)
 
 
 def train(cluster, python, job, last_step):

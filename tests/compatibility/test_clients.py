@@ -11,6 +11,7 @@ import ptc
 from tests.cluster.harness import Cluster
 from tests.cluster.launchers import Launchers
 from tests.compatibility import releases
+from tests.frameworks.rig import forking_python
 
 pytestmark = releases.needs_fuse
 COUNTERS = 12
@@ -102,7 +103,10 @@ def test_a_worker_saves_rescales_loads_and_reads_its_data(clients, package, lang
 def test_a_training_loop_goes_through_a_rescale(release, package, tmp_path):
     releases.unpack(release / "sqlite.tar.gz", tmp_path)
     unbroken = releases.read_expected(tmp_path)["training"]["plain"]
-    with Cluster(nodes=2) as cluster, releases.torch_python(tmp_path, package) as python:
+    with Cluster(nodes=2) as cluster, forking_python(PYTHONPATH=str(package)) as python:
+        (tmp_path / "where.py").write_text("import ptc; print(ptc.__file__)")
+        where = subprocess.check_output([*python, tmp_path / "where.py"], text=True)
+        assert where.startswith(str(package))
         cluster.create_job("job", "dp=2", "n0:0,n1:0")
         records = releases.train(cluster, python, "job", 2)
         cluster.ctl("rescale", "job", "--devices", "n1:1")

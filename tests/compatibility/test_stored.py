@@ -11,14 +11,15 @@ from ptc.torch import Sampler
 from tests.cluster.harness import Cluster
 from tests.cluster.model_job import Ranks, assert_same
 from tests.compatibility import arrays_job, releases
+from tests.frameworks.rig import forking_python
 
 pytestmark = releases.needs_fuse
 STEP = arrays_job.STEP
 
 
 @pytest.fixture(scope="module")
-def python(tmp_path_factory):
-    with releases.torch_python(tmp_path_factory.mktemp("forks")) as command:
+def python():
+    with forking_python() as command:
         yield command
 
 

@@ -1,0 +1,110 @@
+"""A Megatron Core loop goes on through changes of tp, pp and dp as the unchanged one does."""
+
+import re
+
+import pytest
+
+from tests.frameworks import rig
+from tests.frameworks.rig import Crash, Rescale
+
+THREE, ONE = "n0:0,n1:0-1", "n1:0"
+NUMBERS = ("loss", "lr", "norm")
+
+
+@pytest.fixture(scope="module")
+def python():
+    modules = ("ptc.integrations.megatron", "megatron.core.models.gpt.gpt_layer_specs", "pytest")
+    with rig.forking_python(*modules, TORCHDYNAMO_DISABLE="1") as command:
+        yield command
+
+
+def both_runs(cluster, python, folder, features, mesh, events, ranks=2):
+    command = [*python, rig.SCRIPTS / "megatron_train.py", *features.split()]
+    unchanged = rig.run_unchanged(command, folder / "unchanged", ranks)
+    run = rig.run_elastic(cluster, command, folder / "elastic", events, mesh=mesh)
+    return run, unchanged
+
+
+def test_the_distributed_optimizer_on_every_axis(cluster, python, tmp_path):
+    events = [
+        Rescale(2, THREE, "pp=3"),
+        Rescale(3, rig.TWO, "tp=2"),
+        # Three ranks share four micro-batches.
+        Rescale(4, THREE, "dp=3"),
+        Crash(6),
+        Rescale(7, ONE, "dp=1"),
+    ]
+    run, unchanged = both_runs(cluster, python, tmp_path, "distributed", "dp=2", events)
+    assert run.sizes() == [2, 3, 2, 3, 3, 1]
+    rig.assert_same(run, unchanged, *NUMBERS)
+
+
+def test_factories_objects_and_refusals(cluster, python, tmp_path):
+    command = [*python, rig.SCRIPTS / "megatron_custom.py"]
+    run = rig.run_elastic(cluster, command, tmp_path, [Rescale(2, ONE, "dp=1")], mesh="tp=2")
+    assert run.values("checked") == {0: [True, True], 2: [True]}
+    assert run.numbers("refused") == {0: 8}
+
+
+def test_the_example_gives_the_same_losses_in_a_job_and_outside(cluster, python, tmp_path):
+    command = [*python, rig.EXAMPLES / "megatron_train.py", "168"]
+    runs = [
+        rig.run_unchanged(command, tmp_path / "outside", ranks=1),
+        rig.run_elastic(cluster, command, tmp_path / "inside", [], mesh="tp=2"),
+    ]
+    outside, inside = ([float(x) for x in re.findall(r"loss (\S+)", run.output)] for run in runs)
+    assert outside[0] > outside[1] > outside[2]
+    assert inside == pytest.approx(outside, abs=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("features", "second", "numbers"),
+    [
+        ("per_token frozen", "tp=2", NUMBERS),
+        ("sgd", "tp=2", ("loss", "lr")),
+        ("distributed overlap", "tp=2", NUMBERS),
+        ("distributed virtual", "pp=2", NUMBERS),
+        # Other axes round 16-bit numbers differently.
+        ("bf16", "dp=2", NUMBERS),
+        ("bf16 distributed", "dp=2", NUMBERS),
+        ("fp16 distributed", "dp=2", (*NUMBERS, "scale")),
+    ],
+)
+def test_other_optimizers_and_schedules(cluster, python, tmp_path, features, second, numbers):
+    events = [Rescale(2, THREE), Rescale(4, rig.TWO, second), Rescale(6, ONE, "dp=1")]
+    run, unchanged = both_runs(cluster, python, tmp_path, features, "dp=2", events)
+    assert run.sizes() == [2, 3, 2, 1]
+    rig.assert_same(run, unchanged, *numbers)
+
+
+@pytest.mark.slow
+def test_experts_move_between_ranks_and_refuse_fillers(cluster, python, tmp_path):
+    events = [Rescale(2, rig.TWO, "ep=2"), Rescale(5, ONE, "dp=1")]
+    run, unchanged = both_runs(cluster, python, tmp_path, "experts distributed", "dp=2", events)
+    rig.assert_same(run, unchanged, *NUMBERS)
+    with rig.Job(cluster, tmp_path / "three", THREE, "dp=3") as job:
+        output = job.fail([*python, rig.SCRIPTS / "megatron_train.py", "experts"])
+    assert "Rescale to a dp that divides them" in output
+
+
+@pytest.mark.slow
+def test_dropout_goes_on_exactly_after_a_crash(cluster, python, tmp_path):
+    run, unchanged = both_runs(cluster, python, tmp_path, "dropout", "dp=2", [Crash(5)])
+    assert run.sizes() == [2, 2]
+    rig.assert_same(run, unchanged, *NUMBERS, tolerance=0)
+
+
+@pytest.mark.slow
+def test_a_padded_vocabulary_shrinks_and_grows(cluster, python, tmp_path):
+    command = [*python, rig.SCRIPTS / "megatron_train.py", "padded", "distributed"]
+    events = [Rescale(2, ONE, "dp=1"), Rescale(4, THREE, "tp=3")]
+    run = rig.run_elastic(cluster, command, tmp_path, events, mesh="tp=2")
+    saved, restored = (
+        {step: [row for own in ranks for row in own] for step, ranks in run.values(name).items()}
+        for name in ("rows", "restored_rows")
+    )
+    assert (len(saved[2]), len(saved[4])) == (96, 80)
+    assert restored[2] == saved[2][:80]
+    assert restored[4] == saved[4] + [0] * 16
+    assert "pad the vocabulary to one size" in run.output

@@ -176,7 +176,7 @@ class Job {
                               absl::Duration timeout = kDefaultTimeout);
 
   // Every rank calls this after every step. If it is true, which it is at the same step on all,
-  // save that step and leave.
+  // save that step and leave. A call that is repeated for a step gets the same answer.
   absl::StatusOr<bool> ShouldStop(int64_t step, absl::Duration timeout = kDefaultTimeout);
   // True once the rescale has committed: exit. False if it was aborted: train on.
   absl::StatusOr<bool> Leave(absl::Duration timeout = kDefaultTimeout);

@@ -128,7 +128,7 @@ def _find_equal_weights(weights: list[_Weight], ranks: Ranks) -> dict[str, str]:
     for name, source, values in everyone:
         if source is not None:
             found[values].add((name, source))
-    equals = collections.defaultdict(set)
+    equals: dict[str, set[tuple[str, str]]] = collections.defaultdict(set)
     for name, source, values in everyone:
         if source is None:
             equals[name] |= found[values]

@@ -28,7 +28,7 @@ FULL = ("--micro-batches=8", "--validation-steps=2", "--checkpoints")
 @pytest.fixture(scope="module")
 def python():
     path = os.pathsep.join([str(rig.EXAMPLES), str(rig.ROOT), os.environ.get("PYTHONPATH", "")])
-    modules = ("torchtitan_cpu", "torchtitan.trainer", "torchtitan.models.llama3")
+    modules = ("torchtitan_cpu", "torchtitan.train", "torchtitan.models.llama3")
     with rig.forking_python(*modules, PYTHONPATH=path, HF_HUB_OFFLINE="1") as command:
         yield command
 
@@ -70,6 +70,15 @@ def read_checkpoint(run, step):
     return torch.load(run.folder / "checkpoint.pt", weights_only=False)
 
 
+def assert_same_averages(state, expected):
+    import torch
+
+    averages = [name for name in expected["ema"] if name.startswith("state.")]
+    assert averages
+    for name in averages:
+        torch.testing.assert_close(state["ema"][name], expected["ema"][name], rtol=0, atol=1e-4)
+
+
 def assert_goes_on_after_step_6(run, unchanged):
     assert run.samples() == {step: ids for step, ids in unchanged.samples().items() if step > 6}
     for name in (*LOGGED, "validation"):
@@ -86,16 +95,11 @@ def test_training_goes_on_through_rescales_and_a_crash(rescaled, unchanged):
 
 
 def test_the_last_checkpoint_is_that_of_the_unchanged_run(rescaled, unchanged):
-    import torch
-
     state, expected = read_checkpoint(rescaled, 10), read_checkpoint(unchanged, 10)
     assert state.keys() == expected.keys()
     for key in "train_state", "lr_scheduler", "dataloader":
         assert state[key] == expected[key]
-    averages = [name for name in expected["ema"] if name.startswith("state.")]
-    assert averages
-    for name in averages:
-        torch.testing.assert_close(state["ema"][name], expected["ema"][name], rtol=0, atol=1e-4)
+    assert_same_averages(state, expected)
 
 
 def test_the_stock_trainer_starts_from_a_jobs_checkpoint(recipe, rescaled, unchanged, tmp_path):
@@ -142,6 +146,37 @@ def test_replicated_weights_go_on_through_a_crash_and_a_rescale(cluster, recipe,
     command = [*recipe, "--replicas=2", "--micro-batches=6", "--steps=5"]
     run = rig.run_elastic(cluster, command, tmp_path / "job", [Crash(2), Rescale(3, THREE)])
     rig.assert_same(run, rig.run_unchanged(command, tmp_path / "unchanged"), *LOGGED)
+
+
+def test_a_job_that_begins_as_a_pipeline_goes_on_with_data_ranks(cluster, recipe, tmp_path):
+    command = [*recipe, "--pp=2", "--steps=4", "--validation-steps=1"]
+    events = [Rescale(2, rig.TWO, "dp=2")]
+    run = rig.run_elastic(cluster, command, tmp_path / "job", events, mesh="pp=2")
+    rig.assert_same(run, rig.run_unchanged(command, tmp_path / "unchanged"), *LOGGED, "validation")
+
+
+def test_padding_leaves_a_mixture_of_experts_as_it_is(cluster, recipe, tmp_path):
+    command = [*recipe, "--moe", "--micro-batches=3", "--steps=4"]
+    events = [Rescale(1, rig.TWO)]
+    run = rig.run_elastic(cluster, command, tmp_path / "job", events, "n0:0", "dp=1")
+    rig.assert_same(run, rig.run_unchanged(command, tmp_path / "unchanged", ranks=1), *LOGGED)
+
+
+def test_a_job_starts_from_imported_weights(cluster, recipe, unchanged, tmp_path):
+    import torch
+    from safetensors.torch import save_file
+
+    state = read_checkpoint(unchanged, 6)
+    file = cluster.data / "llama.safetensors"
+    save_file({name: value for name, value in state.items() if torch.is_tensor(value)}, file)
+    command = [*recipe, "--checkpoints", "--steps=2"]
+    with rig.Job(cluster, tmp_path / "job") as job:
+        cluster.ctl("import", job.name, file)
+        run = job.run(command)
+    initial = [f"--initial={unchanged.folder}/checkpoint/step-6", "--model-only"]
+    stock = rig.run_unchanged([*command, *initial], tmp_path / "stock")
+    rig.assert_same(run, stock, *LOGGED)
+    assert_same_averages(read_checkpoint(run, 2), read_checkpoint(stock, 2))
 
 
 @pytest.mark.parametrize(

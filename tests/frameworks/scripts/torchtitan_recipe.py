@@ -3,25 +3,30 @@
 import argparse
 import dataclasses
 import os
+import sys
 import zlib
 
 import torchtitan_cpu  # noqa: F401
 
 # isort: split
 import torch
+import torchtitan.train
 from torchtitan.components import data, optim
 from torchtitan.components.checkpointer import CheckpointManager
 from torchtitan.components.data.text_datasets import TextProcessor
 from torchtitan.components.loss import ChunkedLossWrapper, CrossEntropyLoss
 from torchtitan.components.validator import Validator
-from torchtitan.config import DebugConfig, TrainingConfig
+from torchtitan.config import DebugConfig, TrainingConfig, override
 from torchtitan.config.parallelism import ParallelismConfig
-from torchtitan.models.llama3 import build_model_config
+from torchtitan.models import llama3
 from torchtitan.observability.logging import init_logger
 from torchtitan.observability.metrics import BaseLogger, MetricsProcessor
 from torchtitan.trainer import Trainer
 
 from tests.frameworks import probe
+
+if IN_JOB := "PTC_JOB" in os.environ:
+    from ptc.integrations import torchtitan as adapter
 
 parser = argparse.ArgumentParser()
 parser.add_argument("assets")
@@ -29,12 +34,15 @@ parser.add_argument("--steps", type=int, default=10)
 parser.add_argument("--tokens", type=int, default=32)
 parser.add_argument("--micro-batches", type=int)
 parser.add_argument("--tp", type=int, default=1)
+parser.add_argument("--pp", type=int, default=1)
+parser.add_argument("--moe", action="store_true")
 parser.add_argument("--replicas", type=int, default=1)
 parser.add_argument("--data", choices=["indexed", "streamed", "finite", "stateless"])
 parser.add_argument("--validation-steps", type=int)
 parser.add_argument("--checkpoints", action="store_true")
 parser.add_argument("--initial")
-parser.add_argument("--entry", choices=["build", "import", "plain"], default="build")
+parser.add_argument("--model-only", action="store_true")
+parser.add_argument("--entry", choices=["module", "import", "plain"], default="module")
 arguments = parser.parse_args()
 
 
@@ -58,16 +66,22 @@ def loader(name, kind=None):
         )
         packing = data.FirstFitPackingConfig
     documents = data.SingleDatasetConfig(source=source, processor=TextProcessor.Config())
-    return (StatelessLoader if kind == "stateless" else data.GrainDataLoader).Config(
+    return data.GrainDataLoader.Config(
         dataset=packing(dataset=documents), repeat=kind != "finite", streaming_shuffle_buffer_size=8
     )
 
 
 def recipe(trainer_class):
     parallelism = ParallelismConfig(
-        tensor_parallel_degree=arguments.tp, data_parallel_replicate_degree=arguments.replicas
+        tensor_parallel_degree=arguments.tp,
+        pipeline_parallel_degree=arguments.pp,
+        num_pp_microbatches=3 if arguments.pp > 1 else 1,
+        data_parallel_replicate_degree=arguments.replicas,
     )
-    model = build_model_config(
+    family = llama3
+    if arguments.moe:
+        from torchtitan.models import deepseek_v3 as family
+    model = family.build_model_config(
         "debugmodel", seq_len=16, attn_backend="flex", parallelism=parallelism
     )
     model.layers = model.layers[:2]
@@ -106,7 +120,7 @@ def recipe(trainer_class):
             interval=6,
             last_save_model_only=False,
             initial_load_path=arguments.initial,
-            initial_load_model_only=False,
+            initial_load_model_only=arguments.model_only,
         )
     return config
 
@@ -147,21 +161,42 @@ def record_samples(engine):
         engine.forward_backward = recording
 
 
-def build():
-    if "PTC_JOB" not in os.environ:
-        return recipe(Trainer).build()
-    from ptc.integrations import torchtitan as adapter
+def recording(base):
+    class Recording(base):
+        @dataclasses.dataclass(kw_only=True, slots=True)
+        class Config(base.Config):
+            pass
 
-    if arguments.entry == "import":
-        return adapter.Trainer(recipe(adapter.Trainer))
-    config = adapter.elastic(recipe(Trainer))
-    return Trainer(config) if arguments.entry == "plain" else config.build()
+        def __init__(self, config):
+            super().__init__(config)
+            self.metrics_processor.logger = Recorder(self.engine)
+            record_samples(self.engine)
+
+    return Recording
 
 
-init_logger()
-trainer = build()
-trainer.metrics_processor.logger = Recorder(trainer.engine)
-record_samples(trainer.engine)
-trainer.train()
-trainer.close()
-torch.distributed.destroy_process_group()
+@override(target=data.GrainDataLoader.Config, fqns=["dataloader"])
+def reseed(config):
+    kind = StatelessLoader if arguments.data == "stateless" else data.GrainDataLoader
+    return kind.Config(dataset=config.dataset, repeat=config.repeat, seed=7)
+
+
+def job_recipe():
+    config = recipe(recording(Trainer))
+    return adapter.elastic(config) if IN_JOB else config
+
+
+if arguments.entry == "module":
+    sys.argv[1:] = ["--module=__main__", "--config=job_recipe", "--override=__main__.reseed"]
+    torchtitan.train.main()
+elif arguments.entry == "plain":
+    Trainer(job_recipe())
+else:
+    init_logger()
+    trainer_class = recording(adapter.Trainer if IN_JOB else Trainer)
+    trainer = trainer_class(recipe(trainer_class))
+    try:
+        trainer.train()
+    finally:
+        trainer.close()
+    torch.distributed.destroy_process_group()

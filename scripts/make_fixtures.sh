@@ -19,7 +19,9 @@ if [[ -n $programs ]]; then
   mkdir "$source/build"
   ln -s "$programs" "$source/build/bin"
 else
-  cmake -S "$source" -B "$source/build" -G Ninja --log-level=WARNING
+  # With the flags of the build here, so that ccache has whatever has not changed since.
+  werror=$(sed -n 's/^PTC_WERROR:BOOL=//p' build/CMakeCache.txt)
+  cmake -S "$source" -B "$source/build" -G Ninja --log-level=WARNING -DPTC_WERROR="$werror"
   cmake --build "$source/build" --parallel "$(nproc)" --target ptcd ptcctl
 fi
 

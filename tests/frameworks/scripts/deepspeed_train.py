@@ -32,7 +32,8 @@ def train(engine, batch):
     share = engine.backward(engine(batch).mean()).item()
     # A filler's loss has no weight.
     ids = batch[:, 0].tolist() if share else []
-    probe.record(step, ids=ids, share=share / dist.get_world_size(), size=len(batch))
+    ranks = dist.get_world_size() if engine.gradient_average else 1
+    probe.record(step, ids=ids, share=share / ranks, size=len(batch))
     engine.step()
     assert engine.global_steps == step - 1 + boundary
     if boundary:

@@ -151,3 +151,22 @@ def test_the_example_learns(cluster, python, tmp_path):
     found = [float(loss) for loss in re.findall(r"step \d+: loss (\S+)", output)]
     assert len(found) == 16
     assert found[-1] < found[0] / 1.5
+
+
+@pytest.mark.slow
+def test_whole_batches_keep_a_loss_over_tokens_and_the_export_opens(cluster, tmp_path):
+    import torch
+    from transformers import GPT2LMHeadModel
+
+    modules = ("ptc.integrations.deepspeed", "transformers.models.gpt2.modeling_gpt2")
+    with rig.forking_python(*modules, DS_ACCELERATOR="cpu") as python:
+        command = [*python, rig.SCRIPTS / "deepspeed_gpt2.py"]
+        unchanged = rig.run_unchanged(command, tmp_path / "unchanged")
+        with rig.Job(cluster, tmp_path / "elastic") as job:
+            run = job.run(command, rig.two_three_one(2, 4, 6))
+            cluster.ctl("export", job.name, cluster.data / "gpt2", "--prefix", "model.")
+    assert run.sizes() == [2, 3, 3, 1]
+    assert run.samples() == unchanged.samples()
+    assert losses(run) == pytest.approx(losses(unchanged), rel=0, abs=1e-5)
+    exported = GPT2LMHeadModel.from_pretrained(cluster.data / "gpt2").state_dict()
+    torch.testing.assert_close(exported, torch.load(run.folder / "weights.pt"), rtol=0, atol=0)

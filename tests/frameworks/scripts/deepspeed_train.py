@@ -59,10 +59,14 @@ def epochs():
 
 
 def repeating():
-    """With its own loader, optimizer and scheduler, and an end by the engine's steps."""
+    """With its own loader, optimizer and scheduler, a second engine, and an end by the steps."""
     optimizer = torch.optim.AdamW(model.groups(), 1e-2)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
     engine, *_ = initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=CONFIG)
+    # DeepSpeed itself would refuse this batch on three ranks.
+    reference, *_ = initialize(model=Model(), config=CONFIG | {"train_batch_size": 2})
+    with torch.no_grad():
+        assert reference(torch.stack(DATA[:2])).isfinite().all()
     data = DATA[:5]
     size = engine.train_micro_batch_size_per_gpu()
     loader = DataLoader(data, size, sampler=DistributedSampler(data, seed=3, drop_last=True))

@@ -63,7 +63,11 @@ class Loader:
             epoch = max(epoch, epochs.first_unfinished)
         if epoch < epochs.first_unfinished:
             if self._run.session.ranks.rank == 0:
-                logger.warning(f"ptc: the job has finished epoch {epoch}, so it has no batches")
+                logger.warning(
+                    f"ptc: the job has finished epoch {epoch}, so it has no batches. If the code "
+                    "after an epoch needs some, loop over ptc.integrations.deepspeed."
+                    "remaining_epochs(engine, count) in place of range(count)"
+                )
             epochs.last = epoch
             return iter(())
         return self._train(epoch, caller)

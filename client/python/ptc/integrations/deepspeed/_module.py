@@ -8,7 +8,7 @@ from torch import nn
 
 from ptc._arrays import PerRank
 from ptc.integrations.deepspeed import _internals
-from ptc.torch import _trees
+from ptc.torch import _exports, _trees, _values
 from ptc.torch._entries import RankZero
 from ptc.torch._ranks import Ranks
 from ptc.torch._snapshot import Later, Snapshot
@@ -63,17 +63,19 @@ class Module:
                 RankZero(value).add_to(part, f"{key}.{plain(name)}", self._ranks)
             elif self._ranks.rank == 0:
                 part.add(f"{key}.{plain(name)}", value)
-        part.add(own_key, PerRank(own))
+        part.put(own_key, PerRank(_values.encode(own_key, own)))
+        for name, record in _exports.record([self._root(key)]).items():
+            part.put(name, record)
 
     def request(self, snapshot: Snapshot, key: str, own_key: str) -> Later:
         """A rank that has no buffers of its own in the snapshot gets rank 0's."""
         parameters = self._request_parameters(snapshot, f"{key}.")
         buffers = {name: self._request_buffer(snapshot, f"{key}.", name) for name in self._buffers}
-        own = _trees.request(snapshot, own_key, PerRank({}))
+        own = snapshot.value(own_key) if own_key in snapshot.saved else dict
 
         def finish() -> None:
             parameters()
-            found = own().value
+            found = own()
             self._load({name: found.get(plain(name), value()) for name, value in buffers.items()})
 
         return finish
@@ -95,6 +97,14 @@ class Module:
 
         return finish
 
+    def _root(self, key: str) -> _exports.Root:
+        """With the shapes and dtypes that are saved, which under ZeRO are not the module's."""
+        state = {
+            names[0]: torch.empty(span.shape, dtype=tensor.dtype, device="meta")
+            for names, tensor, span in self._parameters
+        }
+        return _exports.Root(key, self._module, plain, state | self._buffers)
+
     def _request_parameters(self, snapshot: Snapshot, prefix: str) -> Later:
         rest = []
         for names, tensor, span in self._parameters:
@@ -105,7 +115,8 @@ class Module:
 
     def _request_buffer(self, snapshot: Snapshot, prefix: str, name: str) -> Later:
         if _is_large(value := self._buffers[name]):
-            return _trees.request(snapshot, prefix + plain(name), value)
+            snapshot.tensor(prefix + plain(name), value)
+            return lambda: value
         return snapshot.value(prefix + plain(name))
 
     def _load(self, buffers: dict[str, Any]) -> None:

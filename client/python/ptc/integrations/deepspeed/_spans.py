@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import torch
 
-from ptc.torch._entries import as_boxes
 from ptc.torch._snapshot import Boxes, Later, Snapshot
+from ptc.torch._tensors import as_shard
 from ptc.torch._trees import Part
 
 Dims = tuple[int, ...]
@@ -54,9 +54,9 @@ class Span(NamedTuple):
         if self._is_whole:
             part.add(name, self.shaped(local))
         elif self.start < self.stop:
-            rows, own, placed = self._rows(local.dtype)
-            own.copy_(self._flat(local))
-            part.put(name, as_boxes(name, rows, self.shape, placed))
+            part.put(
+                name, [as_shard(name, view, self.shape, at) for view, at in self._views(local)]
+            )
 
     def request(self, snapshot: Snapshot, name: str, local: torch.Tensor) -> Later:
         if self._is_whole:
@@ -66,6 +66,12 @@ class Span(NamedTuple):
             snapshot.boxes(name, rows, self.shape, placed)
             return lambda: self._flat(local).copy_(own)
         return lambda: None
+
+    def _views(self, local: torch.Tensor) -> list[tuple[torch.Tensor, Dims]]:
+        """Each box, and its offset in the whole tensor."""
+        found = list(boxes(self.shape, self.start, self.stop))
+        pieces = self._flat(local).split([math.prod(size) for _, size in found])
+        return [(piece.view(size), at) for piece, (at, size) in zip(pieces, found, strict=True)]
 
     def _rows(self, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor, Boxes]:
         row = math.prod(self.shape[1:])

@@ -1,1 +1,5 @@
-"""Makes a Hugging Face Accelerate loop elastic."""
+"""Makes a Hugging Face Accelerate script elastic: import `Accelerator` from here."""
+
+from ptc.integrations.accelerate._accelerator import Accelerator
+
+__all__ = ["Accelerator"]

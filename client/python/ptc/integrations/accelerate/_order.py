@@ -60,9 +60,13 @@ class StockOrder:
             return batches
         return batches // self._ranks if self._drop_last else -(-batches // self._ranks)
 
-    def passes(self, epoch: int) -> Iterator[list[list[int]]]:
-        """Tells the sampler or the dataset the epoch, as Accelerate does, and reads it lazily."""
+    def set_epoch(self, epoch: int) -> None:
+        """Tells the sampler or the dataset, as Accelerate does."""
         self._prepared.set_epoch(epoch)
+
+    def passes(self, epoch: int) -> Iterator[list[list[int]]]:
+        """Sets the epoch, and reads the sampler lazily."""
+        self.set_epoch(epoch)
         split = self._config.split_batches
         if self._config.dispatch_batches:
             return dispatched_passes(
@@ -99,7 +103,7 @@ def sharded_passes(
     group_size = 1 if split_batches else ranks
     first: list[list[T]] = []
     rest: list[list[T]] = []
-    for group in _groups(batches, group_size):
+    for group in groups(batches, group_size):
         first = first or [batch.copy() for batch in group]
         rest = group
         if len(group) == group_size and size in (None, len(group[-1])):
@@ -123,27 +127,33 @@ def dispatched_passes(
     *,
     split_batches: bool = False,
     drop_last: bool = False,
+    padding: list[T] | None = None,
 ) -> Iterator[list[list[T]]]:
     """The passes of `DataLoaderDispatcher`, the default for an iterable dataset.
 
     `batches` are those of the unprepared loader, and `drop_last` is that loader's. Accelerate
     collates each batch before it joins and cuts them.
+
+    The epoch's first samples pad its last pass. They are put into `padding` if that is empty, so
+    that it can be passed again when `batches` begin in the middle of the epoch.
     """
+    padding = [] if padding is None else padding
     group_size = 1 if split_batches else ranks
     joined = (
         list(chain(*group))
-        for group in _groups(batches, group_size)
+        for group in groups(batches, group_size)
         if len(group) == group_size or not drop_last
     )
     samples = next(joined, None)
-    padding = samples[:ranks] if samples else []
-    while samples is not None:
-        following = next(joined, None)
+    while samples:
+        padding[:] = padding or samples[:ranks]
         size, uneven = divmod(len(samples), ranks)
+        # It reads ahead only where it must, so that a dataset's state is that of the next pass.
+        following = next(joined, None) if uneven else None
         if uneven and following is None and not drop_last:
             samples, size = samples + padding, size + 1
         yield _cut(samples, ranks, size)
-        samples = following
+        samples = following or next(joined, None)
 
 
 def streamed_passes(
@@ -153,20 +163,22 @@ def streamed_passes(
     *,
     split_batches: bool = False,
     drop_last: bool = False,
+    padding: list[T] | None = None,
 ) -> Iterator[list[list[T]]]:
-    """The passes of `IterableDatasetShard`: an iterable dataset with `dispatch_batches=False`."""
+    """The same for `IterableDatasetShard`: an iterable dataset with `dispatch_batches=False`."""
+    padding = [] if padding is None else padding
     total = batch_size if split_batches else batch_size * ranks
-    first: list[T] = []
-    for group in _groups(samples, total):
-        first = first or group.copy()
+    for group in groups(samples, total):
+        padding[:] = padding or group
         if len(group) < total and drop_last:
             return
         if ranks > 1:
-            group += islice(cycle(first), total - len(group))
+            group += islice(cycle(padding), total - len(group))
         yield _cut(group, ranks, total // ranks)
 
 
-def _groups(items: Iterable[T], size: int) -> Iterator[list[T]]:
+def groups(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Lists of `size` items. The last may be shorter."""
     remaining = iter(items)
     while group := list(islice(remaining, size)):
         yield group

@@ -64,11 +64,7 @@ def test_the_example_gives_the_same_losses_in_a_job_and_outside(cluster, python,
         ("per_token frozen", "tp=2", NUMBERS),
         ("sgd", "tp=2", ("loss", "lr")),
         ("distributed overlap", "tp=2", NUMBERS),
-        ("distributed virtual", "pp=2", NUMBERS),
-        # Other axes round 16-bit numbers differently.
-        ("bf16", "dp=2", NUMBERS),
-        ("bf16 distributed", "dp=2", NUMBERS),
-        ("fp16 distributed", "dp=2", (*NUMBERS, "scale")),
+        ("distributed virtual unbatched", "pp=2", NUMBERS),
     ],
 )
 def test_other_optimizers_and_schedules(cluster, python, tmp_path, features, second, numbers):
@@ -76,6 +72,27 @@ def test_other_optimizers_and_schedules(cluster, python, tmp_path, features, sec
     run, unchanged = both_runs(cluster, python, tmp_path, features, "dp=2", events)
     assert run.sizes() == [2, 3, 2, 1]
     rig.assert_same(run, unchanged, *numbers)
+
+
+@pytest.mark.slow
+def test_two_interleaved_stages_refuse_batched_messages(cluster, python, tmp_path):
+    with rig.Job(cluster, tmp_path, mesh="pp=2") as job:
+        output = job.fail([*python, rig.SCRIPTS / "megatron_train.py", "virtual"])
+    assert "set batch_p2p_comm=False" in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("features", ["bf16", "fp16 distributed"])
+def test_master_weights_and_the_loss_scale(cluster, python, tmp_path, features):
+    events = [Rescale(2, THREE), Rescale(4, rig.TWO, "tp=2"), Rescale(5, THREE, "pp=3")]
+    run, unchanged = both_runs(cluster, python, tmp_path, features, "dp=2", events)
+    for step, _, _ in events:
+        saved = run.numbers("sums")[step]
+        assert min(saved) > 0
+        assert run.numbers("restored_sums")[step] == pytest.approx(saved, rel=1e-12)
+    rig.assert_same(run, unchanged, "lr", "scale")
+    # Each mesh rounds the 16-bit activations in its own way, to 8 bits for bf16.
+    rig.assert_same(run, unchanged, "loss", tolerance=2**-8)
 
 
 @pytest.mark.slow

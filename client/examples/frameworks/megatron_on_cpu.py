@@ -32,6 +32,7 @@ def _type(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
 def _install() -> None:
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
     from megatron.core.tensor_parallel import random
+    from megatron.core.transformer.moe import moe_utils
 
     stand_ins: list[tuple[object, str, object]] = [
         *((torch, name, _on_cpu(getattr(torch, name))) for name in _FACTORIES),
@@ -43,6 +44,8 @@ def _install() -> None:
         (torch.cuda, "get_rng_state", lambda *_: torch.get_rng_state()),
         (random, "_get_cuda_rng_state", lambda *_, **__: torch.get_rng_state()),
         (random, "_set_cuda_rng_state", lambda state, *_, **__: torch.set_rng_state(state)),
+        # Without Transformer Engine, version 0.16 leaves this undefined.
+        (moe_utils, "te_general_gemm", None),
     ]
     for owner, name, stand_in in stand_ins:
         setattr(owner, name, stand_in)

@@ -24,7 +24,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.module import Float16Module, param_is_not_shared
 
 from tests.frameworks import probe
 
@@ -53,6 +53,7 @@ def build(sizes):
         use_cpu_initialization=True,
         params_dtype=DTYPE or torch.float32,
         pipeline_dtype=DTYPE or torch.float32,
+        batch_p2p_comm="unbatched" not in FEATURES,
         calculate_per_token_loss="per_token" in FEATURES,
         finalize_model_grads_func=finalize_model_grads,
         **PRECISION | sizes | (experts if "experts" in FEATURES else {}),
@@ -154,6 +155,18 @@ def embedding_rows(chunks):
     return chunks[0].module.embedding.word_embeddings.weight[:, 0].tolist()
 
 
+def master_sums(optimizer):
+    """Of the master weights and of each moment, over the whole model."""
+    sums = torch.zeros(3, dtype=torch.float64)
+    copy = "distributed" not in FEATURES and parallel_state.get_data_parallel_rank() > 0
+    for main, state in optimizer.optimizer.state.items() if DTYPE and not copy else []:
+        if param_is_not_shared(main) and tensor_parallel.param_is_not_tensor_parallel_duplicate(main):
+            tensors = main.detach(), state["exp_avg"], state["exp_avg_sq"]
+            sums += torch.stack([tensor.double().abs().sum() for tensor in tensors])
+    dist.all_reduce(sums)
+    return sums.tolist()
+
+
 def stock():
     dist.init_process_group("gloo")
     parallel_state.initialize_model_parallel()
@@ -181,6 +194,7 @@ def elastic():
         training.restore(chunks, optimizer, scheduler, extra=extra)
         assert extra["seen"] == training.step * GLOBAL_BATCH
         probe.record(training.step, restored_rows=embedding_rows(chunks))
+        probe.record(training.step, restored_sums=master_sums(optimizer))
         # The first generation's holds.
         size = GLOBAL_BATCH if training.step == 0 else 2 * GLOBAL_BATCH
         for batch in training.batches(
@@ -189,6 +203,7 @@ def elastic():
             train_step(training.step + 1, chunks, optimizer, scheduler, batch.forward_backward)
             extra["seen"] += batch.global_batch_size
             probe.record(training.step + 1, rows=embedding_rows(chunks))
+            probe.record(training.step + 1, sums=master_sums(optimizer))
             probe.gate(training.step + 1)
             training.end_step()
 

@@ -85,6 +85,12 @@ class Batch:
 def _whole_rounds(passes: int, config: Any) -> int:
     """The interleaved schedule takes no round with fewer micro-batches than stages."""
     stages: int = config.pipeline_model_parallel_size
+    if stages == 2 and config.batch_p2p_comm:
+        # A script that is right for more stages would train wrongly after such a rescale.
+        raise Error(
+            "with pp=2, Megatron's interleaved schedule mixes up activations and gradients if it "
+            "batches its messages; set batch_p2p_comm=False, or rescale to another pp"
+        )
     size: int = config.microbatch_group_size_per_vp_stage or stages
     rest = max(passes, size) % size
     return max(passes, size) + (stages - rest if 0 < rest < stages else 0)

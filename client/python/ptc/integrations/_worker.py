@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, NoReturn
 
 from ptc import _exit
 from ptc._errors import Error
-from ptc._job import Job, attach
+from ptc._job import Job
 from ptc._loop import Policy
+from ptc._owners import attach_as
 
 if TYPE_CHECKING:
     import torch
@@ -31,7 +32,7 @@ def job() -> Job:
     GPUs. So call it before the model goes to one.
     """
     Policy.from_environment()  # A bad value should fail the rescale, and not the job.
-    attached = attach()
+    attached = attach_as("an adapter of ptc.integrations")
     atexit.register(attached.close)
     return attached
 

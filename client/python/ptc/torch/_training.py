@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 
 from ptc import _exit
-from ptc._job import DEFAULT_TIMEOUT_SECONDS, attach
+from ptc._job import DEFAULT_TIMEOUT_SECONDS
 from ptc._loop import DEFAULT_SAVE_SECONDS, Policy
+from ptc._owners import attach_as
 from ptc.torch import _start
 from ptc.torch._ranks import Ranks, side_group
 from ptc.torch._session import Session
@@ -50,7 +51,9 @@ class Training:
             if self._owns_group:
                 cleanup.callback(dist.destroy_process_group)
             group = side_group()
-            self.job = cleanup.enter_context(attach(early=early, timeout=timeout))
+            self.job = cleanup.enter_context(
+                attach_as("ptc.torch.Training", early=early, timeout=timeout)
+            )
             self._session = Session(Ranks(self.job, group), self.device, policy, timeout)
             self.mesh = self._session.mesh = _start.device_mesh(self.job, self.device)
             if early:

@@ -55,6 +55,7 @@ class Training:
                 attach_as("ptc.torch.Training", early=early, timeout=timeout)
             )
             self._session = Session(Ranks(self.job, group), self.device, policy, timeout)
+            self._session.adapted = False
             self.mesh = self._session.mesh = _start.device_mesh(self.job, self.device)
             if early:
                 _start.connect(self.mesh, self.device)

@@ -7,6 +7,7 @@ grouped, on the repeats that pad the last pass, and on the other ranks' numbers 
 import contextlib
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -26,8 +27,17 @@ from ptc.torch._session import Session
 @contextlib.contextmanager
 def as_unchanged(trainer: Any, session: Session | None, loader: Any) -> Iterator[Any]:
     """Gives the loader for `evaluation_loop`, and fits the trainer to it meanwhile."""
+    if session is None or first_ranks(session) == session.ranks.size:
+        yield loader
+        return
     original = _internals.original_of(loader)
-    if session is None or first_ranks(session) == session.ranks.size or original is None:
+    if original is None or not original.batch_size or not trainer.accelerator.even_batches:
+        warnings.warn(
+            "this evaluation's results may depend on the number of ranks. To avoid that, give it a "
+            "DataLoader with a batch_size, from self.accelerator.prepare, and keep even_batches on",
+            RuntimeWarning,
+            stacklevel=2,
+        )
         yield loader
         return
     rounds = _Rounds(trainer, session.ranks, first_ranks(session), original)
@@ -55,7 +65,7 @@ class _Rounds:
 
     def __init__(self, trainer: Any, ranks: Ranks, first: int, loader: data.DataLoader[Any]):
         config = trainer.accelerator.dataloader_config
-        size = loader.batch_size or trainer.args.eval_batch_size
+        size = loader.batch_size or 1
         size = size // first if config.split_batches else size
         # So many micro-batches are whole passes of the unchanged run, and whole rounds of ours.
         window = math.lcm(first, ranks.size)

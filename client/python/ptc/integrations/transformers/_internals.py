@@ -121,9 +121,11 @@ def hooks(trainer: Any, run: "Run") -> Iterator[None]:
         return sum(original(one.counted) for one in turn.passes if one.counted is not None)
 
     def count_tokens(original: Call, turn: "Turn") -> None:
-        for one in turn.passes if args.include_num_input_tokens_seen != "no" else ():
-            empty = {k: v[:0] for k, v in one.batch.items() if torch.is_tensor(v) and v.dim()}
-            original(empty if one.counted is None else one.counted)
+        for one in turn.passes:
+            if one.counted is not None:
+                original(one.counted)
+            elif args.include_num_input_tokens_seen != "no":  # It sums over all ranks.
+                original({k: v[:0] for k, v in one.batch.items() if torch.is_tensor(v) and v.dim()})
 
     def report(original: Call, *values: Any, **options: Any) -> None:
         before = trainer._globalstep_last_logged
@@ -239,7 +241,7 @@ def count_items(trainer: Any, batch: Any) -> torch.Tensor | None:
 
 
 def shifts_labels(trainer: Any) -> bool:
-    return bool(trainer._loss_shifts_labels)
+    return bool(getattr(trainer, "_loss_shifts_labels", False))
 
 
 def counters(trainer: Any, operations: float) -> dict[str, Any]:
@@ -339,9 +341,9 @@ def fit_deepspeed(trainer: Any, passes: int) -> None:
     config.mismatches = [m for m in config.mismatches if not any(key in m for key in settings)]
 
 
-def deepspeed_divisor(trainer: Any, options: Mapping[str, Any]) -> float | None:
+def deepspeed_divisor(trainer: Any, options: Mapping[str, Any]) -> float:
     """By how much more than in the unchanged run DeepSpeed's backward pass will divide."""
     if not trainer.is_deepspeed_enabled or not options.get("scale_wrt_gas", True):
-        return None
+        return 1.0
     passes: int = trainer.model_wrapped.gradient_accumulation_steps()
     return passes / int(trainer.args.gradient_accumulation_steps)

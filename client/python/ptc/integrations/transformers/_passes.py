@@ -6,9 +6,10 @@ Each pass sees the unchanged run's number of ranks, and so computes the loss tha
 """
 
 import contextlib
+import copy
 import dataclasses
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -170,25 +171,25 @@ class Passes:
 
     def _run_pass(self, one: Pass, model: Any, training_step: Callable[..., Any]) -> Any:
         trainer, layout = self._trainer, self._layout
-        batch = dict(one.batch) if isinstance(one.batch, Mapping) else one.batch
         examine, calls = not self.examined, 0
 
         def backward(original: Callable[..., None], loss: torch.Tensor, **options: Any) -> None:
             nonlocal calls
             calls += 1
             if examine:
-                self._examine(loss, one, batch, calls)
+                self._examine(loss, one, calls)
             if not layout.regular and one is self._step[0]:
                 self._weigh_by_step()
             weight = (one.share or 0.0) * self._ranks.size / layout.ranks
-            weight *= _internals.deepspeed_divisor(trainer, options) or 1
+            weight *= _internals.deepspeed_divisor(trainer, options)
             original(loss if weight == 1 else loss * weight, **options)
 
         with (
             _internals.as_ranks(trainer, layout.ranks),
             _internals.wrapped(trainer.accelerator, backward=backward),
         ):
-            loss = training_step(model, one.batch, one.items)
+            # A copy, as many a training_step takes the labels out.
+            loss = training_step(model, copy.copy(one.batch), one.items)
         if not calls:
             raise Error(
                 f"{type(trainer).__name__}.training_step does not call self.accelerator.backward, "
@@ -196,11 +197,11 @@ class Passes:
             )
         return loss
 
-    def _examine(self, loss: torch.Tensor, one: Pass, batch: Any, calls: int) -> None:
+    def _examine(self, loss: torch.Tensor, one: Pass, calls: int) -> None:
         trainer, layout = self._trainer, self._layout
         constants = {1, layout.ranks, trainer.current_gradient_accumulation_steps}
         copies = _internals.is_trl_loss(trainer)
-        witness = _losses.Witness(trainer.model, batch, one.rows, one.items, constants, copies)
+        witness = _losses.Witness(trainer.model, one.batch, one.rows, one.items, constants, copies)
         found = _losses.units(loss, witness) if calls == 1 else set()
         common = set.intersection(*self._ranks.all_gather(found))
         self.unit = _losses.choose(common, _internals.shifts_labels(trainer))

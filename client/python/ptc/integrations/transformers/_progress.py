@@ -38,7 +38,9 @@ class Record(TypedDict):
     seconds: float
     # What the loss is a mean over.
     unit: tuple[Any, ...] | None
+    # What callbacks remember, and the parameters that they may have frozen.
     attributes: Saved
+    frozen: list[str]
 
 
 def peek(session: Session) -> Record | None:

@@ -81,7 +81,7 @@ class Run:
 
     def position(self) -> tuple[int, int] | None:
         """Fills the new `TrainerState`. Returns the epoch to go on with, and its finished steps."""
-        if not self._saved or not self._cursor:
+        if not self._saved:
             return None
         state, saved = self._trainer.state, self._saved["state"]
         self._restore_state()
@@ -90,6 +90,9 @@ class Run:
         if ended_early or state.global_step >= state.max_steps:
             self._stopped = True
             return state.num_train_epochs, 0
+        if self._cursor is None:  # The job has only loaded a checkpoint of the Trainer's.
+            steps = -(-(self._source.passes or 0) // self.layout.accumulation)
+            return divmod(int(state.global_step), steps or int(state.max_steps))
         epoch = self._cursor["epoch"]
         return (epoch + 1, 0) if self._epoch_over else (epoch, self._cursor["steps"])
 
@@ -125,6 +128,9 @@ class Run:
             if rank == 0:
                 self.passes.losses = losses
             self._restore_callbacks()
+            if self._cursor and not (self._epoch_over or self._stopped):
+                # As `on_epoch_begin` saw it. `begin_epoch` puts the fraction back.
+                self._trainer.state.epoch = float(self._cursor["epoch"])
 
     def begin_epoch(self, epoch: int, skip: int) -> None:
         """After `on_epoch_begin`. `skip` steps of the epoch are done."""
@@ -185,6 +191,9 @@ class Run:
         assert self._saved is not None
         self._restore_state()
         self._attributes.restore(self._saved["attributes"])
+        frozen = set(self._saved["frozen"])
+        for name, parameter in self._trainer.model.named_parameters():
+            parameter.requires_grad_(name not in frozen)
         self._session.restore_generators()
 
     def _totals(self) -> tuple[list[float], float]:
@@ -195,7 +204,7 @@ class Run:
 
     def _record(self) -> _progress.Record:
         losses, operations = self._totals()
-        unit = self.passes.unit
+        unit, parameters = self.passes.unit, self._trainer.model.named_parameters()
         return _progress.Record(
             version=_progress.VERSION,
             state=vars(self._trainer.state),
@@ -208,6 +217,7 @@ class Run:
             seconds=time.time() - self._started,
             unit=tuple(unit) if unit else None,
             attributes=self._attributes.changed(),
+            frozen=[name for name, parameter in parameters if not parameter.requires_grad],
         )
 
 

@@ -118,7 +118,6 @@ class Source:
 
     def _arrange(self, batches: Iterator[list[Any]], epoch: int, done: int) -> Iterable[list[Any]]:
         dealing = self._dealing
-        self.samples_read = 0
         if not dealing.regular or dealing.ranks == 1:
             arranged = self._counted(batches)
         elif self.dispatches or self._stream().stateful:
@@ -130,8 +129,9 @@ class Source:
         return itertools.islice(arranged, self.passes * dealing.ranks - done)
 
     def _counted(self, batches: Iterator[list[Any]]) -> Iterator[list[Any]]:
+        count = 0
         for batch in batches:
-            self.samples_read += len(batch)
+            self.samples_read = count = count + len(batch)
             yield batch
 
     def _padded(self, batches: Iterator[list[Any]], midway: bool) -> Iterator[list[Any]]:

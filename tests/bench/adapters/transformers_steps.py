@@ -1,0 +1,40 @@
+"""Steps of a small language model under the Trainer: transformers_steps.py stock|ptc STEPS."""
+
+import sys
+import time
+
+import torch
+import transformers
+
+from tests.frameworks import probe
+
+mode, steps = sys.argv[1], int(sys.argv[2])
+if mode == "ptc":
+    from ptc.integrations.transformers import Trainer
+else:
+    from transformers import Trainer
+
+
+class Clock(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        probe.record(state.global_step, time=time.perf_counter())
+
+
+transformers.set_seed(0)
+config = transformers.LlamaConfig(
+    vocab_size=1024,
+    hidden_size=192,
+    intermediate_size=512,
+    num_hidden_layers=3,
+    num_attention_heads=4,
+)
+args = transformers.TrainingArguments(
+    output_dir=str(probe.folder() / "output"),
+    use_cpu=True,
+    max_steps=steps,
+    save_strategy="no",
+    disable_tqdm=True,
+)
+dataset = [{"input_ids": row, "labels": row} for row in torch.randint(1024, (4096, 64))]
+model = transformers.LlamaForCausalLM(config)
+Trainer(model=model, args=args, train_dataset=dataset, callbacks=[Clock()]).train()

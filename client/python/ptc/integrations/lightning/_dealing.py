@@ -90,7 +90,8 @@ def _table(dealer: Dealer, sizes: tuple[tuple[int, ...], ...]) -> list[Turn]:
     if len(pieces) > len(whole) and not dealer.one_pass:
         finer = _cut(whole, counts, (passes + 1) * ranks, dealer.smallest)
         faster = _duration(finer, ranks) <= _WORTH_A_PASS * _duration(pieces, ranks)
-        if faster and len(finer) == (passes + 1) * ranks:
+        # A lone sample trips scripts up that squeeze their outputs.
+        if faster and len(finer) == (passes + 1) * ranks and finer[-1].samples > 1:
             pieces = finer
     return _filled(pieces, ranks)
 

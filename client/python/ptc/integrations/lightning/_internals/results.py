@@ -102,8 +102,9 @@ class Results(stock._ResultCollection):
         samples = sum(piece.samples for piece in turn.pieces)
         for piece in turn.pieces:
             part = piece.samples / samples
-            # A script may pass its loader's batch size, whatever the batch has.
-            own_size = piece.samples if size == piece.size else float(size or 1) * part
+            # A script may pass a constant, such as its loader's batch size or 1.
+            constant = size is None or size == piece.size or size < piece.samples
+            own_size = float(size or 1) * (piece.share if constant else part)
             own = number * part if number is not None and reduce == "sum" else number
             call = (fx, name, self._counts[fx, name])
             assert isinstance(self._notes, list)

@@ -215,3 +215,16 @@ def test_the_example_learns_in_a_job_as_it_does_outside_one(cluster, script, tmp
     assert rows(inside) == rows(outside)
     first, last = (row["val_loss"] for row in rows(inside) if "val_loss" in row)
     assert last < min(first, 0.1)
+
+
+@slow
+@pytest.mark.parametrize("callbacks", ["unfreeze", "average"])
+def test_attributes_and_callbacks_that_change_the_optimizer_go_on(
+    cluster, script, tmp_path, callbacks
+):
+    command = script("finetuning", callbacks=callbacks)
+    stock = unchanged(command, tmp_path, ranks=1)
+    events = [Rescale(2, TWO), Rescale(6, THREE), Rescale(12, TWO)]
+    run = rig.run_elastic(cluster, command, tmp_path / "job", events, ONE, "dp=1")
+    rig.assert_same(run, stock)
+    assert_same_results(run, stock)

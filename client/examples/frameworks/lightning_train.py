@@ -9,6 +9,7 @@ import argparse
 
 import lightning
 import torch
+from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
@@ -47,7 +48,7 @@ def main() -> None:
     lightning.seed_everything(0)
     points = torch.linspace(-3, 3, 1000).unsqueeze(1)
     train, held_out = random_split(TensorDataset(points, points.sin()), [0.9, 0.1])
-    trainer = Trainer(max_epochs=options.epochs, default_root_dir=options.output)
+    trainer = Trainer(max_epochs=options.epochs, logger=CSVLogger(options.output))
     trainer.fit(Waves(), DataLoader(train, 24, shuffle=True), DataLoader(held_out, 24))
     trainer.print(f"validation loss {trainer.callback_metrics['val_loss']:.4f}")
 

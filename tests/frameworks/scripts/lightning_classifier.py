@@ -11,6 +11,7 @@ import lightning as L
 import torch
 import torchmetrics
 from lightning.pytorch import callbacks
+from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -157,7 +158,7 @@ chosen = [
     *([callbacks.EMAWeightAveraging(decay=0.8)] if OPTIONS.get("average") else []),
 ]
 defaults = {"accelerator": "cpu", "devices": 2, "max_epochs": 3, "log_every_n_steps": 1}
-trainer = Trainer(**defaults | ARGUMENTS, callbacks=chosen, default_root_dir=probe.folder())
+trainer = Trainer(**defaults | ARGUMENTS, callbacks=chosen, logger=CSVLogger(probe.folder()))
 model, data = Classifier(), Data()
 trainer.fit(model, data, ckpt_path=OPTIONS.get("ckpt_path"))
 probe.record(

@@ -11,6 +11,7 @@ import sys
 import lightning as L
 import torch
 import torch.distributed as dist
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -124,7 +125,7 @@ class Regression(L.LightningModule):
     def loss(self, batch):
         if isinstance(batch, dict):
             return sum(map(self.loss, batch.values()))
-        return nn.functional.mse_loss(self.net(batch[1]), batch[2])
+        return nn.functional.mse_loss(self.net(batch[1].to(self.dtype)), batch[2].to(self.dtype))
 
     def note(self, batch, step):
         parts = batch.values() if isinstance(batch, dict) else [batch]
@@ -179,7 +180,7 @@ L.seed_everything(1, workers=True)
 arguments = {"accelerator": "cpu", "devices": 2, "max_epochs": 2, "log_every_n_steps": 1}
 if "fsdp" in OPTIONS:
     arguments["strategy"] = ModelParallelStrategy(2, OPTIONS.get("tensor_parallel_size", 1))
-trainer = Trainer(**arguments | ARGUMENTS, default_root_dir=probe.folder())
+trainer = Trainer(**arguments | ARGUMENTS, logger=CSVLogger(probe.folder()))
 model = Alternating() if OPTIONS.get("manual") else Regression()
 for _ in range(OPTIONS.get("fits", 1)):
     trainer.fit(model, loader_from_outside(), ckpt_path=OPTIONS.get("ckpt_path"))

@@ -32,7 +32,7 @@ class Piece(NamedTuple):
 
     @property
     def share(self) -> float:
-        return self.samples / self.size if self.size else 1.0
+        return self.samples / self.size
 
 
 class Turn(NamedTuple):
@@ -51,7 +51,7 @@ class Dealer:
         limit: The most samples of a turn, unless `one_pass`.
         smallest: The fewest samples of a piece. With None, micro-batches stay whole.
         one_pass: Each rank gets one turn, even if that joins several micro-batches.
-        same_sizes: The turns of a pass are whole micro-batches of one size.
+        same_sizes: The turns of a pass are whole micro-batches of one size, as for evaluation.
     """
 
     ranks: int
@@ -76,6 +76,7 @@ def _table(dealer: Dealer, sizes: tuple[tuple[int, ...], ...]) -> list[Turn]:
         Piece(batch, rank, 0, size, size)
         for batch, row in enumerate(sizes)
         for rank, size in enumerate(row)
+        if size
     ]
     if dealer.same_sizes:
         alike = itertools.groupby(sorted(whole, key=_larger_first), _larger_first)

@@ -137,16 +137,18 @@ class StreamedFeed(Feed):
             yield taken[0] if self._batched else taken
 
     def _rows(self, streams: ByRank) -> Iterator[list[Any]]:
-        """They end with the shortest stream."""
+        """Training ends with the shortest stream, and evaluation with the longest."""
+        assert self.dealer is not None
+        ended = all if self.dealer.same_sizes else any
         while True:
             row = {rank: next(stream, None) for rank, stream in streams.items()}
             if self.ranks.size > 1:
                 # A plain pickle of a sample that is a view would hold the whole tensor.
                 for part in self.ranks.all_gather(_values.encode("a sample of the data", row)):
                     row.update(_values.decode(part))
-            if any(batch is None for batch in row.values()):
+            if ended(batch is None for batch in row.values()):
                 return
-            yield [row[rank] for rank in range(self.stock_ranks)]
+            yield [row[rank] or [] for rank in range(self.stock_ranks)]
 
     def _uncollated(self, loader: Any) -> Any:
         return (

@@ -62,7 +62,8 @@ class EvaluationLoop(_EvaluationLoop):
             _set_sampler_epoch(loader, self.trainer.fit_loop.epoch_progress.current.processed)
         reading = copy.copy(known)
         reading.__class__ = _Unlimited
-        reading.flattened = list(map(_Passes, self._feeds, self.max_batches))
+        limits = zip(*self.trainer._ptc.session.ranks.all_gather(self.max_batches), strict=True)
+        reading.flattened = list(map(_Passes, self._feeds, map(max, limits)))
         self._combined_loader = reading
         super().reset()
         self._combined_loader = known
@@ -86,7 +87,7 @@ class EvaluationLoop(_EvaluationLoop):
             seen = self._seen_batches_per_dataloader
             batches = self._results.exchange(trainer._ptc.session.ranks)
             for number, notes in batches.items():
-                self._results.replay(trainer, notes)
+                self._results.replay(trainer, notes, trainer._ptc.first_ranks)
                 trainer._logger_connector.on_batch_end()
                 if not trainer.sanity_checking:
                     trainer._logger_connector.update_eval_step_metrics(seen[index] + number)

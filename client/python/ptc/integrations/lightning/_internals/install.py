@@ -1,6 +1,7 @@
 """Replaces those parts of a trainer that work differently in a job."""
 
 from typing import Any
+from unittest import mock
 
 import lightning.pytorch as pl
 from lightning.pytorch import callbacks, strategies
@@ -39,7 +40,8 @@ def install(trainer: pl.Trainer, arguments: dict[str, Any], global_batch: int | 
 
     splits_by_node = placement.adapt(strategy)
     strategy_is_open = placement.leaves_strategy_open(arguments)
-    stock_setup_environment, stock_setup = strategy.setup_environment, strategy.setup
+    stock_setup_environment = strategy.setup_environment
+    stock_setup_optimizers = strategy.setup_optimizers
 
     def setup_environment() -> None:
         if trainer.state.fn == "fit":
@@ -55,13 +57,18 @@ def install(trainer: pl.Trainer, arguments: dict[str, Any], global_batch: int | 
         if trainer.state.fn == "fit":
             trainer.fit_loop.keeper = Keeper(run)
 
-    def setup(trainer: pl.Trainer) -> None:
-        if trainer.state.fn == "fit":
-            per_node = run.session.constant("lightning.first_node_ranks", trainer.num_devices)
-            placement.check_sharding(trainer, per_node if splits_by_node else 1)
-        stock_setup(trainer)
+    def setup_optimizers(trainer: pl.Trainer) -> None:
+        placed = {
+            name: getattr(trainer, name) for name in ("world_size", "num_nodes", "num_devices")
+        }
+        first = run.session.constant("lightning.placement", placed)
+        placement.check_sharding(trainer, first["num_devices"] if splits_by_node else 1)
+        trainer.fit_loop.keeper.module.note_wrapped()
+        # A schedule may work its length out from these, and keep it where no checkpoint looks.
+        with mock.patch.multiple(type(trainer), **first):
+            stock_setup_optimizers(trainer)
 
-    strategy.setup_environment, strategy.setup = setup_environment, setup
+    strategy.setup_environment, strategy.setup_optimizers = setup_environment, setup_optimizers
     return run
 
 

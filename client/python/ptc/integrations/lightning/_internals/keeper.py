@@ -13,6 +13,7 @@ from lightning.pytorch.trainer.connectors.checkpoint_connector import _Checkpoin
 from ptc._errors import Error
 from ptc.integrations.lightning._internals import checkpoints, loggers, metrics, results
 from ptc.integrations.lightning._internals.data import TrainingData
+from ptc.integrations.lightning._internals.module import ModuleState
 from ptc.integrations.lightning._internals.run import KEY, VERSION, Run
 from ptc.torch import _values
 from ptc.torch._entries import Entry
@@ -51,6 +52,7 @@ class Keeper(Entry):
         self._run, self._trainer, self._session = run, run.trainer, run.session
         self._saved = run.saved or {}
         self.data = TrainingData(run)
+        self.module = ModuleState(run)
         self.mid_epoch: bool = self._saved.get("mid_epoch", False)
         self.has_advanced = False
         self._state: dict[str, Any] = {}
@@ -95,10 +97,6 @@ class Keeper(Entry):
         self._session.restore(self._current_state())
         checkpoints.load_late(trainer, saved["checkpoint"])
         trainer.accumulate_grad_batches = saved["accumulate_grad_batches"]
-        for name, parameter in trainer.lightning_module.named_parameters():
-            parameter.requires_grad_(saved["trainable"].get(name, parameter.requires_grad))
-        for name, module in trainer.lightning_module.named_modules():
-            module.training = saved["training"].get(name, module.training)
         for callback in trainer.callbacks:
             vars(callback).update(self._on_device(saved["callbacks"].get(callback.state_key, {})))
         val_loop, validation = fit_loop.epoch_loop.val_loop, saved["validation"]
@@ -109,6 +107,7 @@ class Keeper(Entry):
         states, self._rank_states = self._rank_states, []
         own = states[trainer.global_rank if len(states) == trainer.world_size else 0]
         vars(trainer._logger_connector).update(self._on_device(own["logger_connector"]))
+        self.module.load(saved["module"], [state["attributes"] for state in states])
         metrics.load(trainer, [state["metrics"] for state in states])
         results.load(trainer, fit_loop.epoch_loop._results, [state["results"] for state in states])
         for index, feed in enumerate(self._feeds()):
@@ -132,7 +131,10 @@ class Keeper(Entry):
             state = self._shared_state() | {"checkpoint": checkpoint}
             part.put(key, _values.encode("Lightning's checkpoint", state))
         name = f"{key}.rank{ranks.rank}"
-        part.put(name, _values.encode("the logged values", self._rank_state()))
+        part.put(
+            name,
+            _values.encode("the logged values and the module's attributes", self._rank_state()),
+        )
 
     def request(self, snapshot: Snapshot, key: str, ranks: Ranks) -> Later:
         snapshot.wanted.add(key)
@@ -157,7 +159,7 @@ class Keeper(Entry):
         return self._state
 
     def _shared_state(self) -> dict[str, Any]:
-        trainer, module = self._trainer, self._trainer.lightning_module
+        trainer = self._trainer
         val_loop = trainer.fit_loop.epoch_loop.val_loop
         return {
             "version": VERSION,
@@ -173,8 +175,7 @@ class Keeper(Entry):
                 "loaders_epoch": val_loop._last_val_dl_reload_epoch,
                 "seen": dict(val_loop._seen_batches_per_dataloader),
             },
-            "trainable": {name: p.requires_grad for name, p in module.named_parameters()},
-            "training": {name: part.training for name, part in module.named_modules()},
+            "module": self.module.shared(),
             "callbacks": {
                 callback.state_key: {name: getattr(callback, name) for name in names}
                 for callback in trainer.callbacks
@@ -189,6 +190,7 @@ class Keeper(Entry):
         connector = vars(trainer._logger_connector)
         return {
             "logger_connector": {name: connector[name] for name in _OF_LOGGER_CONNECTOR},
+            "attributes": self.module.attributes(),
             "metrics": metrics.state(trainer),
             "results": results.state(fit_loop.epoch_loop._results),
             "feeds": [
@@ -210,7 +212,8 @@ class CheckpointConnector(_CheckpointConnector):
 
     def _restore_modules_and_callbacks(self, *args: Any, **kwargs: Any) -> None:
         if self.trainer.state.fn == "fit" and self.trainer.fit_loop.keeper.resuming:
-            checkpoints.load_early(self.trainer, self.trainer._ptc.saved["checkpoint"])
+            with self.trainer.fit_loop.keeper.module.loading_checkpoint():
+                checkpoints.load_early(self.trainer, self.trainer._ptc.saved["checkpoint"])
         else:
             super()._restore_modules_and_callbacks(*args, **kwargs)
 

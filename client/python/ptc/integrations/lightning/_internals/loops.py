@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 from lightning.fabric.utilities.data import _set_sampler_epoch
+from lightning.pytorch.callbacks import BaseFinetuning
 from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop, fit_loop
 from lightning.pytorch.trainer import call
 
@@ -50,6 +51,7 @@ class FitLoop(_FitLoop):
         if self.keeper.resuming:
             self._start_workers()
         super().on_run_start()
+        self.keeper.module.note_start()
         if not self.keeper.mid_epoch:
             self.keeper.restore()
 
@@ -63,10 +65,13 @@ class FitLoop(_FitLoop):
         trainer = self.trainer
         for loader in self._combined_loader.flattened:
             _set_sampler_epoch(loader, self.epoch_progress.current.processed)
+        # These have restored their parameter groups by themselves.
+        callbacks = [one for one in trainer.callbacks if not isinstance(one, BaseFinetuning)]
         with contextlib.ExitStack() as muted:
             for logger in trainer.loggers:
                 muted.enter_context(mock.patch.object(logger, "log_metrics"))
-            call._call_callback_hooks(trainer, "on_train_epoch_start")
+            with mock.patch.object(trainer, "callbacks", callbacks):
+                call._call_callback_hooks(trainer, "on_train_epoch_start")
             call._call_lightning_module_hook(trainer, "on_train_epoch_start")
         self.keeper.restore()
 
@@ -100,6 +105,7 @@ class EpochLoop(_TrainingEpochLoop):
         )
         self.automatic_optimization.whole_step = together
         if data_fetcher.deals:
+            keeper.module.synchronize_trainable()
             data_fetcher.feeds[0].groups = self._steps if together else lambda: itertools.repeat(1)
         if not keeper.mid_epoch:
             super().on_run_start(data_fetcher)

@@ -18,8 +18,19 @@ from ptc.integrations.lightning._feed import Pass, Round
 from ptc.integrations.lightning._internals import data, metrics
 
 _BATCH_HOOKS = ("on_train_batch_start", "on_train_batch_end")
-# Lightning's callbacks that have those hooks, but look neither at the batch nor at its outputs.
-_BLIND = ("lightning.pytorch.callbacks.",)
+# The modules of callbacks that have those hooks, but look neither at the batch nor at its outputs.
+_BLIND = tuple(
+    f"lightning.pytorch.callbacks.{module}"
+    for module in (
+        "callback",
+        "device_stats_monitor",
+        "lr_monitor",
+        "model_checkpoint",
+        "progress.",
+        "timer",
+        "weight_averaging",
+    )
+)
 
 
 def needs_every_batch(trainer: pl.Trainer) -> bool:
@@ -162,7 +173,7 @@ def _statistics_kept(trainer: pl.Trainer) -> Iterator[None]:
 def _log(trainer: pl.Trainer) -> None:
     results = trainer.fit_loop.epoch_loop._results
     for notes in results.exchange(trainer._ptc.session.ranks).values():
-        results.replay(trainer, notes)
+        results.replay(trainer, notes, trainer.fit_loop.keeper.data.stock_ranks)
 
 
 def _warn(trainer: pl.Trainer, passes: list[Pass]) -> None:

@@ -20,6 +20,9 @@ from torchmetrics import Metric
 from ptc.integrations.lightning._dealing import Piece, Turn
 from ptc.torch._ranks import Ranks
 
+# More than the error of a sum of shares of samples, and less than any such share.
+_ROUNDING = 1e-3
+
 
 class Note(NamedTuple):
     """A piece's part in one call of `self.log`. `call` is its hook, name and count in the pass."""
@@ -54,6 +57,16 @@ class Results(stock._ResultCollection):
             self[f"{fx}.{name}"].meta.sync.group = group  # A snapshot cannot hold it.
         super().log(fx, name, value, **options)
 
+    def metrics(self, on_step: bool) -> Any:
+        # Lightning averages the ranks' counts of samples as integers, and so rounds down.
+        for _, metric in () if on_step else self.valid_items():
+            count = getattr(metric, "cumulated_batch_size", None)
+            sync, due = metric.meta.sync, metric.meta.on_epoch and metric._computed is None
+            if due and sync.should and not sync.rank_zero_only and count is not None:
+                averaged = sync(count) + _ROUNDING if count.is_floating_point() else count
+                metric.cumulated_batch_size = averaged.long()
+        return super().metrics(on_step)
+
     def exchange(self, ranks: Ranks) -> dict[int, list[Note]]:
         """All ranks' notes, by the batch that they belong to."""
         own, self._notes = self._notes, ()
@@ -63,14 +76,16 @@ class Results(stock._ResultCollection):
                 batches[note.piece.batch].append(note)
         return dict(sorted(batches.items()))
 
-    def replay(self, trainer: pl.Trainer, notes: list[Note]) -> None:
+    def replay(self, trainer: pl.Trainer, notes: list[Note], stock_ranks: int) -> None:
         """Logs one batch's notes."""
         calls = collections.defaultdict(list)
         for note in notes:
             calls[note.call].append(note)
         for (fx, name, _), parts in calls.items():
             options, dtype = parts[0].options, parts[0].dtype
-            step, epoch, batch_size = _combined(parts, trainer.is_global_zero)
+            if not (self.training or _is_synced(parts[0]) or any(n.piece.rank == 0 for n in parts)):
+                continue  # Rank 0's stream has ended before the others.
+            step, epoch, batch_size = _combined(parts, stock_ranks, trainer.is_global_zero)
             device = trainer.strategy.root_device
             if dtype is None:
                 value = trainer.lightning_module.get_submodule(options["metric_attribute"])
@@ -111,13 +126,17 @@ class Results(stock._ResultCollection):
             self._notes.append(Note(call, options, piece, own, dtype, own_size))
 
 
-def _combined(notes: list[Note], is_first: bool) -> tuple[float, float, float]:
+def _is_synced(note: Note) -> bool:
+    """A `Metric` gathers its state by itself, and its value for a step is a rank's own."""
+    return note.options["sync_dist"] and not note.options["rank_zero_only"] and bool(note.dtype)
+
+
+def _combined(notes: list[Note], stock_ranks: int, is_first: bool) -> tuple[float, float, float]:
     """The value for the step, and the value and the batch size that the epoch's gets.
 
     Lightning reduces them over today's ranks once more, which must change nothing.
     """
-    options = notes[0].options
-    synced = options["sync_dist"] and not options["rank_zero_only"] and notes[0].dtype is not None
+    options, synced = notes[0].options, _is_synced(notes[0])
     by_rank = collections.defaultdict(list)
     for note in notes:
         by_rank[note.piece.rank].append(note)
@@ -137,7 +156,7 @@ def _combined(notes: list[Note], is_first: bool) -> tuple[float, float, float]:
         for batch in batches
     ]
     weighted = sum(mean * size for mean, size in zip(means, sizes, strict=True)) / sum(sizes)
-    return sum(means) / len(means), weighted, sum(sizes) / len(sizes)
+    return sum(means) / len(means), weighted, sum(sizes) / (stock_ranks if synced else 1)
 
 
 def state(results: Results) -> list[dict[str, Any]]:

@@ -49,7 +49,7 @@ class Trainer(pl.Trainer):
         if self._ptc is None:
             return super().distributed_sampler_kwargs  # type: ignore[no-any-return]
         # The strategy multiplies nodes by devices, but a job's nodes may be unequal.
-        return {"num_replicas": self.world_size, "rank": self.global_rank}
+        return {"num_replicas": self.strategy.world_size, "rank": self.global_rank}
 
     def fit(self, *args: Any, **kwargs: Any) -> None:
         """As the original. For a rescale it raises `SystemExit(0)`."""

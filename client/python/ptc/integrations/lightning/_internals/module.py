@@ -1,0 +1,91 @@
+"""What a LightningModule has beside its `state_dict`: modes, frozen parameters and attributes."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import lightning.pytorch as pl
+from torch.nn.parallel import DistributedDataParallel
+
+from ptc.integrations.lightning import _attributes
+from ptc.integrations.lightning._internals.run import Run
+
+
+class ModuleState:
+    def __init__(self, run: Run) -> None:
+        self._run, self._module = run, run.trainer.lightning_module
+        self._ignored = {*vars(pl.LightningModule()), "_hparams", "_hparams_initial"}
+        self._at_start: _attributes.Stamps = {}
+        self._synchronized: list[str] = []
+
+    @contextlib.contextmanager
+    def loading_checkpoint(self) -> Iterator[None]:
+        """What the script's own hooks restore is left to them."""
+        before = self._stamps()
+        yield
+        self._ignored.update(_attributes.changed(before, self._stamps()))
+
+    def note_wrapped(self) -> None:
+        """DDP averages the gradients of the parameters that are trainable when it is made."""
+        self._synchronized = self._trainable()
+
+    def note_start(self) -> None:
+        """What the script has set up to here, it sets in every generation."""
+        self._at_start = self._stamps()
+
+    def synchronize_trainable(self) -> None:
+        """A script for one device may unfreeze parameters, which DDP would not notice."""
+        strategy = self._run.trainer.strategy
+        wrapped = isinstance(strategy.model, DistributedDataParallel)
+        if wrapped and self._trainable() != self._synchronized:
+            strategy.model._remove_autograd_hooks()
+            strategy.model = self._module
+            strategy.configure_ddp()
+            self.note_wrapped()
+
+    def shared(self) -> dict[str, Any]:
+        """The same on all ranks."""
+        module = self._module
+        return {
+            "trainable": {name: p.requires_grad for name, p in module.named_parameters()},
+            "training": {name: part.training for name, part in module.named_modules()},
+        }
+
+    def attributes(self) -> dict[str, Any]:
+        kept = {}
+        for name in _attributes.changed(self._at_start, self._stamps()):
+            value = getattr(self._module, name)
+            if _attributes.size_bytes(value) <= _attributes.LARGEST_BYTES:
+                kept[name] = value
+            else:
+                self._run.warn_once(
+                    f"{self._named([name])} is too large for snapshots, so a restart resets it. "
+                    "If it is needed then, make it a buffer, or save it in on_save_checkpoint"
+                )
+        return kept
+
+    def load(self, shared: dict[str, Any], attributes: Sequence[dict[str, Any]]) -> None:
+        """`attributes` are those of every rank."""
+        trainer, module = self._run.trainer, self._module
+        for name, parameter in module.named_parameters():
+            parameter.requires_grad_(shared["trainable"].get(name, parameter.requires_grad))
+        for name, part in module.named_modules():
+            part.training = shared["training"].get(name, part.training)
+        moved = len(attributes) != trainer.world_size
+        for name, value in attributes[0 if moved else trainer.global_rank].items():
+            if name not in self._ignored:
+                _attributes.put(module, name, value)
+        if moved and (names := set(_attributes.unequal(attributes)) - self._ignored):
+            self._run.warn_once(
+                f"each rank had its own {self._named(sorted(names))}, and all now go on with rank "
+                "0's. For an epoch's exact results, use `self.log(on_epoch=True)` or torchmetrics"
+            )
+
+    def _stamps(self) -> _attributes.Stamps:
+        return _attributes.stamps(self._module, self._ignored)
+
+    def _trainable(self) -> list[str]:
+        return [name for name, p in self._module.named_parameters() if p.requires_grad]
+
+    def _named(self, names: list[str]) -> str:
+        return ", ".join(f"{type(self._module).__name__}.{name}" for name in names)

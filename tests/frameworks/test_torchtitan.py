@@ -192,11 +192,13 @@ def test_what_would_train_differently_is_refused(cluster, recipe, tmp_path, flag
         assert message in job.fail([*recipe, flag])
 
 
-def test_another_size_of_micro_batch_is_refused(cluster, recipe, tmp_path):
+def test_another_size_of_micro_batch_is_refused_and_the_job_can_go_on(cluster, recipe, tmp_path):
     with rig.Job(cluster, tmp_path) as job:
         job.run([*recipe, "--steps=1"])
         output = job.fail([*recipe, "--tokens=64"])
-    assert "Set training.num_tokens_per_microbatch_per_dp_rank=32" in output
+        assert "Set training.num_tokens_per_microbatch_per_dp_rank=32" in output
+        cluster.ctl("rescale", job.name, "--devices=n0:0,n1:0", "--mesh=tp=2")
+        assert job.run([*recipe, "--steps=2"]).numbers("tokens") == {1: 64, 2: 128}
 
 
 def test_the_example_learns(cluster, python, tmp_path):

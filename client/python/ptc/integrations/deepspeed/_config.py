@@ -59,7 +59,8 @@ def fix_batch(config: Config, session: Session) -> tuple[Batching, int]:
     """The batches of the job's first generation, and the most samples of a micro-batch today."""
     ranks = session.ranks.size
     today = batching_of(config, ranks)
-    first = session.constant("deepspeed", {"ranks": ranks, "batching": dataclasses.asdict(today)})
+    given: dict[str, Any] = {"ranks": ranks, "batching": dataclasses.asdict(today)}
+    first = session.constant("deepspeed", given)
     batching = Batching(**first["batching"])
     if first["ranks"] == ranks and today.global_batch != batching.global_batch:
         warnings.warn(

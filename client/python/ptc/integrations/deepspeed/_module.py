@@ -75,7 +75,7 @@ class Module:
 
         def finish() -> None:
             parameters()
-            found = own()
+            found: dict[str, Any] = own()
             self._load({name: found.get(plain(name), value()) for name, value in buffers.items()})
 
         return finish

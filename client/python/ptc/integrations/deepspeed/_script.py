@@ -26,8 +26,7 @@ class Script:
     """
 
     def __init__(self, saved: dict[str, Any] | None, ranks: int) -> None:
-        fresh = {"version": _VERSION, "kept": {}, "loads": [], "last_save": None, "curves": {}}
-        self._saved: dict[str, Any] = saved or fresh
+        self._saved = saved or _fresh_state()
         if self._saved["version"] > _VERSION:
             raise Error(f"the snapshot has version {self._saved['version']}; upgrade ptc")
         self._ranks = ranks
@@ -101,6 +100,10 @@ class Script:
             else:
                 value.clear()
                 value.update(saved)
+
+
+def _fresh_state() -> dict[str, Any]:
+    return {"version": _VERSION, "kept": {}, "loads": [], "last_save": None, "curves": {}}
 
 
 def _state_of(value: Any) -> Any:

@@ -27,7 +27,7 @@ def test_a_classifier_goes_through_two_three_and_one_ranks_and_a_crash(cluster, 
     with rig.Job(cluster, tmp_path / "job") as job:
         run = job.run(command, rig.two_three_one(2, 6, 7))
         assert run.sizes() == [2, 3, 3, 1]
-        rig.assert_same(run, stock, "lr")
+        rig.assert_same(run, stock, "lr", "output")
         assert_same_results(run, stock)
         assert run.samples("shown") == stock.samples("shown")
         assert run.samples("predicted") == {0: list(range(19))}
@@ -69,6 +69,7 @@ def test_fsdp2_goes_through_two_three_and_one_ranks_and_a_crash(cluster, script,
         pytest.param({"data": "stream", "loader": {"num_workers": 2}}, marks=slow),
         pytest.param({"data": "placed_stream"}, marks=slow),
         pytest.param({"data": "from_the_module"}, marks=slow),
+        pytest.param({"data": "buckets"}, marks=slow),
         pytest.param({"data": "weighted"}, marks=slow),
         pytest.param({"data": "own_sampler", "samples": 25}, marks=slow),
         pytest.param({"loader": {"num_workers": 1, "persistent_workers": True}}, marks=slow),
@@ -87,6 +88,21 @@ def test_each_kind_of_data_gives_the_unchanged_samples(cluster, script, tmp_path
     run = rig.run_elastic(cluster, command, tmp_path / "job", events)
     rig.assert_same(run, stock)
     assert_same_results(run, stock)
+    assert "is not what it was" not in run.output
+
+
+@slow
+def test_a_stream_that_takes_another_course_after_a_restart_is_reported(cluster, script, tmp_path):
+    command = script("regression", {"max_epochs": 1}, data="drifting_stream", dropout=0.5)
+    run = rig.run_elastic(cluster, command, tmp_path, [Rescale(5, ONE)])
+    assert "batch 4 of this epoch is not what it was" in run.output
+
+
+@slow
+def test_a_restart_refuses_another_split_of_the_data(cluster, script, tmp_path):
+    with rig.Job(cluster, tmp_path, ONE, "dp=1") as job:
+        job.run(script("regression", {"max_epochs": 1}, data="unseeded_split"))
+        assert "Seed random_split" in job.fail(script("regression", data="unseeded_split"))
 
 
 @slow

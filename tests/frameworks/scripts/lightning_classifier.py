@@ -132,7 +132,8 @@ class Counter(L.Callback):
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
         self.state["batches"] += 1
         self.state["average"] = 0.9 * self.state["average"] + 0.1 * module.net[0].bias[0].item()
-        probe.record(trainer.fit_loop.total_batch_idx, shown=batch[0].tolist())
+        loss = module.all_gather(outputs["loss"]).mean().item()
+        probe.record(trainer.fit_loop.total_batch_idx, shown=batch[0].tolist(), output=loss)
 
     def on_validation_end(self, trainer, module):
         if not trainer.sanity_checking:

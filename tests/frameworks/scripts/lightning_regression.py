@@ -65,6 +65,24 @@ class Listed(data.IterableDataset):
         return (SAMPLES[index] for index in self.indices)
 
 
+class Buckets(data.BatchSampler):
+    """It takes its batches from the sampler once, when it is made."""
+
+    def __init__(self, sampler, batch_size, drop_last):
+        super().__init__(sampler, batch_size, drop_last)
+        self.batches = list(data.BatchSampler(sorted(sampler), batch_size, drop_last))
+
+    def __iter__(self):
+        return iter(self.batches)
+
+
+class Drifting(Listed):
+    """It draws from the generator that the model draws from."""
+
+    def __iter__(self):
+        return (SAMPLES[torch.randint(COUNT, ()).item()] for _ in self.indices)
+
+
 def loader_from_outside():
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     options = {"batch_size": BATCH} | OPTIONS.get("loader", {})
@@ -89,6 +107,13 @@ def loader_from_outside():
             return data.DataLoader(Shuffled(), **options)
         case "placed_stream":
             return data.DataLoader(Placed(rank, size), **options)
+        case "buckets":
+            return data.DataLoader(SAMPLES, batch_sampler=Buckets(range(COUNT), BATCH, False))
+        case "unseeded_split":
+            generator.seed()
+            return data.DataLoader(data.random_split(SAMPLES, [0.9, 0.1], generator)[0], **options)
+        case "drifting_stream":
+            return data.DataLoader(Drifting(range(COUNT)), **options)
         case "bound_stream":
             return data.DataLoader(Listed(range(rank, COUNT, size)), **options)
         case "one_shot_stream":
@@ -100,6 +125,7 @@ class Regression(L.LightningModule):
     def __init__(self):
         super().__init__()
         self.net = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 2))
+        self.net.append(nn.Dropout(OPTIONS.get("dropout", 0.0)))
 
     def configure_model(self):
         if OPTIONS.get("fsdp") and self.trainer.state.fn == "fit":

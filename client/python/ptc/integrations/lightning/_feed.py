@@ -32,13 +32,13 @@ class Round:
         number: Counted from where the loader was started.
         passes: Where several rounds are dealt together, the last has the passes of all.
         origins: The random state with which the loader was started.
-        indices: The samples' numbers, if the loader has such.
+        marks: They tell each micro-batch from others, so that a restart can check its place.
     """
 
     number: int
     passes: list[Pass]
     origins: ByRank
-    indices: ByRank
+    marks: ByRank
 
 
 class Feed(abc.ABC):
@@ -76,7 +76,7 @@ class Feed(abc.ABC):
         state: dict[str, Any] = {"memory": self._memory_state()}
         if last is not None:
             state["done"] = last.number + 1
-            for name, values in ("origins", last.origins), ("indices", last.indices):
+            for name, values in ("origins", last.origins), ("marks", last.marks):
                 state[name] = {rank: values[rank] for rank in self._own if rank in values}
         return state
 
@@ -89,7 +89,7 @@ class Feed(abc.ABC):
         self.idle = False
         self._load_memory(joined("memory"))
         if "done" in states[0]:
-            self._resume = {name: joined(name) for name in ("origins", "indices")}
+            self._resume = {name: joined(name) for name in ("origins", "marks")}
             self._resume["done"] = states[0]["done"]
 
     @abc.abstractmethod

@@ -6,7 +6,8 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from ptc._errors import Error
 from ptc.integrations.lightning import _loaders
@@ -21,12 +22,12 @@ SEEDS = "ptc_seeds"
 
 def is_indexed(loader: object, stock_ranks: int) -> bool:
     """Whether an `IndexedFeed` can take the loader."""
-    return (
-        isinstance(loader, DataLoader)
-        and type(loader).__iter__ is DataLoader.__iter__
-        and not isinstance(loader.dataset, IterableDataset)
-        and (stock_ranks == 1 or isinstance(_loaders.sampler_of(loader), DistributedSampler))
-    )
+    if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
+        return False
+    # Samplers of the script's own may have worked their rank's share out when they were made.
+    known = type(_loaders.sampler_of(loader)) in (DistributedSampler, DistributedSamplerWrapper)
+    known &= loader.batch_sampler is None or type(loader.batch_sampler) is BatchSampler
+    return not isinstance(loader.dataset, IterableDataset) and (known or stock_ranks == 1)
 
 
 class IndexedFeed(Feed):
@@ -70,7 +71,7 @@ class IndexedFeed(Feed):
         def dealt() -> Iterator[Round]:
             origins, rows = self._all_rows(resume)
             for round_, row in self._dealt(rows, groups, resume["done"] if resume else 0, origins):
-                round_.indices = dict(enumerate(row))
+                round_.marks = dict(enumerate(row))
                 yield round_
 
         def filled(batches: Iterator[Any]) -> Iterator[Round]:
@@ -139,7 +140,7 @@ class IndexedFeed(Feed):
 
 def _skip(batches: Iterator[list[Any]], resume: dict[str, Any], rank: int) -> Iterator[list[Any]]:
     last = next(itertools.islice(batches, resume["done"] - 1, None), None)
-    if last != resume["indices"][rank]:
+    if last != resume["marks"][rank]:
         raise Error(
             f"batch {resume['done'] - 1} of this epoch has other samples than when the job saved. "
             "The dataset must keep its length, and the sampler must give the same order in every "

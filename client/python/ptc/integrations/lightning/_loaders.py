@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import hashlib
 import os
 import random
 from collections.abc import Callable, Iterator
@@ -10,13 +11,15 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Subset
 
 T = TypeVar("T")
 
 # The usual names under which a dataset or a sampler keeps its place among the ranks.
 _RANK_NAMES = ("rank", "global_rank")
 _SIZE_NAMES = ("world_size", "num_replicas", "num_ranks", "world")
+# So many of a subset's first indices are enough to tell two random splits apart.
+_SPLIT_INDICES = 64
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
@@ -79,7 +82,7 @@ def with_sampler(loader: DataLoader[Any], sampler: object) -> DataLoader[Any]:
     return changed(loader, sampler=sampler, batch_sampler=batch_sampler)
 
 
-def for_rank(loader: T, rank: int, size: int, *, copy_stream: bool = False) -> T:
+def for_rank(loader: Any, rank: int, size: int, *, copy_stream: bool = False) -> Any:
     """Tells the sampler and the iterable dataset that they serve `rank` of `size` ranks.
 
     The dataset is changed in place unless `copy_stream`, so that the script's calls reach it.
@@ -92,15 +95,25 @@ def for_rank(loader: T, rank: int, size: int, *, copy_stream: bool = False) -> T
             other = changed(other, dataset=_own_copy(loader.dataset))
         vars(other.dataset).update(_place(loader.dataset, rank, size))
     elif (place := _place(sampler_of(loader), rank, size)) or copy_stream:
-        other = with_sampler(other, changed(_own_copy(sampler_of(loader)), **place))
+        other = with_sampler(other, _own_copy(sampler_of(loader), **place))
     return other
 
 
-def _own_copy(original: T) -> T:
+def split_digest(dataset: object) -> str:
+    """Of the samples that `Subset`s choose, as from `random_split`. It reads no sample."""
+    digest = hashlib.sha256()
+    while isinstance(dataset, Subset):
+        digest.update(np.asarray(dataset.indices[:_SPLIT_INDICES], np.int64).tobytes())
+        dataset = dataset.dataset
+    return digest.hexdigest()
+
+
+def _own_copy(original: T, **attributes: object) -> T:
+    """It has random generators of its own."""
     if not hasattr(original, "__dict__"):
         return original
     owned = {k: copy.deepcopy(v) for k, v in vars(original).items() if isinstance(v, _GENERATORS)}
-    return changed(original, **owned)
+    return changed(original, **owned, **attributes)
 
 
 def _place(owner: Any, rank: int, size: int) -> dict[str, int]:

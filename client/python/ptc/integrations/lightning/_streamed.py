@@ -4,14 +4,15 @@ Such a loader splits the data between the ranks by itself. So each stream of the
 read as that run's rank would read it, and a restart reads its epoch again up to where it was.
 """
 
-import collections
 import contextlib
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader
 
 from ptc._errors import Error
@@ -20,6 +21,8 @@ from ptc.integrations.lightning._dealing import Dealer, Turn
 from ptc.integrations.lightning._feed import CPU, ByRank, Feed, Pass, Round, with_generators
 from ptc.torch import _random, _values
 from ptc.torch._ranks import Ranks
+
+_FINGERPRINT_NUMBERS = 16
 
 # Makes a new loader for a rank of the unchanged run.
 Make = Callable[[int], Any]
@@ -31,7 +34,10 @@ def why_not_resumable(make: Make, ranks: Ranks, stock_ranks: int) -> str | None:
     for _ in range(2):
         with _random.preserved(), _loaders.as_rank(0, stock_ranks):
             _random.seed_all((0,))
-            first = _values.encode("a batch of the data", next(iter(make(0)), None))
+            memory = _loaders.Memory(loader := make(0))
+            before = memory.state()
+            first = _values.encode("a batch of the data", next(iter(loader), None))
+            memory.load(before)
         digests.append(hashlib.sha256(first.array.tobytes()).digest())
     found = ranks.all_gather(digests)
     if any(first != second for first, second in found):
@@ -79,50 +85,53 @@ class StreamedFeed(Feed):
             memory.load(states[rank])
 
     def _start(self, resume: dict[str, Any] | None) -> Iterator[Round]:
-        done = resume["done"] if resume else 0
+        if self.dealer is not None:
+            self._pass_changes_on()
         if resume:
             origins = {rank: resume["origins"][rank] for rank in self._memories}
             self._load_memory({rank: origin["memory"] for rank, origin in origins.items()})
         else:
-            origins = self._origins()
+            states, memories = _random.states(CPU), self._memory_state()
+            states = states if self.dealer is None else self.ranks.broadcast(states)
+            origins = {rank: {"random": states, "memory": memories[rank]} for rank in memories}
+        rank = self.ranks.rank
         with _random.preserved() if resume else contextlib.nullcontext():
             if self.dealer is not None:
-                return self._dealt_rounds(origins, done)
+                return self._dealt_rounds(origins, resume)
             if resume:
-                _random.resume(CPU, origins[self.ranks.rank]["random"])
-            batches = enumerate(self.loader)
-            collections.deque(itertools.islice(batches, done), maxlen=0)
-        return (Round(number, [Pass(batch, Turn(()))], origins, {}) for number, batch in batches)
+                _random.resume(CPU, origins[rank]["random"])
+            batches = _skip(iter(self.loader), resume, rank, _fingerprint)
+        return (
+            Round(number, [Pass(batch, Turn(()))], origins, {rank: _fingerprint(batch)})
+            for number, batch in enumerate(batches, resume["done"] if resume else 0)
+        )
 
-    def _origins(self) -> ByRank:
-        states = _random.states(CPU)
-        if self.dealer is not None:
-            states = self.ranks.broadcast(states)
-            # The script's calls, such as `set_epoch`, have reached only the loader that it knows.
-            dataset = getattr(self.loader, "dataset", None)
-            for rank, own in self._loaders.items():
-                self._memories[rank].change(self._memory.changes())
-                for part, known in (
-                    (getattr(own, "dataset", None), dataset),
-                    (_loaders.sampler_of(own), _loaders.sampler_of(self.loader)),
-                ):
-                    if hasattr(known, "set_epoch") and hasattr(known, "epoch"):
-                        part.set_epoch(known.epoch)  # type: ignore[union-attr]
-        memories = self._memory_state()
-        return {rank: {"random": states, "memory": memories[rank]} for rank in memories}
+    def _pass_changes_on(self) -> None:
+        """The script's calls, such as `set_epoch`, have reached only the loader that it knows."""
+        for rank, own in self._loaders.items():
+            self._memories[rank].change(self._memory.changes())
+            for part in (lambda loader: getattr(loader, "dataset", None), _loaders.sampler_of):
+                known = part(self.loader)
+                if hasattr(known, "set_epoch") and hasattr(known, "epoch"):
+                    part(own).set_epoch(known.epoch)
 
-    def _dealt_rounds(self, origins: ByRank, done: int) -> Iterator[Round]:
+    def _dealt_rounds(self, origins: ByRank, resume: dict[str, Any] | None) -> Iterator[Round]:
         after_start: list[_random.States] = []
         streams = {}
         for rank, origin in origins.items():
             batches = with_generators(self._read(rank, after_start), origin["random"])
             head = list(itertools.islice(batches, 1))
-            streams[rank] = itertools.islice(itertools.chain(head, batches), done, None)
+            streams[rank] = _skip(itertools.chain(head, batches), resume, rank, self._mark)
         if self.ranks.rank == 0 and after_start:
             # As in the unchanged run, so that a shuffle by the global generators is not repeated.
             _random.resume(CPU, after_start[0])
+        done = resume["done"] if resume else 0
         rounds = self._dealt(self._rows(streams), self.groups(), done, origins)
-        return (self._collated(round_) for round_, _ in rounds)
+        return itertools.starmap(self._collated, rounds)
+
+    def _mark(self, samples: Sequence[Any]) -> list[Any]:
+        with _random.preserved():
+            return _fingerprint(self._collate(samples))
 
     def _read(self, rank: int, after_start: list[_random.States]) -> Iterator[list[Any]]:
         with _loaders.as_rank(rank, self.stock_ranks):
@@ -155,13 +164,41 @@ class StreamedFeed(Feed):
             _loaders.changed(loader, collate_fn=list, pin_memory=False) if self._batched else loader
         )
 
-    def _collated(self, round_: Round) -> Round:
+    def _collate(self, samples: Sequence[Any]) -> Any:
+        return self.loader.collate_fn(list(samples)) if self._batched else samples[0]
+
+    def _collated(self, round_: Round, row: list[Sequence[Any]]) -> Round:
+        if round_.passes and self.dealer is not None and not self.dealer.same_sizes:
+            round_.marks = {rank: self._mark(row[rank]) for rank in self._own}
         for at, (samples, turn) in enumerate(round_.passes):
-            batch = self.loader.collate_fn(samples) if self._batched else samples[0]
+            batch = self._collate(samples)
             if self._batched and self.loader.pin_memory and torch.cuda.is_available():
                 batch = torch.utils.data._utils.pin_memory.pin_memory(batch)
             round_.passes[at] = Pass(batch, turn)
         return round_
+
+
+def _skip(
+    batches: Iterator[Any], resume: dict[str, Any] | None, rank: int, mark: Callable[[Any], object]
+) -> Iterator[Any]:
+    if resume:
+        last = list(itertools.islice(batches, resume["done"] - 1, resume["done"]))
+        if not last or mark(last[0]) != resume["marks"][rank]:
+            warnings.warn(
+                f"read again, batch {resume['done'] - 1} of this epoch is not what it was when the "
+                "job saved. Random transforms explain that. If the order has changed instead, the "
+                "epoch repeats some samples and misses others: shuffle by a seed and the epoch",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+    return batches
+
+
+def _fingerprint(batch: Any) -> list[Any]:
+    """The first numbers of a batch's tensors, which cost little and tell two batches apart."""
+    leaves = pytree.tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
+    tensors = (leaf for leaf in leaves if type(leaf) is torch.Tensor and not leaf.is_sparse)
+    return [repr(tensor.flatten()[:_FINGERPRINT_NUMBERS].tolist()) for tensor in tensors]
 
 
 def is_batched(loader: object) -> bool:

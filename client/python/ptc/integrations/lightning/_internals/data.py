@@ -115,6 +115,8 @@ class TrainingData:
         ranks, alone = run.session.ranks, len(loaders) == 1
         if not alone and float("inf") in combined.limits:
             raise Error("of several training loaders each needs a length; or join their datasets")
+        if not run.trainer.reload_dataloaders_every_n_epochs:
+            self._check_splits(loaders)
         fits = all(size == today or size < today for today, size in self._sizes)
         dealer = None if fits and ranks.size == self.stock_ranks else self._dealer(loaders)
         feeds: list[Feed] = []
@@ -128,6 +130,16 @@ class TrainingData:
                 raise _streamed.refusal(loader, reason)
             feeds.append(_streamed.StreamedFeed(loader, make, ranks, self.stock_ranks, dealer))
         return feeds
+
+    def _check_splits(self, loaders: list[Any]) -> None:
+        session = self._run.session
+        splits = [_loaders.split_digest(getattr(loader, "dataset", None)) for loader in loaders]
+        if session.ranks.broadcast(splits) != session.constant("lightning.splits", splits):
+            raise Error(
+                "the training data is another subset than in the job's first generation, so it "
+                "would train on held-out samples. Seed random_split, as with seed_everything, and "
+                "start a new job"
+            )
 
     def _with_global_batch(self, today: int | None) -> int:
         trainer, wanted = self._run.trainer, self._run.global_batch

@@ -22,6 +22,7 @@ from ptc.integrations.lightning._internals import data, metrics
 class EvaluationLoop(_EvaluationLoop):
     """On the first generation's number of ranks it is Lightning's own."""
 
+    _combined_loader: Any
     _feeds: list[Feed] | None = None
 
     def setup_data(self) -> None:

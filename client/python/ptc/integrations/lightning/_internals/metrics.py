@@ -1,6 +1,7 @@
 """Keeps the running state of torchmetrics, which each rank has its own share of."""
 
 import contextlib
+import copy
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -32,7 +33,7 @@ def load(trainer: pl.Trainer, states: Sequence[dict[str, Any]]) -> None:
             shares = [share["values"][key] for share in saved]
             value = shares[rank] if len(shares) == size else _joined(shares, reduce, rank, size)
             if value is None:
-                value = metric._defaults[key].clone()
+                value = copy.deepcopy(metric._defaults[key])
             setattr(metric, key, move_data_to_device(value, metric.device))
 
 

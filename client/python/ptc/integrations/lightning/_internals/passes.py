@@ -8,6 +8,7 @@ from unittest import mock
 
 import lightning.pytorch as pl
 import torch
+import torch.distributed as dist
 from lightning.pytorch.loops.optimization import automatic
 from lightning.pytorch.loops.utilities import _block_parallel_sync_behavior
 from lightning.pytorch.trainer import call
@@ -116,7 +117,11 @@ class Optimization(automatic._AutomaticOptimization):
                         results.append(closure.closure())
             _log(trainer)
             outputs = _joined_outputs([r.asdict() for r in results], [one for one, _ in passes])
-            return automatic.ClosureResult(outputs.pop("loss"), extra=outputs)
+            loss = outputs.pop("loss")
+            if loss is not None and not self.whole_step:
+                # A rank's own loss says little if shares are uneven, so hooks get that of all.
+                loss = _mean_loss(trainer, [r.loss for r in results], [one for one, _ in passes])
+            return automatic.ClosureResult(loss, extra=outputs)
 
         return automatic.Closure(run_passes)
 
@@ -140,12 +145,23 @@ def _train(loop: Any, passes: list[Pass], batch_idx: int, number: int) -> Any:
         optimization.passes = None
 
 
+def _weight(trainer: pl.Trainer, one: Pass) -> float:
+    """DDP averages over today's ranks, where the unchanged run averages over its own."""
+    share = 0.0 if one.turn.filler else sum(piece.share for piece in one.turn.pieces)
+    return float(share * trainer.world_size / trainer.fit_loop.keeper.data.stock_ranks)
+
+
+def _mean_loss(trainer: pl.Trainer, losses: list[torch.Tensor], passes: list[Pass]) -> torch.Tensor:
+    weighted = [loss * _weight(trainer, one) for loss, one in zip(losses, passes, strict=True)]
+    mean = torch.stack(weighted).sum(0) / int(trainer.world_size)
+    dist.all_reduce(mean)
+    return mean
+
+
 @contextlib.contextmanager
 def _weighted(trainer: pl.Trainer, one: Pass) -> Iterator[None]:
-    """DDP averages over today's ranks, where the unchanged run averages over its own."""
     strategy, results = trainer.strategy, trainer.fit_loop.epoch_loop._results
-    share = 0.0 if one.turn.filler else sum(piece.share for piece in one.turn.pieces)
-    weight = share * trainer.world_size / trainer.fit_loop.keeper.data.stock_ranks
+    weight = _weight(trainer, one)
     backward: Callable[..., Any] = strategy.backward
 
     def weighted_backward(loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -242,14 +258,14 @@ def _concatenated(values: list[Any]) -> Any:
 
 
 def _joined_outputs(outputs: list[dict[str, Any]], passes: list[Pass]) -> dict[str, Any]:
-    """Scalars, the loss among them, are averaged."""
+    """Scalars are averaged."""
     real = [pair for pair in zip(outputs, passes, strict=True) if not pair[1].turn.filler]
     if len(real) <= 1:
         return real[0][0] if real else outputs[0]
     shares = [one.turn.pieces[0].share for _, one in real]
-    joined = {}
+    joined: dict[str, Any] = {}
     for key, first in real[0][0].items():
-        values = [output.get(key) for output, _ in real]
+        values: list[Any] = [output.get(key) for output, _ in real]
         if all(torch.is_tensor(v) and v.ndim == 0 and v.is_floating_point() for v in values):
             joined[key] = sum(v * s for v, s in zip(values, shares, strict=True)) / sum(shares)
         else:

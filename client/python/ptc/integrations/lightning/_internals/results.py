@@ -48,7 +48,7 @@ class Results(stock._ResultCollection):
         finally:
             self._turn = None
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.compiler.disable  # type: ignore[misc]
     def log(self, fx: str, name: str, value: Any, **options: Any) -> None:
         if self._turn is not None:
             self._note(self._turn, fx, name, value, options)

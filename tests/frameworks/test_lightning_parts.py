@@ -1,5 +1,6 @@
-"""How the Lightning adapter deals the unchanged run's micro-batches out to other ranks."""
+"""What needs no job: how the Lightning adapter deals micro-batches out, and its declarations."""
 
+import inspect
 import itertools
 
 import pytest
@@ -43,6 +44,29 @@ def test_every_sample_counts_once_in_equally_many_passes(dealer, options):
         if "same_sizes" in options:
             for together in zip(*turns, strict=True):
                 assert len({turn.pieces[0].samples for turn in together}) == 1
+
+
+def test_a_lightning_that_lacks_a_hook_is_refused_with_the_supported_version(monkeypatch):
+    from lightning.pytorch.loops import _EvaluationLoop
+
+    import ptc
+    from ptc.integrations.lightning import Trainer
+
+    monkeypatch.delattr(_EvaluationLoop, "_store_dataloader_outputs")
+    monkeypatch.setenv("PTC_JOB", "never-attached")
+    with pytest.raises(ptc.Error, match=r"lacks .*_store_dataloader_outputs.* lightning 2\.6"):
+        Trainer()
+
+
+def test_the_trainer_declares_every_argument_of_the_original():
+    import lightning
+
+    from ptc.integrations.lightning import Trainer
+
+    ours, theirs = (
+        list(inspect.signature(kind).parameters) for kind in (Trainer, lightning.Trainer)
+    )
+    assert ours == [*theirs, "global_batch"]
 
 
 def test_batches_stay_whole_where_the_ranks_divide_them(dealer):

@@ -106,10 +106,10 @@ def test_a_stream_and_a_batch_that_deepspeed_cannot_divide(cluster, python, tmp_
 
 @pytest.mark.slow
 def test_a_global_batch_that_is_no_multiple_of_the_micro_batch(cluster, python, tmp_path):
-    whole = script(python, "streamed", 2, {"train_batch_size": 7})
+    whole = script(python, "skipping", 2, {"train_batch_size": 7})
     unchanged = rig.run_unchanged(whole, tmp_path / "unchanged", ranks=1)
-    cut = script(python, "streamed", 2, BATCH | {"train_batch_size": 7})
-    run = rig.run_elastic(cluster, cut, tmp_path / "elastic", rig.two_three_one(3, 5, 9))
+    cut = script(python, "skipping", 2, BATCH | {"train_batch_size": 7})
+    run = rig.run_elastic(cluster, cut, tmp_path / "elastic", rig.two_three_one(4, 6, 9))
     assert_same(run, unchanged)
     assert largest_batch(run) == 2
 

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import math
 import os
 import sys
 
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from deepspeed.utils import RepeatingLoader
 from deepspeed_parts import Model, samples
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from tqdm import tqdm
 
 from ptc.integrations.deepspeed import initialize, keep, prepare, remaining_epochs
 from tests.frameworks import probe
@@ -110,6 +112,17 @@ def streamed():
     for _ in remaining_epochs(engine, EPOCHS):
         trained = [train(engine, batch) for batch in loader]
         assert trained
+
+
+def skipping():
+    """Works out its first epoch itself, and has a progress bar over a loader of the engine's."""
+    optimizer = torch.optim.AdamW(model.groups(), 1e-2)
+    engine, *_ = initialize(model=model, optimizer=optimizer, config=CONFIG)
+    loader = prepare(engine, engine.deepspeed_io(DATA))
+    epoch_steps = math.ceil(len(DATA) / engine.train_batch_size())
+    for epoch in range(engine.global_steps // epoch_steps, EPOCHS):
+        for batch in tqdm(loader, f"epoch {epoch}"):
+            train(engine, batch)
 
 
 def resumed():

@@ -93,7 +93,9 @@ def carry_over(device: torch.device, saved: States, step: int, ranks: Ranks) -> 
     The others get a seed from their present state, so that they too agree exactly as they do now.
     """
     digests = {name: _digest(state) for name, state in states(device).items()}
-    first_digests, first_saved = ranks.broadcast((digests, saved))
+    # Not by plain pickle: Megatron Core 0.21 stops the whole process from unpickling tensors.
+    message = _values.encode("the generators' states", (digests, saved))
+    first_digests, first_saved = _values.decode(ranks.broadcast(message))
     for name, generator in _generators(device).items():
         if name in first_saved and digests[name] == first_digests.get(name):
             generator.set(first_saved[name])

@@ -10,8 +10,19 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 oldest_torch=2.10
-# What runs on each other PyTorch.
-quick_tests=(tests/client/test_python_t*.py tests/frameworks)
+# What runs on each other PyTorch: the client's tests, and each adapter's main ones.
+quick_tests=(
+  tests/client/test_python_t*.py
+  tests/cluster/test_training.py::test_one_model_goes_through_every_kind_of_parallelism
+  tests/frameworks/test_accelerate.py::test_trains_as_the_unchanged_script_on_two_three_and_one_ranks
+  tests/frameworks/test_deepspeed.py::test_the_import_is_the_only_change
+  tests/frameworks/test_lightning.py::test_a_classifier_goes_through_two_three_and_one_ranks_and_a_crash
+  tests/frameworks/test_lightning.py::test_fsdp2_goes_through_two_three_and_one_ranks_and_a_crash
+  tests/frameworks/test_megatron.py::test_the_distributed_optimizer_on_every_axis
+  tests/frameworks/test_transformers.py::test_language_model_with_logs_evaluations_checkpoints_and_callbacks
+  tests/frameworks/test_transformers.py::test_fsdp2
+)
+newest_jax_test=tests/frameworks/test_jax.py::test_training_goes_on_through_two_three_and_one_processes
 
 fail() {
   echo "test-frameworks: $*" >&2
@@ -78,7 +89,7 @@ run_tests() {
     slow) build/venv/bin/python -m pytest -m slow --ignore-glob='*torchtitan*' ;;
     newest)
       local status=0
-      "$python" -m pytest "${quick_tests[@]}" || status=$?
+      "$python" -m pytest "${quick_tests[@]}" "$newest_jax_test" || status=$?
       "$python" -m pytest -m slow tests/frameworks/test_torchtitan*.py && return "$status"
       ;;
     *) "$python" -m pytest "${quick_tests[@]}" ;;

@@ -12,26 +12,11 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import ptc
-from ptc import _exit
 from ptc.torch import Sampler, Training
+from tests.client import restarts
+from tests.client.restarts import start
 
-
-@pytest.fixture
-def job(jobs, monkeypatch):
-    """The name of the job that a `Training` joins."""
-    name = jobs.create()
-    for variable, value in ("PTC_JOB", name), ("PTC_ENDPOINT", jobs.cluster.endpoint()):
-        monkeypatch.setenv(variable, value)
-    monkeypatch.setenv("RANK", "0")
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setattr(_exit, "skip_teardown", lambda: None)
-    yield name
-    if dist.is_initialized():
-        dist.destroy_process_group()
-
-
-def start(**options):
-    return Training(device="cpu", **options)
+job = restarts.job
 
 
 def latest(jobs, job):
@@ -218,11 +203,8 @@ def test_a_snapshot_of_weights_alone_starts_a_fresh_optimizer(jobs, job, prefix)
         ({"new": 1}, "has no 'new'"),
         ({"model": None}, "it has 'model."),
         ({"ptc": 1}, "other than 'ptc'"),
-        (
-            {"optimizer": torch.optim.SGD([torch.zeros(7)])},
-            r"shape \[7\] that belongs to no module",
-        ),
-        ({"all": {"model": nn.Linear(2, 2)}}, "'all.model' has a state_dict"),
+        ({"optimizer": torch.optim.SGD([torch.zeros(7)])}, "has no 'optimizer.params.0'"),
+        ({"all": {"model": nn.Linear(2, 2)}}, "has no 'all.model.weight'"),
         ([], "must be a dict"),
     ],
 )

@@ -51,7 +51,7 @@ class RankZero(Entry, Generic[T]):
     def add_to(self, part: Part, key: str, ranks: Ranks) -> None:
         if ranks.rank == 0:
             value = self.value.state_dict() if isinstance(self.value, Stateful) else self.value
-            part.put(key, _values.encode(key, value))
+            part.put(key, _values.encode_exactly(key, value))
 
     def request(self, snapshot: Snapshot, key: str, ranks: Ranks) -> Later:
         saved = snapshot.value(key)

@@ -6,6 +6,7 @@ from collections.abc import MutableMapping
 from typing import Any, TypeVar
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from ptc._arrays import PerRank
 from ptc._errors import Error
@@ -14,6 +15,7 @@ from ptc._loop import Loop, Policy
 from ptc._proto import worker_pb2 as pb
 from ptc.torch import _random, _state, _trees, _unloaded, _wrappers
 from ptc.torch._entries import RankZero
+from ptc.torch._fresh import Fresh
 from ptc.torch._ranks import Ranks
 from ptc.torch._snapshot import Snapshot
 
@@ -33,6 +35,9 @@ class Session:
         job: The attachment.
         ranks: This rank's place, and messages to the others.
         device: The device whose random generator is kept, beside those of the CPU.
+        mesh: The job's DeviceMesh, if the caller has one, for DTensors that the fresh state lacks.
+        adapted: Whether the caller makes again, ahead of a restore, the objects that it adds to
+            the state later. Otherwise such an object is pickled whole, or refused.
     """
 
     def __init__(
@@ -45,7 +50,10 @@ class Session:
         self.job = ranks.job
         self.ranks = ranks
         self.device = device
+        self.mesh: DeviceMesh | None = None
+        self.adapted = True
         self._timeout = timeout
+        self._fresh = Fresh(ranks)
         self._loop = Loop(self.job, policy, ranks.start_broadcast, timeout)
         self._state: MutableMapping[str, Any] | None = None
         self._restored_generators: _random.States = {}
@@ -93,16 +101,31 @@ class Session:
         """
         if self.restored:
             raise Error("restore is called once, with all of the state")
-        view = _state.State(state, self.ranks)
+        view = _state.State(state, self.ranks, self._fresh)
+        view.survey()
+        self._fresh.agree()
         spares = self._allocate_ahead(view) if early else {}
         if found := self._start.HasField("step"):
             self._load(Snapshot(self._start), view, spares)
         self._loop.begin(self._start.step, saved=self.resumes)
         self._state = state
-        for value in state.values():
-            for member in value if isinstance(value, list | tuple) else [value]:
-                _wrappers.after_each_step(member, self._note_update)
+        self._fresh.complete = not self.adapted
+        for optimizer in view.optimizers():
+            _wrappers.after_each_step(optimizer, self._note_update)
         return found
+
+    def preview(self, state: MutableMapping[str, Any]) -> None:
+        """Before `restore`, if the job `resumes`: loads some entries, and changes nothing else.
+
+        It may be repeated, and makes no collective call.
+        """
+        view = _state.State(state, self.ranks, self._fresh)
+        view.survey()
+        snapshot = self._open(Snapshot(self._start))
+        rest = view.request(snapshot, {}, self.mesh)
+        snapshot.load(self.job, self._timeout)
+        for finish in rest:
+            finish()
 
     def begin_at(self, step: int) -> None:
         """After `restore`, for a job that starts from a framework's own checkpoint of `step`."""
@@ -159,7 +182,7 @@ class Session:
         self._mid_step = True
 
     def _collect(self) -> _trees.Part:
-        part = _state.State(self.require_restore(), self.ranks).part()
+        part = _state.State(self.require_restore(), self.ranks, self._fresh).part()
         part.add(_RECORD, {"version": _state.VERSION, "mesh": list(self.job.mesh.items())})
         part.add(_GENERATORS, PerRank(_random.states(self.device)))
         if self._constants:
@@ -171,13 +194,21 @@ class Session:
         with attach(self.job.name, read_only=True, timeout=self._timeout) as reader:
             return view.allocate(Snapshot(reader._describe(None, self._timeout)))
 
-    def _load(
-        self, snapshot: Snapshot, view: _state.State, spares: dict[str, torch.Tensor]
-    ) -> None:
+    def _open(self, snapshot: Snapshot) -> Snapshot:
         record = self.peek(_RECORD)
         if record and record["version"] > _state.VERSION:
             raise Error(f"the snapshot has version {record['version']}, which needs a newer ptc")
-        rest = view.request(snapshot, spares) if self.resumes else view.request_weights(snapshot)
+        mesh = dict(record["mesh"]) if record else {}
+        snapshot.open(self.job, mesh, self.ranks.coordinates.get("pp", 0), self._timeout)
+        return snapshot
+
+    def _load(
+        self, snapshot: Snapshot, view: _state.State, spares: dict[str, torch.Tensor]
+    ) -> None:
+        if self.resumes:
+            rest = view.request(self._open(snapshot), spares, self.mesh)
+        else:
+            rest = view.request_weights(snapshot)
         generators = snapshot.value(_GENERATORS) if _GENERATORS in snapshot.saved else dict
         snapshot.wanted |= {_RECORD, _CONSTANTS} if self._constants else {_RECORD}
         snapshot.load(self.job, self._timeout)
@@ -185,7 +216,7 @@ class Session:
             finish()
 
         if self.resumes:
-            if record and record["mesh"] == list(self.job.mesh.items()):
+            if snapshot.same_mesh:
                 _random.resume(self.device, generators())
             else:
                 _random.carry_over(self.device, generators(), snapshot.step, self.ranks)

@@ -3,11 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ptc._job import DEFAULT_TIMEOUT_SECONDS
 from ptc.integrations.accelerate import _internals, _schedules
 from ptc.torch._session import Session
-from ptc.torch._snapshot import Snapshot
-from ptc.torch._state import State
 
 
 class Objects:
@@ -75,11 +72,7 @@ class Objects:
 
 def preview(session: Session, entries: dict[str, Any]) -> None:
     """Loads these entries of the snapshot ahead of the restore."""
-    snapshot = Snapshot(session._start)
-    rest = State(entries, session.ranks).request(snapshot, {})
-    snapshot.load(session.job, DEFAULT_TIMEOUT_SECONDS)
-    for finish in rest:
-        finish()
+    session.preview(entries)
 
 
 def _named(name: str, values: Sequence[Any]) -> dict[str, Any]:

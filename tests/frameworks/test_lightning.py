@@ -17,6 +17,7 @@ from tests.frameworks.rig import TWO, Crash, Rescale
 
 script = lightning_runs.script
 slow = pytest.mark.slow
+ENDLESS = {"max_steps": 7, "val_check_interval": 3, "check_val_every_n_epoch": None}
 
 
 def test_a_classifier_goes_through_two_three_and_one_ranks_and_a_crash(cluster, script, tmp_path):
@@ -111,6 +112,7 @@ def test_a_restart_refuses_another_split_of_the_data(cluster, script, tmp_path):
     [
         ({"limit_train_batches": 4, "limit_val_batches": 1}, {"batch": 1}),
         ({}, {"data": "two_loaders"}),
+        (ENDLESS | {"accumulate_grad_batches": 2}, {"data": "endless_stream"}),
         ({"reload_dataloaders_every_n_epochs": 1, "max_epochs": 3}, {"data": "growing"}),
         ({"max_epochs": 4, "check_val_every_n_epoch": 2}, {"data": "divided_batch"}),
         ({"max_steps": 7, "precision": "64-true", "log_every_n_steps": 2}, {"samples": 20}),

@@ -83,6 +83,13 @@ class Drifting(Listed):
         return (SAMPLES[torch.randint(COUNT, ()).item()] for _ in self.indices)
 
 
+class Endless(data.IterableDataset):
+    def __iter__(self):
+        own = random.Random(os.environ["RANK"])
+        while True:
+            yield SAMPLES[own.randrange(COUNT)]
+
+
 def loader_from_outside():
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     options = {"batch_size": BATCH} | OPTIONS.get("loader", {})
@@ -114,6 +121,8 @@ def loader_from_outside():
             return data.DataLoader(data.random_split(SAMPLES, [0.9, 0.1], generator)[0], **options)
         case "drifting_stream":
             return data.DataLoader(Drifting(range(COUNT)), **options)
+        case "endless_stream":
+            return data.DataLoader(Endless(), **options)
         case "bound_stream":
             return data.DataLoader(Listed(range(rank, COUNT, size)), **options)
         case "one_shot_stream":

@@ -153,7 +153,7 @@ class StreamedFeed(Feed):
             row = {rank: next(stream, None) for rank, stream in streams.items()}
             if self.ranks.size > 1:
                 # A plain pickle of a sample that is a view would hold the whole tensor.
-                for part in self.ranks.all_gather(_values.encode("a sample of the data", row)):
+                for part in self.ranks.all_gather(_values.dumps("a sample of the data", row)):
                     row.update(_values.decode(part))
             if ended(batch is None for batch in row.values()):
                 return

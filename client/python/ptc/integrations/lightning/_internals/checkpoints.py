@@ -119,5 +119,8 @@ def _local_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
 
 
 def _differs(first: object, second: object) -> bool:
-    one, other = (_values.encode("Lightning's checkpoint", value) for value in (first, second))
+    try:
+        one, other = (_values.encode("Lightning's checkpoint", value) for value in (first, second))
+    except _values.TooDeepError:
+        return True
     return one.array.tobytes() != other.array.tobytes()

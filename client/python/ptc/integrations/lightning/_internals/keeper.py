@@ -129,11 +129,13 @@ class Keeper(Entry):
         checkpoint = checkpoints.dump(self._trainer)
         if ranks.rank == 0:
             state = self._shared_state() | {"checkpoint": checkpoint}
-            part.put(key, _values.encode("Lightning's checkpoint", state))
+            part.put(key, _values.encode_exactly("Lightning's checkpoint", state))
         name = f"{key}.rank{ranks.rank}"
         part.put(
             name,
-            _values.encode("the logged values and the module's attributes", self._rank_state()),
+            _values.encode_exactly(
+                "the logged values and the module's attributes", self._rank_state()
+            ),
         )
 
     def request(self, snapshot: Snapshot, key: str, ranks: Ranks) -> Later:

@@ -10,6 +10,8 @@ from tests.frameworks import transformers_runs as runs
 from tests.frameworks.rig import Crash, Rescale
 
 THREE, ONE = "n0:0,n1:0-1", "n1:0"
+# TRL averages these over its passes, however many samples each has.
+TRL_MEANS = ("entropy", "accuracy")
 slow = pytest.mark.slow
 
 
@@ -79,10 +81,10 @@ def test_a_stream_without_a_length(cluster, python, tmp_path):
 def test_trl_with_lora(cluster, python, tmp_path):
     choices = {"trainer": "SFTTrainer", "lora": True, "args": {"bf16": False, "logging_steps": 3}}
     events = [Rescale(2, THREE), Rescale(5, ONE)]
-    # TRL averages these over its passes, however many samples each has.
-    runs.compare(cluster, python, tmp_path, events, without=("entropy", "accuracy"), **choices)
+    runs.compare(cluster, python, tmp_path, events, without=TRL_MEANS, **choices)
 
 
+BEST = {"load_best_model_at_end": True}
 STREAM = {"max_steps": 9}
 UNDISPATCHED = STREAM | {"accelerator_config": {"dispatch_batches": False}}
 VARIANTS = {
@@ -96,6 +98,18 @@ VARIANTS = {
     "own_step": {"model": "Regressor", "trainer": "OwnStep", "metrics": True},
     "own_loader": {"trainer": "OwnLoader", "args": {"num_train_epochs": 3}},
     "averaging_and_freezing": {"averages": True},
+    "own_parts": {"own_parts": True, "args": {"metric_for_best_model": "many_loss"}},
+    "trl_with_fillers": {
+        "trainer": "SFTTrainer",
+        "elastic": {"whole_micro_batches": True},
+        "args": {"bf16": False},
+        "fillers": True,
+        "without": TRL_MEANS,
+    },
+    "fsdp2_with_lora": {
+        "lora": True,
+        "args": {"fsdp": True, "save_strategy": "steps", "save_steps": 2} | BEST,
+    },
     "tokens_by_rank": {"args": {"average_tokens_across_devices": False}},
     "workers": {"args": {"dataloader_num_workers": 1, "dataloader_drop_last": True}},
     "unseedable": {"args": {"accelerator_config": {"use_seedable_sampler": False}}},
@@ -219,6 +233,15 @@ def test_a_stream_that_cannot_resume_is_refused_before_the_first_step(cluster, p
         output = job.fail(runs.command(python, stream="UnseededStream", args=STREAM))
     assert "UnseededStream gave other samples when it was read again" in output
     assert not rig.Run(tmp_path, output).samples()
+
+
+@slow
+def test_an_uneven_global_batch_is_refused_for_a_loss_that_cannot_be_split(
+    cluster, python, tmp_path
+):
+    script = runs.command(python, model="bert", trainer="Weighted", elastic={"global_batch": 13})
+    with rig.Job(cluster, tmp_path, "n0:0", "dp=1") as job:
+        assert "global_batch=13 needs micro-batches of unequal sizes" in job.fail(script)
 
 
 @slow

@@ -38,6 +38,7 @@ def unit_of(name, norm=False):
         "class weights": lambda: functional.cross_entropy(first, classes, torch.rand(CLASSES)),
         "contrastive": lambda: functional.cross_entropy(first @ first.T, torch.arange(ROWS)),
         "pairs": lambda: -(first @ first.T).log_softmax(1).diag().mean(),
+        "broadcast": lambda: (first[:, :1] - classes).square().mean(),
         "root": lambda: first.square().mean().sqrt(),
         "sum": lambda: first.sum(),
         "mean times rows": lambda: first.mean() * ROWS,
@@ -70,7 +71,7 @@ def test_plain_sums_and_means_are_recognized(name, unit):
 @pytest.mark.parametrize(
     "name",
     [
-        *("class weights", "contrastive", "pairs", "root"),
+        *("class weights", "contrastive", "pairs", "broadcast", "root"),
         *("sum", "mean times rows", "two units", "masked mean"),
     ],
 )

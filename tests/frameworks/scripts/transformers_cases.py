@@ -76,6 +76,11 @@ def allow_deepspeed_on_cpu():
     PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
 
 
+def summed_loss(outputs, labels, num_items_in_batch):
+    logits = outputs.logits[:, :-1].transpose(1, 2)
+    return nn.functional.cross_entropy(logits, labels[:, 1:], reduction="sum") / num_items_in_batch
+
+
 def metrics(prediction):
     """They depend on every prediction, and on the order."""
     labels = torch.tensor(prediction.label_ids).clamp(min=0)
@@ -139,6 +144,11 @@ if in_job:
     options |= choices.get("elastic", {})
 if choices.get("metrics"):
     options["compute_metrics"] = metrics
+if choices.get("own_parts"):
+    optimizer = torch.optim.SGD(model.parameters(), 0.5, momentum=0.9)
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=1, threshold=0.5)
+    options |= {"optimizers": (optimizer, plateau), "compute_loss_func": summed_loss}
+    held_out = {"few": held_out[:1], "many": held_out}
 
 steps = []
 memory = parts.Memory(steps)

@@ -100,7 +100,7 @@ class Batching:
         if not whole and len(set(map(len, step))) == 1:
             return cut(list(itertools.chain.from_iterable(step)), passes, data_rank, data_size)
         # Samples of unequal batches have unequal weights, so no piece may mix two batches.
-        counts = _piece_counts(step, len(step) if whole else passes * data_size)
+        counts = piece_counts(step, len(step) if whole else passes * data_size)
         pieces = [
             MicroBatch(
                 batch[part.start : part.stop], len(part) * data_size / len(batch) / len(step)
@@ -122,7 +122,7 @@ def _groups(items: Iterable[T], size: int) -> Iterator[list[T]]:
         yield group
 
 
-def _piece_counts(batches: Sequence[Sequence[T]], total: int) -> list[int]:
+def piece_counts(batches: Sequence[Sequence[T]], total: int) -> list[int]:
     """Into how many pieces to cut each batch, so that the largest of `total` is smallest."""
     counts = [1] * len(batches)
     for _ in range(min(total, sum(map(len, batches))) - len(batches)):

@@ -13,7 +13,7 @@ import torch
 
 from ptc._micro_batches import MicroBatch, passes_for
 from ptc._order import share_of
-from ptc.integrations._batching import Batching, _piece_counts
+from ptc.integrations._batching import Batching, piece_counts
 from ptc.integrations._feed import Cursor, Pass
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ def deal(sizes: Sequence[int], ranks: int, limit: int | None) -> list[list[Piece
     wholes = [range(size) for size in sizes]
     needed = len(sizes) if limit is None else sum(passes_for(size, limit, 1) for size in sizes)
     passes = passes_for(needed, 1, ranks)
-    counts = [1] * len(sizes) if limit is None else _piece_counts(wholes, passes * ranks)
+    counts = [1] * len(sizes) if limit is None else piece_counts(wholes, passes * ranks)
     pieces = [
         Piece(number, share_of(whole, index, count))
         for number, (whole, count) in enumerate(zip(wholes, counts, strict=True))

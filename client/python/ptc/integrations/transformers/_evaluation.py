@@ -34,7 +34,7 @@ def as_unchanged(trainer: Any, session: Session | None, loader: Any) -> Iterator
     if original is None or not original.batch_size or not trainer.accelerator.even_batches:
         warnings.warn(
             "this evaluation's results may depend on the number of ranks. To avoid that, give it a "
-            "DataLoader with a batch_size, from self.accelerator.prepare, and keep even_batches on",
+            "prepared DataLoader with a batch_size, and leave even_batches on",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -86,7 +86,7 @@ def _units(node: Any, output: int, witness: Witness) -> set[Unit]:
     inputs = [edge for edge in node.next_functions if edge[0] is not None]
     if name in _UNCHANGED and output == 0:
         return _units(*node.next_functions[0], witness)
-    if name in ("AddBackward0", "SubBackward0"):
+    if name in ("AddBackward0", "SubBackward0") and len(inputs) == 2:
         return set.intersection(*(_units(*edge, witness) for edge in inputs))
     if name in ("MulBackward0", "DivBackward0") and inputs == [node.next_functions[0]]:
         factor = _saved(node, "other")
@@ -99,10 +99,12 @@ def _units(node: Any, output: int, witness: Witness) -> set[Unit]:
     if name in _LIKELIHOODS and node._saved_reduction == _MEAN and node._saved_weight is None:
         return _targets(node, witness)
     if name == "MeanBackward0" or (name in _ELEMENTWISE and node._saved_reduction == _MEAN):
-        shape = _shape(*inputs[0])
+        shape, rows = _shape(*inputs[0]), witness.rows
         if not shape:
-            return _units(*inputs[0], witness)
-        return {ROWS} if shape[0] == witness.rows else set()
+            inner = _units(*inputs[0], witness) if name == "MeanBackward0" else set()
+            return inner or ({ROWS} if rows == 1 else set())
+        # A square comes from broadcasting every sample against every other.
+        return {ROWS} if shape[0] == rows and (rows == 1 or shape != [rows, rows]) else set()
     return set()
 
 

@@ -210,7 +210,13 @@ class Passes:
     def _weigh_by_step(self) -> None:
         """With no unchanged run to follow, the step's loss is one mean over all of its samples."""
         real = [one for one in self._step if one.share is None]
-        unit = self.unit or (_losses.ROWS if self._step[0].items is None else _losses.STEP)
+        unit, layout = self.unit, self._layout
+        if unit is None or self._whole:
+            raise Error(
+                f"global_batch={layout.global_batch} needs micro-batches of unequal sizes, and this "
+                "loss cannot be split into those. Choose a multiple of the number of ranks times "
+                f"per_device_train_batch_size, such as {self._ranks.size * layout.limit}"
+            )
         counts, total = [1] * len(real), 1
         if unit == _losses.ROWS:
             counts, total = [one.rows for one in real], self._size

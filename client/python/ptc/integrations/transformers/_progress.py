@@ -38,9 +38,9 @@ class Record(TypedDict):
     seconds: float
     # What the loss is a mean over.
     unit: tuple[Any, ...] | None
-    # What callbacks remember, and the parameters that they may have frozen.
+    # What callbacks remember, and the parameters that they have frozen or thawed.
     attributes: Saved
-    frozen: list[str]
+    trainable: dict[str, bool]
 
 
 def peek(session: Session) -> Record | None:

@@ -35,6 +35,7 @@ class Run:
 
     _source: Source
     _attributes: Attributes
+    _trainable_at_first: dict[str, bool]
 
     def __init__(self, trainer: Any, session: Session, layout: Layout, *, whole: bool) -> None:
         self.layout = layout
@@ -57,8 +58,11 @@ class Run:
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         layout, args = self.layout, self._trainer.args
+        as_written = not self.resumes and layout.global_batch == (
+            self._trainer.get_total_train_batch_size(args)
+        )
         args.gradient_accumulation_steps = layout.accumulation
-        if self._trainer.is_deepspeed_enabled:
+        if self._trainer.is_deepspeed_enabled and not as_written:
             batches = -(-layout.global_batch // min(layout.limit, layout.micro_batch))
             _internals.fit_deepspeed(self._trainer, -(-batches // self._session.ranks.size))
         with _internals.hooks(self._trainer, self):
@@ -121,6 +125,7 @@ class Run:
     def begin(self) -> None:
         """After `on_train_begin`, in which callbacks set up what they will remember."""
         self._attributes = Attributes(self._trainer)
+        self._trainable_at_first = self._trainable()
         if saved := self._saved:
             rank = self._session.ranks.rank
             losses = torch.tensor(saved["losses"], device=self.passes.losses.device)
@@ -191,10 +196,13 @@ class Run:
         assert self._saved is not None
         self._restore_state()
         self._attributes.restore(self._saved["attributes"])
-        frozen = set(self._saved["frozen"])
         for name, parameter in self._trainer.model.named_parameters():
-            parameter.requires_grad_(name not in frozen)
+            if name in self._saved["trainable"]:
+                parameter.requires_grad_(self._saved["trainable"][name])
         self._session.restore_generators()
+
+    def _trainable(self) -> dict[str, bool]:
+        return {name: p.requires_grad for name, p in self._trainer.model.named_parameters()}
 
     def _totals(self) -> tuple[list[float], float]:
         """The running losses, and the operations that are not logged yet, over all ranks."""
@@ -204,7 +212,7 @@ class Run:
 
     def _record(self) -> _progress.Record:
         losses, operations = self._totals()
-        unit, parameters = self.passes.unit, self._trainer.model.named_parameters()
+        unit = self.passes.unit
         return _progress.Record(
             version=_progress.VERSION,
             state=vars(self._trainer.state),
@@ -217,7 +225,7 @@ class Run:
             seconds=time.time() - self._started,
             unit=tuple(unit) if unit else None,
             attributes=self._attributes.changed(),
-            frozen=[name for name, parameter in parameters if not parameter.requires_grad],
+            trainable=dict(self._trainable().items() - self._trainable_at_first.items()),
         )
 
 

@@ -211,7 +211,7 @@ def as_ranks(trainer: Any, ranks: int) -> Iterator[None]:
     if ranks == accelerator.num_processes:
         yield
         return
-    kind = type(accelerator)
+    kind: type = type(accelerator)
     accelerator.__class__ = _with_size(kind, ranks)
     try:
         with replaced(args, distributed_state=_OtherSize(args.distributed_state, ranks)):

@@ -76,18 +76,20 @@ def units(loss: torch.Tensor, witness: Witness) -> set[Unit]:
     try:
         if _mixes_samples(loss.grad_fn, witness):
             return set()
-        return _units(loss.grad_fn, loss.output_nr, witness)
+        return _units((loss.grad_fn, loss.output_nr), witness)
     except (AttributeError, LookupError):  # PyTorch's nodes are not as expected.
         return set()
 
 
-def _units(node: Any, output: int, witness: Witness) -> set[Unit]:
+def _units(edge: tuple[Any, int], witness: Witness) -> set[Unit]:
+    """Of one output of a node."""
+    node, output = edge
     name = node.name()
-    inputs = [edge for edge in node.next_functions if edge[0] is not None]
+    inputs = [one for one in node.next_functions if one[0] is not None]
     if name in _UNCHANGED and output == 0:
-        return _units(*node.next_functions[0], witness)
+        return _units(node.next_functions[0], witness)
     if name in ("AddBackward0", "SubBackward0") and len(inputs) == 2:
-        return set.intersection(*(_units(*edge, witness) for edge in inputs))
+        return set.intersection(*(_units(one, witness) for one in inputs))
     if name in ("MulBackward0", "DivBackward0") and inputs == [node.next_functions[0]]:
         factor = _saved(node, "other")
         if factor.numel() != 1:
@@ -95,13 +97,13 @@ def _units(node: Any, output: int, witness: Witness) -> set[Unit]:
         if name == "DivBackward0" and _is_sum(inputs[0][0]):
             return _counted_by(factor, witness)
         varies = factor.item() not in witness.constants and _counted_by(factor, witness)
-        return set() if varies else _units(*inputs[0], witness)
+        return set() if varies else _units(inputs[0], witness)
     if name in _LIKELIHOODS and node._saved_reduction == _MEAN and node._saved_weight is None:
         return _targets(node, witness)
     if name == "MeanBackward0" or (name in _ELEMENTWISE and node._saved_reduction == _MEAN):
         shape, rows = _shape(*inputs[0]), witness.rows
         if not shape:
-            inner = _units(*inputs[0], witness) if name == "MeanBackward0" else set()
+            inner = _units(inputs[0], witness) if name == "MeanBackward0" else set()
             return inner or ({ROWS} if rows == 1 else set())
         # A square comes from broadcasting every sample against every other.
         return {ROWS} if shape[0] == rows and (rows == 1 or shape != [rows, rows]) else set()

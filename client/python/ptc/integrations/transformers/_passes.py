@@ -149,15 +149,14 @@ class Passes:
 
     def _count_items(self, passes: list[Pass]) -> None:
         trainer, ranks = self._trainer, self._layout.ranks
-        counts = [
-            _internals.count_items(trainer, one.batch if one.counted is None else one.counted)
-            for one in passes
-        ]
-        if any(count is None for count in counts):
-            return
         # By rank of the unchanged run, and then the tokens of fillers.
         totals = torch.zeros(ranks + 1, device=self.losses.device)
-        for one, count in zip(passes, counts, strict=True):
+        for one in passes:
+            count = _internals.count_items(
+                trainer, one.batch if one.counted is None else one.counted
+            )
+            if count is None:
+                return
             if one.counted is not None:
                 totals[one.rank] += count
             else:
@@ -213,8 +212,8 @@ class Passes:
         unit, layout = self.unit, self._layout
         if unit is None or self._whole:
             raise Error(
-                f"global_batch={layout.global_batch} needs micro-batches of unequal sizes, and this "
-                "loss cannot be split into those. Choose a multiple of the number of ranks times "
+                f"global_batch={layout.global_batch} needs micro-batches of unequal sizes, and "
+                "this loss cannot be split into those. Choose a multiple of the ranks times "
                 f"per_device_train_batch_size, such as {self._ranks.size * layout.limit}"
             )
         counts, total = [1] * len(real), 1

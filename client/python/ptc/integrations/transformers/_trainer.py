@@ -73,7 +73,7 @@ def elastic(cls: type[T]) -> type[T]:
     """
     if not (isinstance(cls, type) and issubclass(cls, transformers.Trainer)):
         raise Error(f"elastic takes transformers.Trainer or a subclass of it, not {cls!r}")
-    return cast("type[T]", cls if issubclass(cls, _Elastic) else _subclass(cls))
+    return cast("type[T]", cls if issubclass(cls, _Elastic) else _subclass(cast("Any", cls)))
 
 
 @functools.cache

@@ -69,12 +69,11 @@ class Module:
 
     def request(self, snapshot: Snapshot, key: str, own_key: str) -> Later:
         """A rank that has no buffers of its own in the snapshot gets rank 0's."""
-        parameters = self._request_parameters(snapshot, f"{key}.")
+        self._request_parameters(snapshot, f"{key}.")
         buffers = {name: self._request_buffer(snapshot, f"{key}.", name) for name in self._buffers}
         own = snapshot.value(own_key) if own_key in snapshot.saved else dict
 
         def finish() -> None:
-            parameters()
             found: dict[str, Any] = own()
             self._load({name: found.get(plain(name), value()) for name, value in buffers.items()})
 
@@ -84,18 +83,13 @@ class Module:
         """From a file's tensors, whose names may lack the key."""
         names = [name for names in self.names.values() for name in names]
         prefix = max((f"{key}.", ""), key=_counter(names, snapshot))
-        parameters = self._request_parameters(snapshot, prefix)
+        self._request_parameters(snapshot, prefix)
         buffers = {
             name: self._request_buffer(snapshot, prefix, name)
             for name, value in self._buffers.items()
             if isinstance(value, torch.Tensor)
         }
-
-        def finish() -> None:
-            parameters()
-            self._load({name: value() for name, value in buffers.items()})
-
-        return finish
+        return lambda: self._load({name: value() for name, value in buffers.items()})
 
     def _root(self, key: str) -> _exports.Root:
         """With the shapes and dtypes that are saved, which under ZeRO are not the module's."""
@@ -105,13 +99,11 @@ class Module:
         }
         return _exports.Root(key, self._module, plain, state | self._buffers)
 
-    def _request_parameters(self, snapshot: Snapshot, prefix: str) -> Later:
-        rest = []
+    def _request_parameters(self, snapshot: Snapshot, prefix: str) -> None:
         for names, tensor, span in self._parameters:
             name = next((name for name in names if prefix + name in snapshot.saved), names[0])
-            rest.append(span.request(snapshot, prefix + name, tensor))
+            span.request(snapshot, prefix + name, tensor)
             snapshot.wanted.update(prefix + name for name in names)
-        return lambda: [finish() for finish in rest]
 
     def _request_buffer(self, snapshot: Snapshot, prefix: str, name: str) -> Later:
         if _is_large(value := self._buffers[name]):

@@ -88,19 +88,17 @@ class Optimizer:
             return lambda: None  # Frozen, so the ZeRO stage that saved left it out.
         described = _common(names, master.group, saved)
         present = master.optimizer.state.get(master.tensor, {})
-        state, rest = {}, []
+        state = {}
         for entry in described["tensors"]:
             first = snapshot.saved[f"{self._prefix}.{names[0]}.{entry}"]
             state[entry] = _tensor_like(master, _tensors.DTYPES[first.dtype], present.get(entry))
             for name, (_, span) in zip(names, master.spans, strict=True):
-                rest.append(span.request(snapshot, f"{self._prefix}.{name}.{entry}", state[entry]))
+                span.request(snapshot, f"{self._prefix}.{name}.{entry}", state[entry])
         for entry, value in copy.deepcopy(described["values"]).items():
             moved = entry in described["on_device"]
             state[entry] = value.to(master.tensor.device) if moved else value
 
         def finish() -> None:
-            for step in rest:
-                step()
             if state or present:
                 master.optimizer.state[master.tensor] = state
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from ptc.torch._snapshot import Boxes, Later, Snapshot
+from ptc.torch._snapshot import Snapshot
 from ptc.torch._tensors import as_shard
 from ptc.torch._trees import Part
 
@@ -58,28 +58,17 @@ class Span(NamedTuple):
                 name, [as_shard(name, view, self.shape, at) for view, at in self._views(local)]
             )
 
-    def request(self, snapshot: Snapshot, name: str, local: torch.Tensor) -> Later:
+    def request(self, snapshot: Snapshot, name: str, local: torch.Tensor) -> None:
         if self._is_whole:
             snapshot.tensor(name, self.shaped(local))
         elif self.start < self.stop:
-            rows, own, placed = self._rows(local.dtype)
-            snapshot.boxes(name, rows, self.shape, placed)
-            return lambda: self._flat(local).copy_(own)
-        return lambda: None
+            snapshot.shards(name, self.shape, self._views(local))
 
     def _views(self, local: torch.Tensor) -> list[tuple[torch.Tensor, Dims]]:
         """Each box, and its offset in the whole tensor."""
         found = list(boxes(self.shape, self.start, self.stop))
         pieces = self._flat(local).split([math.prod(size) for _, size in found])
         return [(piece.view(size), at) for piece, (at, size) in zip(pieces, found, strict=True)]
-
-    def _rows(self, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor, Boxes]:
-        row = math.prod(self.shape[1:])
-        first, end = self.start // row, -(-self.stop // row)
-        rows = torch.empty((end - first, *self.shape[1:]), dtype=dtype, device="cpu")
-        own = rows.view(-1)[self.start - first * row : self.stop - first * row]
-        found = boxes(self.shape, self.start, self.stop)
-        return rows, own, [(at, size, (at[0] - first, *at[1:])) for at, size in found]
 
     @property
     def _is_whole(self) -> bool:

@@ -173,7 +173,11 @@ probe.record(
         "best": best.best_model_score.item(),
         **getattr(counter, "state", {}),
         **{name: value.item() for name, value in trainer.callback_metrics.items()},
-        **{name: value.float().sum().item() for name, value in model.state_dict().items()},
+        **{
+            f"{name}[{at}]": number
+            for name, value in model.state_dict().items()
+            for at, number in enumerate(value.flatten().tolist())
+        },
     },
 )
 trainer.validate(model, data, verbose=False)

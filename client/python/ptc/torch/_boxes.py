@@ -8,17 +8,15 @@ assigns the last to the wrong rank. It also takes a strided shard for one box wh
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
-from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import LoadPlanner, SavePlanner
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.placement_types import Shard, _StridedShard
 
 from ptc._errors import Error
+from ptc.torch import _internals
 
 # A tensor of this rank's, and the offset of its first element in the whole tensor.
 Piece = tuple[torch.Tensor, torch.Size]
@@ -46,27 +44,25 @@ def true_boxes(planner: SavePlanner | LoadPlanner) -> dict[str, list[Box]]:
         name: _boxes(name, tensor, coordinate)
         for name, tensor in planner.state_dict.items()
         if isinstance(tensor, DTensor)
-        and any(isinstance(placement, _StridedShard) for placement in tensor.placements)
-        and not _lists_chunks(tensor._local_tensor)
+        and any(map(_internals.split_factor, tensor.placements))
+        and not _internals.lists_boxes(_internals.local_tensor(tensor))
         and (coordinate := tensor.device_mesh.get_coordinate()) is not None
     }
 
 
 def local_boxes(name: str, tensor: torch.Tensor) -> list[Piece]:
     """What this rank holds of any tensor, as views. Nothing if it is outside the mesh."""
-    if isinstance(tensor, ShardedTensor):
-        shards = tensor.local_shards()
-        return [(each.tensor.detach(), torch.Size(each.metadata.shard_offsets)) for each in shards]
+    if _internals.lists_boxes(tensor):
+        return _internals.listed_boxes(name, tensor)
     if not isinstance(tensor, DTensor):
-        whole = torch.Size([0] * tensor.ndim)
-        return _chunks(name, tensor) if _lists_chunks(tensor) else [(tensor.detach(), whole)]
+        return [(tensor.detach(), torch.Size([0] * tensor.ndim))]
     if (coordinate := tensor.device_mesh.get_coordinate()) is None:
         return []
     if any(placement.is_partial() for placement in tensor.placements):
         raise Error(f"{name!r} is {tensor.placements}; redistribute it to finish the reduction")
-    if _lists_chunks(tensor._local_tensor):
-        return _chunks(name, tensor._local_tensor)
-    local = tensor._local_tensor.detach()
+    if _internals.lists_boxes(_internals.local_tensor(tensor)):
+        return _internals.listed_boxes(name, _internals.local_tensor(tensor))
+    local = _internals.local_tensor(tensor).detach()
     return [(box.view_of(local), box.offsets) for box in _boxes(name, tensor, coordinate)]
 
 
@@ -80,23 +76,10 @@ def local_box(name: str, tensor: torch.Tensor) -> Piece | None:
     return pieces[0] if pieces else None
 
 
-def _lists_chunks(tensor: torch.Tensor) -> bool:
-    """Whether it tells DCP of its own boxes, as LocalShardsWrapper does."""
-    return hasattr(type(tensor), "__create_chunk_list__")
-
-
-def _chunks(name: str, tensor: Any) -> list[Piece]:
-    offsets = [torch.Size(chunk.offsets) for chunk in tensor.__create_chunk_list__()]
-    return [
-        (tensor.__get_tensor_shard__(MetadataIndex(name, offset, index)).detach(), offset)
-        for index, offset in enumerate(offsets)
-    ]
-
-
 def _boxes(name: str, tensor: DTensor, coordinate: Sequence[int]) -> list[Box]:
     runs = [_runs(tensor, dim, coordinate) for dim in range(tensor.ndim)]
     sizes = [sum(map(len, each)) for each in runs]
-    if (local := list(tensor._local_tensor.shape)) != sizes:
+    if (local := list(_internals.local_tensor(tensor).shape)) != sizes:
         raise Error(f"{name!r} has a local shape of {local}, but its placements give {sizes}")
     placed = [
         list(zip(each, itertools.accumulate(map(len, each), initial=0), strict=False))
@@ -116,9 +99,9 @@ def _runs(tensor: DTensor, dim: int, coordinate: Sequence[int]) -> list[range]:
     """The indices along `dim` that the rank holds, in their local order. At least one range."""
     mesh = tensor.device_mesh
     factors = {
-        axis: int(placement.split_factor) if isinstance(placement, _StridedShard) else 1
+        axis: _internals.split_factor(placement) or 1
         for axis, placement in enumerate(tensor.placements)
-        if isinstance(placement, Shard | _StridedShard) and placement.dim == dim
+        if _internals.sharded_dim(placement) == dim
     }
     runs = [range(tensor.shape[dim])]
     if (order := _cutting_order(factors, mesh.shape)) is not None:

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed._shard.sharded_tensor.api import ShardedTensor
+from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.placement_types import Placement, Shard, _StridedShard
 
 
 def takes_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
@@ -74,3 +76,24 @@ def quantized(integers: torch.Tensor, scale: Any, zero: Any, axis: int | None) -
     if axis is None:
         return torch._make_per_tensor_quantized_tensor(integers, scale, zero)
     return torch._make_per_channel_quantized_tensor(integers, scale, zero, axis)
+
+
+def listed_boxes(name: str, tensor: Any) -> list[tuple[torch.Tensor, torch.Size]]:
+    """This rank's shards of a tensor that `lists_boxes`, each with its offset."""
+    if isinstance(tensor, ShardedTensor):
+        shards = tensor.local_shards()
+        return [(each.tensor.detach(), torch.Size(each.metadata.shard_offsets)) for each in shards]
+    offsets = [torch.Size(chunk.offsets) for chunk in tensor.__create_chunk_list__()]
+    return [
+        (tensor.__get_tensor_shard__(MetadataIndex(name, offset, index)).detach(), offset)
+        for index, offset in enumerate(offsets)
+    ]
+
+
+def sharded_dim(placement: Placement) -> int | None:
+    return placement.dim if isinstance(placement, Shard | _StridedShard) else None
+
+
+def split_factor(placement: Placement) -> int | None:
+    """Into how many sections a strided shard cuts its dimension first. None for any other."""
+    return int(placement.split_factor) if isinstance(placement, _StridedShard) else None

@@ -12,10 +12,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from ptc._errors import Error
-from ptc.torch import _boxes, _exports
+from ptc.torch import _boxes, _exports, _internals
 from ptc.torch._exports import Root
 from ptc.torch._ranks import Ranks
 from ptc.torch._snapshot import Later, Snapshot
@@ -62,9 +61,7 @@ def request(snapshot: Snapshot, roots: Sequence[Root], ranks: Ranks) -> Later:
 
 
 def _share_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
-    one, other = (
-        each._local_tensor if isinstance(each, DTensor) else each for each in (one, other)
-    )
+    one, other = _internals.local_tensor(one), _internals.local_tensor(other)
     plain = type(one) is type(other) is torch.Tensor
     return plain and one.device == other.device and one.data_ptr() == other.data_ptr()
 
@@ -151,11 +148,9 @@ def _find_equal_weights(weights: list[_Weight], ranks: Ranks) -> dict[str, str]:
 
 def _digest(weight: _Weight) -> str | None:
     """Of this rank's part. None if that has too little in it to tell it from others."""
-    if weight.tensor.is_meta:
-        return None
     digest, varied = hashlib.sha256(str(tuple(weight.tensor.shape)).encode()), False
     for local, offset in _boxes.local_boxes(weight.name, weight.tensor):
-        if type(local) is not torch.Tensor or local.numel() == 0:
+        if type(local) is not torch.Tensor or local.is_meta or local.numel() == 0:
             continue
         data = local.cpu().reshape(-1, 1).contiguous().view(torch.uint8)
         varied |= not torch.equal(data, data[:1].expand_as(data))

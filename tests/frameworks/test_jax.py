@@ -30,9 +30,9 @@ def test_training_goes_on_through_two_three_and_one_processes(cluster, python, t
     rig.assert_same(run, unchanged, "loss")
 
 
-@pytest.mark.parametrize("local_axis", ["dp", pytest.param("tp", marks=pytest.mark.slow)])
-def test_every_kind_of_leaf_comes_back(cluster, python, tmp_path, local_axis):
-    command = [*python, rig.SCRIPTS / "jax_leaves.py", local_axis]
+@pytest.mark.parametrize("mesh", ["dp", "explicit", pytest.param("tp", marks=pytest.mark.slow)])
+def test_every_kind_of_leaf_comes_back(cluster, python, tmp_path, mesh):
+    command = [*python, rig.SCRIPTS / "jax_leaves.py", mesh]
     events = [rig.Rescale(2, "n0:0,n1:0-1", "dp=3"), rig.Rescale(3, "n1:0")]
     run = rig.run_elastic(cluster, command, tmp_path, events, mesh="tp=2")
     assert run.values("wrong") == {0: [[]] * 2, 2: [[]] * 3, 3: [[]]}
@@ -47,7 +47,7 @@ def test_what_cannot_be_restored_is_refused(cluster, python, tmp_path):
 
 def test_a_step_without_a_save_does_not_wait_for_the_device(cluster, python, tmp_path):
     run = rig.run_elastic(cluster, [*python, CASES, "busy_device"], tmp_path, [], **ONE)
-    assert run.numbers("released") == {0: 1.0}
+    assert run.numbers("ready") == {0: False}
 
 
 def test_an_exception_restarts_the_job_at_once_from_a_save_by_the_clock(cluster, python, tmp_path):

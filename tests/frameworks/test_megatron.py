@@ -41,8 +41,11 @@ def test_the_distributed_optimizer_on_every_axis(cluster, python, tmp_path):
 
 def test_factories_objects_and_refusals(cluster, python, tmp_path):
     command = [*python, rig.SCRIPTS / "megatron_custom.py"]
-    run = rig.run_elastic(cluster, command, tmp_path, [Rescale(2, ONE, "dp=1")], mesh="tp=2")
-    assert run.values("checked") == {0: [True, True], 2: [True]}
+    with rig.Job(cluster, tmp_path, mesh="tp=2") as job:
+        job.run(command, [Rescale(2, ONE, "dp=1")])
+        # From the last step, which is saved after the script has destroyed its groups.
+        run = job.run(command)
+    assert run.values("resumed") == {1: [False, False], 2: [True], 3: [True]}
     assert run.numbers("refused") == {0: 8}
 
 
@@ -64,7 +67,6 @@ def test_the_example_gives_the_same_losses_in_a_job_and_outside(cluster, python,
         ("per_token frozen", "tp=2", NUMBERS),
         ("sgd", "tp=2", ("loss", "lr")),
         ("distributed overlap", "tp=2", NUMBERS),
-        ("distributed virtual unbatched", "pp=2", NUMBERS),
     ],
 )
 def test_other_optimizers_and_schedules(cluster, python, tmp_path, features, second, numbers):
@@ -72,6 +74,19 @@ def test_other_optimizers_and_schedules(cluster, python, tmp_path, features, sec
     run, unchanged = both_runs(cluster, python, tmp_path, features, "dp=2", events)
     assert run.sizes() == [2, 3, 2, 1]
     rig.assert_same(run, unchanged, *numbers)
+
+
+@pytest.mark.slow
+def test_several_axes_in_another_rank_order_with_virtual_stages(cluster, python, tmp_path):
+    command = [*python, rig.SCRIPTS / "megatron_train.py", "distributed", "virtual", "unbatched"]
+    unchanged = rig.run_unchanged(command, tmp_path / "unchanged")
+    spec = tmp_path / "spec.json"
+    spec.write_text('{"axis_order": ["tp", "dp", "ep", "cp", "pp"]}')
+    events = [Rescale(2, "n0:0,n1:0-2", "tp=2,dp=2"), Rescale(4, "n0:0-2,n1:0-2", "pp=2,dp=3")]
+    with rig.Job(cluster, tmp_path / "elastic", flags=["--spec", spec]) as job:
+        run = job.run(command, [*events, Rescale(6, ONE, "dp=1")])
+    assert run.sizes() == [2, 4, 6, 1]
+    rig.assert_same(run, unchanged, *NUMBERS)
 
 
 @pytest.mark.slow
@@ -103,6 +118,17 @@ def test_experts_move_between_ranks_and_refuse_fillers(cluster, python, tmp_path
     with rig.Job(cluster, tmp_path / "three", THREE, "dp=3") as job:
         output = job.fail([*python, rig.SCRIPTS / "megatron_train.py", "experts"])
     assert "Rescale to a dp that divides them" in output
+
+
+@pytest.mark.slow
+def test_imported_weights_with_stacked_layers_reach_the_master_weights(cluster, python, tmp_path):
+    command = [*python, rig.SCRIPTS / "megatron_train.py", "bf16", "distributed"]
+    file = cluster.data / "weights.safetensors"
+    unchanged = rig.run_unchanged(command, tmp_path / "unchanged", 1, {"WEIGHTS": str(file)})
+    with rig.Job(cluster, tmp_path / "elastic", THREE, "pp=3") as job:
+        cluster.ctl("import", job.name, file)
+        # The script starts each stage with the same layer, so only the import makes these equal.
+        rig.assert_same(job.run(command), unchanged, "loss", tolerance=2**-8)
 
 
 @pytest.mark.slow

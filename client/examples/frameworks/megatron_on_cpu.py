@@ -39,6 +39,8 @@ def _install() -> None:
         (torch.Tensor, "cuda", lambda tensor, *_, **__: tensor),
         (torch.Tensor, "type", _type),
         (torch.cuda, "current_device", lambda: "cpu"),
+        (torch.cuda, "current_stream", torch.cpu.current_stream),
+        (torch.cuda, "is_current_stream_capturing", lambda: False),
         (torch.cuda, "synchronize", lambda *_: None),
         (torch.cuda, "manual_seed", torch.default_generator.manual_seed),
         (torch.cuda, "get_rng_state", lambda *_: torch.get_rng_state()),

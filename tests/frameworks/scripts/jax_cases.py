@@ -56,26 +56,13 @@ def other_state(training):
 
 
 def busy_device(training):
-    """The device is held in step 2's computation, and the loop must get past that step's end."""
-    released = probe.folder() / "released"
-
-    def hold(x):
-        deadline = time.monotonic() + 30
-        while not released.exists() and time.monotonic() < deadline:
-            time.sleep(0.01)
-        return x + released.exists()
-
-    # JAX runs a computation with a callback in the caller's thread if its inputs are ready.
-    slow = jax.jit(lambda x: jax.lax.fori_loop(0, 100, lambda _, y: y @ y, x))
-    held = jax.jit(lambda x: jax.pure_callback(hold, jax.typeof(x), x))
+    """The second step computes for about a second, and ending it takes far less."""
+    slow = jax.jit(lambda x: jax.lax.fori_loop(0, 1000, lambda _, y: y @ y, x))
     state = training.restore(jnp.zeros((256, 256)))
-    held = held.lower(state).compile()
     training.end_step(state)
-    state = held(slow(state))
+    state = slow(state)
     training.end_step(state)
-    training.end_step(state)
-    released.touch()
-    probe.record(0, released=float(state[0, 0]))
+    probe.record(0, ready=state.is_ready())
 
 
 def by_the_clock(training):

@@ -31,6 +31,7 @@ def state_at(step, mesh):
         "scalar": cut(np.float32, shape=()),
         "empty": cut(np.float32, "dp", shape=(12, 0)),
         "keys": jax.random.wrap_key_data(cut(np.uint32, "dp", shape=(12, 4)), impl="rbg"),
+        "weak": jnp.where(cut(bool, "dp"), 1.0, 2.0),
         "key": jax.random.key(step),
         "uncommitted": jnp.full(3, step, jnp.int16),
         # Training changes these leaves' types and shapes.
@@ -55,7 +56,11 @@ def described(leaf):
 
 
 with Training() as training:
-    mesh = training.make_mesh(sys.argv[1])
+    if sys.argv[1] == "explicit":
+        mesh = jax.make_mesh((jax.process_count(), 2), ("dp", "tp"))
+        jax.set_mesh(mesh)
+    else:
+        mesh = training.make_mesh(sys.argv[1])
     state, start = training.restore(state_at(0, mesh)), training.step
     expected = state_at(start, mesh)
     assert jax.tree.structure(state) == jax.tree.structure(expected)
@@ -67,3 +72,4 @@ with Training() as training:
     for step in range(start + 1, 6):
         probe.gate(step)
         training.end_step(state_at(step, mesh))
+    jax.distributed.shutdown()

@@ -88,19 +88,20 @@ with Training() as training:
     # As if from a checkpoint of step 1, which a job that has trained ignores.
     resumed = training.restore(model, optimizer, extra={"average": average}, iteration=1)
 
-    assert training.step == (2 if resumed else 1)
-    if resumed:
-        assert torch.equal(model.weight, -model.own)
-        assert torch.equal(optimizer.state[model.weight]["momentum_buffer"], model.own)
+    if steps := training.step - 1:
+        assert torch.equal(model.weight, -model.own * sum(range(steps + 1)))
+        assert torch.equal(optimizer.state[model.weight]["momentum_buffer"], model.own * steps)
         assert torch.equal(average.weight, 3 * model.own)
-        assert (model.statistic.tolist(), model.notes) == ([5, 5], ["rank 0"])
-    probe.record(2 * resumed, checked=True)
+        assert (model.statistic.tolist(), model.notes) == ([5 * steps] * 2, ["rank 0"] * steps)
+    probe.record(training.step, resumed=resumed)
 
     for step in range(training.step + 1, 4):
         model.weight.grad = model.own.clone()
         optimizer.step()
         average.weight.data.copy_(3 * model.own)
         model.statistic += 5 + model.rank
-        model.notes.append(f"rank {model.rank}")
+        model.notes = [*model.notes, f"rank {model.rank}"]
         probe.gate(step)
         training.end_step()
+    parallel_state.destroy_model_parallel()
+    torch.distributed.destroy_process_group()

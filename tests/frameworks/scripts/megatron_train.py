@@ -13,6 +13,8 @@ import torch.distributed as dist
 sys.path.insert(0, "client/examples/frameworks")
 import megatron_on_cpu  # noqa: F401
 from megatron.core import parallel_state, tensor_parallel
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
@@ -160,11 +162,32 @@ def master_sums(optimizer):
     sums = torch.zeros(3, dtype=torch.float64)
     copy = "distributed" not in FEATURES and parallel_state.get_data_parallel_rank() > 0
     for main, state in optimizer.optimizer.state.items() if DTYPE and not copy else []:
-        if param_is_not_shared(main) and tensor_parallel.param_is_not_tensor_parallel_duplicate(main):
+        if param_is_not_shared(main) and tensor_parallel.param_is_not_tensor_parallel_duplicate(
+            main
+        ):
             tensors = main.detach(), state["exp_avg"], state["exp_avg_sq"]
             sums += torch.stack([tensor.double().abs().sum() for tensor in tensors])
     dist.all_reduce(sums)
     return sums.tolist()
+
+
+def save_weights(model, file):
+    """With the keys and the global shapes of Megatron's own checkpoints."""
+    from safetensors.torch import save_file
+
+    apply_factories(sharded := model.sharded_state_dict())
+    tensors = {}
+    for entry in nested_values(sharded):
+        if isinstance(entry, ShardedTensor):
+            whole = tensors.setdefault(
+                entry.key, torch.zeros(entry.global_shape, dtype=entry.dtype)
+            )
+            shape = (1,) * entry.prepend_axis_num + entry.local_shape
+            box = [
+                slice(at, at + size) for at, size in zip(entry.global_offset, shape, strict=True)
+            ]
+            whole[*box] = entry.data.detach()
+    save_file(tensors, file)
 
 
 def stock():
@@ -179,6 +202,8 @@ def stock():
         num_microbatches=GLOBAL_BATCH // MICRO_BATCH // ranks,
         micro_batch_size=MICRO_BATCH,
     )
+    if "WEIGHTS" in os.environ:
+        save_weights(chunks[0].module, os.environ["WEIGHTS"])
     for step in range(1, STEPS + 1):
         train_step(step, chunks, *rest, forward_backward)
 
@@ -206,6 +231,9 @@ def elastic():
             probe.record(training.step + 1, sums=master_sums(optimizer))
             probe.gate(training.step + 1)
             training.end_step()
+        if "overlap" not in FEATURES:
+            parallel_state.destroy_model_parallel()
+            dist.destroy_process_group()
 
 
 elastic() if "PTC_JOB" in os.environ else stock()

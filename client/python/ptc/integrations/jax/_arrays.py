@@ -34,9 +34,8 @@ def is_storable(dtype: Any) -> bool:
 
 def start_copy(array: jax.Array) -> list[tuple[Box, jax.Array]]:
     """Starts to copy this process's shards to the host, taking one replica of each."""
-    shards = {_box(shard.index, array.shape): shard.data for shard in array.addressable_shards}
-    if is_key(array):
-        shards = {box: jax.random.key_data(data) for box, data in shards.items()}
+    plain = jax.random.key_data(array) if is_key(array) else array
+    shards = {_box(shard.index, array.shape): shard.data for shard in plain.addressable_shards}
     for data in shards.values():
         data.copy_to_host_async()
     return sorted(shards.items(), key=lambda item: item[0])

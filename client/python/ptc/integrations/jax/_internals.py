@@ -21,6 +21,7 @@ def check() -> None:
             (jax, "config.jax_enable_preemption_service"),
             (jax, "_src.api.clean_up"),
             (jax, "_src.distributed.global_state.client"),
+            (jax, "_src.xla_bridge.backends_are_initialized"),
             (jax, "_src.lax.lax._convert_element_type(weak_type)"),
         ],
     )
@@ -28,6 +29,10 @@ def check() -> None:
 
 def _private(module: str) -> Any:
     return importlib.import_module(f"jax._src.{module}")
+
+
+def backends_are_initialized() -> bool:
+    return bool(_private("xla_bridge").backends_are_initialized())
 
 
 def key_value_store() -> Any:

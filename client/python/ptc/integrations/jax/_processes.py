@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import itertools
 import math
 import os
@@ -59,7 +60,18 @@ def initialize(*arguments: Any, **options: Any) -> None:
     options.setdefault("initialization_timeout", int(DEFAULT_TIMEOUT_SECONDS))
     # That service swallows SIGTERM, with which the launcher ends a generation after a crash.
     jax.config.update("jax_enable_preemption_service", False)
+    if _internals.backends_are_initialized():
+        raise Error(
+            "the script has used JAX's devices before joining its job; call "
+            "ptc.integrations.jax.initialize() ahead of its first array"
+        )
     jax.distributed.initialize(**options)
+    exit_at_once_on_failure()
+
+
+@functools.cache
+def exit_at_once_on_failure() -> None:
+    """JAX would wait for minutes for the other processes, and so hide the crash from the job."""
     atexit.register(_exit_if_failed, os.getpid())
 
 
@@ -70,7 +82,6 @@ def note_exit(request: SystemExit) -> None:
 
 
 def _exit_if_failed(process: int) -> None:
-    """JAX would wait for minutes for the other processes, and so hide the crash from the job."""
     status = 1 if hasattr(sys, "last_value") else _exit_status
     if status == 0 or os.getpid() != process:
         return
@@ -129,6 +140,8 @@ class Broadcasts:
             return lambda: flag
 
         def receive() -> bool:
+            if not jax.distributed.is_initialized():  # The script has ended it.
+                return False
             try:
                 return bool(int(store.blocking_key_value_get(key, int(self._timeout * 1000))))
             except jax.errors.JaxRuntimeError as error:

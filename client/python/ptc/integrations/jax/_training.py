@@ -43,6 +43,7 @@ class Training:
         _internals.check()
         if not jax.distributed.is_initialized():
             _processes.initialize()
+        _processes.exit_at_once_on_failure()
         self.job = _worker.job()
         _processes.check_place(self.job)
         broadcasts = _processes.Broadcasts(DEFAULT_TIMEOUT_SECONDS)

@@ -20,6 +20,7 @@ from torch.utils import data
 from ptc._errors import Error
 from ptc._sample_order import SampleOrder
 from ptc.integrations.megatron import _internals
+from ptc.torch._fetcher import Fetcher, Request, unchanged
 
 
 class Batch:
@@ -125,16 +126,21 @@ def batches(
     # The loader runs ahead of the loop, and leaves each step's counts here.
     counts: collections.deque[tuple[int, int]] = collections.deque()
 
-    def sampler() -> Iterator[list[int]]:
-        for samples in map(order.batch, range(step, order.steps.stop)):
+    def sampler() -> Iterator[Request]:
+        for at in range(step, order.steps.stop):
+            samples = order.batch(at)
             starts = range(0, len(samples), micro_batch_size)
             counts.append((len(starts[rank::ranks]), len(starts)))
             for start in starts[rank::ranks] or starts[-1:]:
-                yield samples[start : start + micro_batch_size]
+                rows = range(start, start + micro_batch_size)
+                yield Request((samples[r] for r in rows), [(order.seed, at, r) for r in rows])
 
     # By default it would draw from the global generator, once more in each generation.
     options.setdefault("generator", torch.Generator().manual_seed(hash((step, rank)) % (1 << 63)))
-    loader = iter(data.DataLoader(dataset, batch_sampler=sampler(), **options))
+    fetcher = Fetcher(dataset, options.pop("collate_fn", None) or data.default_collate)
+    loader = iter(
+        data.DataLoader(fetcher, batch_sampler=sampler(), collate_fn=unchanged, **options)
+    )
     for first in loader:
         own, total = counts.popleft()
         loaded = [first, *itertools.islice(loader, max(own - 1, 0))]

@@ -103,13 +103,14 @@ def _pairs(link: Any, names: Sequence[tuple[str, str]]) -> Iterator[tuple[Any, A
             yield from zip(*groups, strict=True)
 
 
-def finish_parameter_gather(chunk: Any) -> None:
-    """With `overlap_param_gather`, a step's new weights reach the model only in the next forward.
+def has_groups() -> bool:
+    """A script may destroy them before its last step is saved."""
+    return torch.distributed.is_initialized() and parallel_state.model_parallel_is_initialized()
 
-    All data ranks call it together.
-    """
-    if getattr(getattr(chunk, "ddp_config", None), "overlap_param_gather", False):
-        chunk.start_param_sync(force_sync=True)
+
+def gathers_late(chunk: Any) -> bool:
+    """With `overlap_param_gather`, a step's weights reach the model only in the next forward."""
+    return bool(getattr(getattr(chunk, "ddp_config", None), "overlap_param_gather", False))
 
 
 def hidden_losses(config: Any) -> list[str]:

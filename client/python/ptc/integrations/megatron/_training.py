@@ -1,6 +1,7 @@
 """One rank of an elastic Megatron Core loop."""
 
 import collections
+import warnings
 from collections.abc import Iterator, Mapping, MutableMapping
 from types import TracebackType
 from typing import Any, Self
@@ -15,10 +16,15 @@ from ptc._job import Job
 from ptc._order import checked
 from ptc._sample_order import SampleOrder
 from ptc.integrations import _worker
-from ptc.integrations.megatron import _data, _internals, _state
+from ptc.integrations.megatron import _data, _internals
+from ptc.integrations.megatron._model import Model, is_megatron_model
+from ptc.integrations.megatron._optimizer import Optimizer
+from ptc.integrations.megatron._random import Generators
 from ptc.torch import _start
 from ptc.torch._session import Session
 
+# Of the way in which the adapter's entries are laid out in a snapshot.
+_VERSION = 1
 # From the job's axes to the names that `initialize_model_parallel` and `TransformerConfig` share.
 _SIZES = {
     "tp": "tensor_model_parallel_size",
@@ -51,6 +57,7 @@ class Training:
         self._session: Session | None = _worker.session(self.device) if self.job else None
         self._step_outside_job: int | None = None
         self._global_batch: int | None = None
+        self._model: Model | None = None
 
     def initialize_model_parallel(
         self,
@@ -121,12 +128,12 @@ class Training:
             self._step_outside_job = iteration
             return False
         chunks = list(model) if isinstance(model, list | tuple) else [model]
-        weights = _state.Model(chunks)
+        weights = Model(chunks)
         self._check_sizes(session.job, get_model_config(chunks[0]))
-        if (version := session.constant("megatron.version", _state.VERSION)) > _state.VERSION:
+        if (version := session.constant("megatron.version", _VERSION)) > _VERSION:
             raise Error(f"the snapshot has version {version}, which needs a newer ptc")
-        moments = _state.Optimizer(optimizer, weights)
-        own: dict[str, Any] = {"model": weights, "optimizer": moments, "rng": _state.Generators()}
+        moments = Optimizer(optimizer, weights)
+        own: dict[str, Any] = {"model": weights, "optimizer": moments, "rng": Generators()}
         if scheduler is not None:
             own["scheduler"] = scheduler
             if session.resumes:
@@ -136,10 +143,11 @@ class Training:
             if key in own:
                 raise Error(f"the key {key!r} is taken; give that entry of `extra` another")
             members = value if isinstance(value, list) and value else [value]
-            if all(_state.is_megatron_model(member) for member in members):
-                own[key] = _state.Model(members, f"{key}.")
+            if all(is_megatron_model(member) for member in members):
+                own[key] = Model(members, f"{key}.")
 
         found = session.restore(_Overlay(own, extra))
+        self._model = weights
         if iteration and not session.resumes:
             session.begin_at(iteration)
         for inner in moments.torch_optimizers():
@@ -210,8 +218,17 @@ class Training:
         self, kind: type[BaseException] | None, _: object, __: TracebackType | None
     ) -> None:
         # After an exception the state may be half updated, and the other ranks gone.
-        if kind is None and self._session is not None and self._session.restored:
+        if kind is not None or self._session is None or self._model is None:
+            return
+        if self._model.can_save:
             self._session.finish()
+        else:
+            message = (
+                "the last step is not saved: overlap_param_gather needs the process groups for "
+                "that, so destroy them after the `with` block"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            self._session._loop.finish(None)
 
     def _check_sizes(self, job: Job, config: Any) -> None:
         sizes = self.parallel_sizes

@@ -1,126 +1,24 @@
-"""A Megatron model and its optimizer, as entries of a session's state."""
+"""A Megatron optimizer, as an entry of a session's state."""
 
 import collections
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from megatron.core.dist_checkpointing.mapping import (
-    LocalNonpersistentObject,
-    ShardedObject,
-    is_main_replica,
-)
-from megatron.core.tensor_parallel import get_cuda_rng_tracker
-from megatron.core.utils import unwrap_model
 
-from ptc._arrays import PerRank
 from ptc._errors import Error
 from ptc.integrations.megatron import _internals, _pieces
+from ptc.integrations.megatron._model import Model
 from ptc.integrations.megatron._pieces import Piece, Request
-from ptc.torch import _trees, _values
+from ptc.torch import _values
 from ptc.torch._entries import Entry, RankZero
 from ptc.torch._ranks import Ranks
 from ptc.torch._snapshot import Later, Snapshot
 from ptc.torch._trees import Part
 
-# Of the way in which these entries are laid out in a snapshot.
-VERSION = 1
-
 _MASTER = "fp32_param"
 # What a parameter group has from the mesh or its place in it, and not from training.
 _LOCAL_SETTINGS = ("params", "param_names", "is_expert_parallel")
-
-
-def is_megatron_model(value: object) -> bool:
-    return isinstance(value, torch.nn.Module) and hasattr(unwrap_model(value), "sharded_state_dict")
-
-
-class Model(Entry):
-    """A rank's chunks of a model. Tensors have the keys of `sharded_state_dict`, after `prefix`."""
-
-    def __init__(self, chunks: Sequence[Any], prefix: str = "") -> None:
-        self._chunks = chunks
-        self._prefix = prefix
-        self._modules = [unwrap_model(chunk) for chunk in chunks]
-        for module in self._modules:
-            if not hasattr(module, "sharded_state_dict"):
-                raise Error(
-                    f"a {type(module).__name__} has no sharded_state_dict; pass a MegatronModule, "
-                    "bare or in Megatron's DistributedDataParallel"
-                )
-
-    def tensor_entries(self) -> dict[int, Any]:
-        """By the `id` of their data."""
-        entries = (entry for _, _, entry in self._entries())
-        return {id(entry.data): entry for entry in entries if _pieces.is_tensor_entry(entry)}
-
-    def add_to(self, part: Part, key: str, ranks: Ranks) -> None:
-        for chunk in self._chunks:
-            _internals.finish_parameter_gather(chunk)
-        pieces: list[Piece] = []
-        for _, local_key, entry in self._entries():
-            # Every rank saves its parameters, so that its next load is local and replicas are
-            # compared. Other replicas may differ, and as in Megatron's files the main one counts.
-            if not _pieces.is_tensor_entry(entry):
-                name, value = self._object(local_key, entry)
-                main = is_main_replica(getattr(entry, "replica_id", ranks.rank))
-                if main and value is not None and name not in part:
-                    part.put(name, _values.encode(name, value))
-            elif isinstance(entry.data, torch.nn.Parameter) or is_main_replica(entry.replica_id):
-                pieces += _pieces.cut(entry, entry.data)[0]
-        _pieces.add_to(part, ((self._prefix + piece.name, piece) for piece in pieces))
-
-    def request(self, snapshot: Snapshot, key: str, ranks: Ranks) -> Later:
-        return self._request(snapshot, ranks, lambda piece: (self._prefix + piece.name, False))
-
-    def request_weights(self, snapshot: Snapshot, key: str, ranks: Ranks) -> Later:
-        def find(piece: Piece) -> tuple[str, bool]:
-            name, stacked = self._prefix + piece.name, self._prefix + piece.source.key
-            return (stacked, True) if stacked in snapshot.saved else (name, False)
-
-        return self._request(snapshot, ranks, find)
-
-    def _request(
-        self, snapshot: Snapshot, ranks: Ranks, find: Callable[[Piece], tuple[str, bool]]
-    ) -> Later:
-        request = Request(snapshot, ranks.job)
-        merges = []
-        values: dict[Any, dict[str, Later]] = collections.defaultdict(dict)
-        for module, local_key, entry in self._entries():
-            if _pieces.is_tensor_entry(entry):
-                pieces, merge = _pieces.cut(entry, entry.data)
-                merges.append(merge)
-                for piece in pieces:
-                    name, stacked = find(piece)
-                    request.add(name, piece, stacked=stacked)
-                values[module][local_key] = lambda entry=entry: entry.data  # type: ignore[misc]
-            else:
-                name, fresh = self._object(local_key, entry)
-                if name in snapshot.saved or not (fresh is None or snapshot.only_tensors):
-                    values[module][local_key] = snapshot.value(name)
-
-        def finish() -> None:
-            request.load()
-            for merge in merges:
-                merge()
-            # For extra state, hooks, and entries that are copies. The rest is in its place.
-            for module, own in values.items():
-                module.load_state_dict({name: get() for name, get in own.items()}, strict=False)
-
-        return finish
-
-    def _entries(self) -> Iterator[tuple[Any, str, Any]]:
-        for module in self._modules:
-            for local_key, entry in module.sharded_state_dict().items():
-                if isinstance(entry, dict | list):
-                    raise Error(f"cannot save {local_key!r}: a sharded_state_dict must be flat")
-                if not isinstance(entry, LocalNonpersistentObject):
-                    yield module, local_key, entry
-
-    def _object(self, local_key: str, entry: Any) -> tuple[str, Any]:
-        if isinstance(entry, ShardedObject):
-            return self._prefix + entry.unique_key, entry.data
-        return self._prefix + local_key, entry
 
 
 class Optimizer(Entry):
@@ -157,7 +55,7 @@ class Optimizer(Entry):
             RankZero(scaler).add_to(part, name, ranks)
 
     def request(self, snapshot: Snapshot, key: str, ranks: Ranks) -> Later:
-        kinds = collections.defaultdict(list)
+        kinds: dict[str, list[str]] = collections.defaultdict(list)
         for name in snapshot.saved:
             if name.startswith(prefix := f"{key}.state."):
                 kind, _, parameter = name.removeprefix(prefix).partition(".")
@@ -276,31 +174,3 @@ def _load(
             if tensors or scalars:
                 state_dict["state"][number] = tensors | scalars
     optimizer.load_state_dict(state_dict)
-
-
-class Generators(Entry):
-    """Megatron's own random streams. As with its checkpoints, another mesh seeds them afresh."""
-
-    def add_to(self, part: Part, key: str, ranks: Ranks) -> None:
-        states = {
-            name: state.get_state() if isinstance(state, torch.Generator) else state
-            for name, state in get_cuda_rng_tracker().get_states().items()
-        }
-        part.add(key, PerRank((list(ranks.job.mesh.items()), states)))
-
-    def request(self, snapshot: Snapshot, key: str, ranks: Ranks) -> Later:
-        saved = _trees.request(snapshot, key, PerRank((None, {})))
-
-        def finish() -> None:
-            mesh, states = saved().value
-            if states and mesh == list(ranks.job.mesh.items()):
-                tracker = get_cuda_rng_tracker()
-                present = tracker.get_states()
-                for name, state in states.items():
-                    own = present.get(name)
-                    present[name] = (
-                        own.set_state(state) if isinstance(own, torch.Generator) else state
-                    )
-                tracker.set_states(present)
-
-        return finish

@@ -246,3 +246,18 @@ def test_attributes_and_callbacks_that_change_the_optimizer_go_on(
     run = rig.run_elastic(cluster, command, tmp_path / "job", events, ONE, "dp=1")
     rig.assert_same(run, stock)
     assert_same_results(run, stock)
+
+
+@slow
+def test_a_job_starts_from_imported_weights(cluster, script, tmp_path):
+    import torch
+    from safetensors.torch import save_file
+
+    shapes = {"0.weight": (7, 5), "0.bias": (7,), "2.weight": (2, 7), "2.bias": (2,)}
+    file = cluster.data / "zeros.safetensors"
+    save_file({f"net.{name}": torch.zeros(shape) for name, shape in shapes.items()}, file)
+    with rig.Job(cluster, tmp_path, ONE, "dp=1") as job:
+        cluster.ctl("import", job.name, file)
+        run = job.run(script("regression", {"max_epochs": 1}, batch=24))
+    targets = torch.randn(24, 5, generator=torch.Generator().manual_seed(0))[:, :2].sin()
+    assert rows(run)[0]["loss_step"] == pytest.approx(targets.square().mean().item())

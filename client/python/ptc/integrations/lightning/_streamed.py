@@ -111,9 +111,10 @@ class StreamedFeed(Feed):
         for rank, own in self._loaders.items():
             self._memories[rank].change(self._memory.changes())
             for part in (lambda loader: getattr(loader, "dataset", None), _loaders.sampler_of):
-                known = part(self.loader)
+                known: Any = part(self.loader)
                 if hasattr(known, "set_epoch") and hasattr(known, "epoch"):
-                    part(own).set_epoch(known.epoch)
+                    copy: Any = part(own)
+                    copy.set_epoch(known.epoch)
 
     def _dealt_rounds(self, origins: ByRank, resume: dict[str, Any] | None) -> Iterator[Round]:
         after_start: list[_random.States] = []

@@ -45,6 +45,11 @@ def test_what_cannot_be_restored_is_refused(cluster, python, tmp_path):
         assert job.run([*python, CASES, "other_state"]).numbers("other_state") == {0: True}
 
 
+def test_an_array_ahead_of_the_job_is_refused(cluster, python, tmp_path):
+    with rig.Job(cluster, tmp_path, **ONE) as job:
+        assert "ahead of its first array" in job.fail([*python, CASES, "too_late"])
+
+
 def test_a_step_without_a_save_does_not_wait_for_the_device(cluster, python, tmp_path):
     run = rig.run_elastic(cluster, [*python, CASES, "busy_device"], tmp_path, [], **ONE)
     assert run.numbers("ready") == {0: False}

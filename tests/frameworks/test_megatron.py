@@ -74,6 +74,8 @@ def test_other_optimizers_and_schedules(cluster, python, tmp_path, features, sec
     run, unchanged = both_runs(cluster, python, tmp_path, features, "dp=2", events)
     assert run.sizes() == [2, 3, 2, 1]
     rig.assert_same(run, unchanged, *numbers)
+    # The script destroys its groups while the last step's weights are still to be gathered.
+    assert ("the last step is not saved" in run.output) == ("overlap" in features)
 
 
 @pytest.mark.slow

@@ -86,5 +86,7 @@ def imported(training):
     probe.record(0, w=w.tolist(), moment=state["moment"].tolist())
 
 
+if sys.argv[1] == "too_late":
+    jnp.zeros(1)
 with Training() as training:
     globals()[sys.argv[1]](training)

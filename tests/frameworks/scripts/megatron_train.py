@@ -231,9 +231,8 @@ def elastic():
             probe.record(training.step + 1, sums=master_sums(optimizer))
             probe.gate(training.step + 1)
             training.end_step()
-        if "overlap" not in FEATURES:
-            parallel_state.destroy_model_parallel()
-            dist.destroy_process_group()
+        parallel_state.destroy_model_parallel()
+        dist.destroy_process_group()
 
 
 elastic() if "PTC_JOB" in os.environ else stock()

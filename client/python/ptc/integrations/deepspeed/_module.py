@@ -10,17 +10,17 @@ from ptc._arrays import PerRank
 from ptc.integrations.deepspeed import _internals
 from ptc.torch import _exports, _trees, _values
 from ptc.torch._entries import RankZero
+from ptc.torch._index import WRAPPERS
 from ptc.torch._ranks import Ranks
 from ptc.torch._snapshot import Later, Snapshot
 
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 # DeepSpeed lets buffers drift apart, as batch norm's do, so each rank keeps its own. Larger ones
 # are tables rather than statistics; they are saved once, and must be equal on all ranks.
 _OWN_BUFFER_BYTES = 1 << 20
 
 
 def plain(name: str) -> str:
-    return ".".join(word for word in name.split(".") if word not in _WRAPPERS)
+    return ".".join(word for word in name.split(".") if word not in WRAPPERS)
 
 
 class Module:

@@ -13,6 +13,7 @@ oldest_torch=2.10
 # What runs on each other PyTorch: the client's tests, and each adapter's main ones.
 quick_tests=(
   tests/client/test_python_t*.py
+  tests/client/test_state_*.py
   tests/cluster/test_training.py::test_one_model_goes_through_every_kind_of_parallelism
   tests/frameworks/test_accelerate.py::test_trains_as_the_unchanged_script_on_two_three_and_one_ranks
   tests/frameworks/test_deepspeed.py::test_the_import_is_the_only_change

@@ -15,6 +15,7 @@ from ptc.integrations.torchtitan._batch import GlobalBatch
 from ptc.integrations.torchtitan._loader import DataLoader
 from ptc.torch import _trees, _values
 from ptc.torch._entries import Entry
+from ptc.torch._part import Part
 from ptc.torch._ranks import Ranks
 from ptc.torch._snapshot import Later, Snapshot
 
@@ -105,7 +106,7 @@ class _FlatState(Entry):
     def __init__(self, container: Any) -> None:
         self._container = container
 
-    def add_to(self, part: _trees.Part, key: str, ranks: Ranks) -> None:
+    def add_to(self, part: Part, key: str, ranks: Ranks) -> None:
         for name, value in self._container.state_dict().items():
             part.add(f"{key}.{name}", value)
 
@@ -125,7 +126,7 @@ class _Streams(Entry):
         meshes = (context.get_optional_mesh(axis) for axis in ("pp", "cp", "tp"))
         self._first_of_peers = all(mesh is None or mesh.get_local_rank() == 0 for mesh in meshes)
 
-    def add_to(self, part: _trees.Part, key: str, ranks: Ranks) -> None:
+    def add_to(self, part: Part, key: str, ranks: Ranks) -> None:
         for stream, loader in self._loader.streams.items():
             if not (state := loader.state_dict()):
                 raise Error(
@@ -137,7 +138,7 @@ class _Streams(Entry):
                 self._first_of_peers
                 and self._loader.batch.of_stream(stream)[0] in self._loader.share
             ):
-                part.put(f"{key}.{stream}", _values.encode(f"{key}.{stream}", state))
+                part.put(f"{key}.{stream}", _values.encode_exactly(f"{key}.{stream}", state))
 
     def request(self, snapshot: Snapshot, key: str, ranks: Ranks) -> Later:
         states = {stream: snapshot.value(f"{key}.{stream}") for stream in self._loader.streams}

@@ -32,11 +32,11 @@ def assert_same_weights(run, unchanged, folder):
         assert ours[name] == pytest.approx(expected, rel=0, abs=1e-5), (folder, name)
 
 
-def assert_same(run, unchanged, *names, evaluation=True):
+def assert_same(run, unchanged, *names):
     def losses(run):
         return {step: statistics.mean(own) for step, own in run.samples("losses").items()}
 
-    rig.assert_same(run, unchanged, "rate", "norm", *["evaluation"] * evaluation, *names)
+    rig.assert_same(run, unchanged, "rate", "norm", "evaluation", *names)
     assert losses(run) == pytest.approx(losses(unchanged), rel=0, abs=1e-5)
     assert_same_weights(run, unchanged, "model")
     largest = [max(map(max, one.values("size").values())) for one in (run, unchanged)]
@@ -63,6 +63,27 @@ def test_trains_as_the_unchanged_script_on_two_three_and_one_ranks(
     run = rig.run_elastic(cluster, script(flags), tmp_path / "job", rig.two_three_one(3, 6, 9))
     assert run.sizes() == [2, 3, 3, 1]
     assert_same(run, unchanged, *["scale"] * ("fp16" in flags))
+
+
+@slow
+@pytest.mark.parametrize("flags", ["--zero 1", "--zero 3 --configured --batch 2 --accumulation 2"])
+def test_deepspeed_trains_as_in_the_unchanged_script(cluster, tmp_path, flags):
+    modules = "ptc.integrations.accelerate", "ptc.integrations.deepspeed"
+    with rig.forking_python(*modules, DS_ACCELERATOR="cpu") as python:
+        command = [*python, rig.SCRIPTS / "accelerate_loop.py", *flags.split()]
+        unchanged = rig.run_unchanged(command, tmp_path / "unchanged")
+        run = rig.run_elastic(cluster, command, tmp_path / "job", rig.two_three_one(3, 6, 9))
+    assert_same(run, unchanged)
+
+
+@slow
+def test_gpt2_on_padded_texts_of_a_shuffled_stream_has_the_same_losses(cluster, tmp_path):
+    modules = "ptc.integrations.accelerate", "datasets", "transformers.models.gpt2.modeling_gpt2"
+    with rig.forking_python(*modules) as python:
+        command = [*python, rig.SCRIPTS / "accelerate_gpt2.py"]
+        unchanged = rig.run_unchanged(command, tmp_path / "unchanged")
+        run = rig.run_elastic(cluster, command, tmp_path / "job", rig.two_three_one(2, 4, 6))
+    rig.assert_same(run, unchanged, "loss", "rate")
 
 
 def test_a_loop_that_does_not_accumulate_goes_on_and_keeps_its_earlier_results(

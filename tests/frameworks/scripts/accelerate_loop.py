@@ -10,7 +10,7 @@ import os
 
 import torch
 from accelerate import DataLoaderConfiguration
-from accelerate.utils import set_seed
+from accelerate.utils import DummyOptim, DummyScheduler, set_seed
 from torch.utils.data import DataLoader
 
 from tests.frameworks import probe
@@ -28,6 +28,8 @@ parser.add_argument("--workers", type=int, default=0)
 parser.add_argument("--loaders", nargs="*", default=[], help="settings, as in split_batches=1")
 parser.add_argument("--precision")
 parser.add_argument("--fsdp", action="store_true")
+parser.add_argument("--zero", type=int, help="DeepSpeed's stage")
+parser.add_argument("--configured", action="store_true", help="DeepSpeed makes the optimizer")
 parser.add_argument("--tokens", action="store_true", help="a mean over samples of unequal length")
 parser.add_argument("--global-batch", type=int)
 parser.add_argument("--checkpoint-steps", type=int)
@@ -38,7 +40,7 @@ if "PTC_JOB" in os.environ:
     from ptc.integrations.accelerate import Accelerator
 
     Accelerator = functools.partial(
-        Accelerator, global_batch=args.global_batch, whole_batches=args.tokens
+        Accelerator, global_batch=args.global_batch, whole_batches=args.tokens or None
     )
 else:
     from accelerate import Accelerator
@@ -51,7 +53,8 @@ def rate(step, *, warm_up, total):
 def main():
     settings = {name: bool(int(on)) for name, on in (one.split("=") for one in args.loaders)}
     accelerator = Accelerator(
-        cpu=True,
+        cpu=args.zero is None,
+        deepspeed_plugin=None if args.zero is None else parts.deepspeed(args.zero, args.configured),
         gradient_accumulation_steps=args.accumulation,
         mixed_precision=args.precision,
         dataloader_config=DataLoaderConfiguration(**settings),
@@ -65,10 +68,14 @@ def main():
     optimizer = torch.optim.SGD(model.parameters(), 0.3, momentum=0.9)
     schedule = functools.partial(rate, warm_up=2 * accelerator.num_processes, total=60)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
+    if args.configured:
+        optimizer = DummyOptim(model.parameters(), 0.02)
+        scheduler = DummyScheduler(optimizer, total_num_steps=40, warmup_num_steps=3)
     model, optimizer, loader, eval_loader, scheduler = accelerator.prepare(
         model, optimizer, loader, eval_loader, scheduler
     )
     assert parts.is_sharded(model) == args.fsdp
+    assert (type(model).__name__ == "DeepSpeedEngine") == (args.zero is not None)
 
     steps_per_epoch = math.ceil(len(loader) / args.accumulation)
     max_steps = args.max_steps or args.epochs * steps_per_epoch

@@ -1,9 +1,16 @@
 """The model, the data and the records of the Accelerate scripts."""
 
+import gc
 import itertools
 
 import torch
-from accelerate import AutocastKwargs, DistributedType, FullyShardedDataParallelPlugin, PartialState
+from accelerate import (
+    AutocastKwargs,
+    DeepSpeedPlugin,
+    DistributedType,
+    FullyShardedDataParallelPlugin,
+    PartialState,
+)
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.data import IterableDataset
@@ -77,6 +84,28 @@ def stand_in_for_gpu(accelerator, fsdp):
         accelerator.native_amp = True
         accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=2)
         accelerator.autocast_handler = AutocastKwargs(enabled=False)
+
+
+def deepspeed(stage, configured):
+    """A plugin that Accelerate uses on the CPU too. Its config is for a global batch of 8."""
+    from deepspeed import ops
+
+    ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Optional, and minutes to compile.
+    gc.freeze()  # DeepSpeed collects garbage many times.
+    PartialState(cpu=True)
+    zero = {"stage": stage, "reduce_bucket_size": 10**4, "allgather_bucket_size": 10**4}
+    config = {
+        "zero_optimization": zero | {"stage3_gather_16bit_weights_on_model_save": True},
+        "train_batch_size": 8,
+        "train_micro_batch_size_per_gpu": "auto",
+        "gradient_accumulation_steps": "auto",
+        "gradient_clipping": 0.5,
+    }
+    if configured:
+        automatic = ["warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps"]
+        config["optimizer"] = {"type": "AdamW", "params": {"lr": "auto", "torch_adam": True}}
+        config["scheduler"] = {"type": "WarmupDecayLR", "params": dict.fromkeys(automatic, "auto")}
+    return DeepSpeedPlugin(hf_ds_config=config)
 
 
 def is_sharded(model):

@@ -13,7 +13,7 @@ import torch
 from ptc._errors import Error
 from ptc._order import checked
 from ptc.integrations import _worker
-from ptc.integrations.accelerate import _internals, _metrics, _setup
+from ptc.integrations.accelerate import _engines, _internals, _metrics, _setup
 from ptc.integrations.accelerate._loader import Loader
 from ptc.integrations.accelerate._run import Run
 from ptc.integrations.accelerate._script import spelled
@@ -33,7 +33,8 @@ class Accelerator(_internals.Base):
         global_batch: The samples of a step. By default what the script gives in the job's first
             generation. With it, the first loader that is prepared must be the one that trains.
         whole_batches: Never cut the first generation's batches to share them out evenly, for a loss
-            that is no mean over samples. A rank that gets none runs a filler of weight 0.
+            that is no mean over samples. A rank that gets none runs a filler of weight 0. By
+            default it is on for batch norm, and where the first losses are seen to need it.
     """
 
     _run: Run | None = None
@@ -42,7 +43,7 @@ class Accelerator(_internals.Base):
         self,
         *args: Any,
         global_batch: int | None = None,
-        whole_batches: bool = False,
+        whole_batches: bool | None = None,
         **kwargs: Any,
     ) -> None:
         if global_batch is not None:
@@ -90,14 +91,20 @@ class Accelerator(_internals.Base):
     @property
     def is_main_process(self) -> bool:
         """False on every rank while a restarted script repeats code of finished epochs."""
-        return bool(super().is_main_process) and not self._repeats
+        return bool(super().is_main_process) and not self._repeats_epoch
 
     @property
     def is_local_main_process(self) -> bool:
-        return bool(super().is_local_main_process) and not self._repeats
+        return bool(super().is_local_main_process) and not self._repeats_epoch
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        builds = _engines.in_use(self) and any(isinstance(one, torch.nn.Module) for one in args)
+        if self._run is not None and builds:
+            self._require_early("a DeepSpeed engine is prepared")
+            _engines.before_prepare(self, self._run.progress.session)
         prepared = super().prepare(*args, **kwargs)
+        if self._run is not None and builds:
+            _engines.after_prepare(self, self._run.progress.session)
         self._adopt()
         return prepared
 
@@ -151,15 +158,18 @@ class Accelerator(_internals.Base):
                 yield
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        updates = self.sync_gradients and _engines.in_use(self)
         if self._run is None:
             self._tally.add(loss, 1.0)
             super().backward(loss, **kwargs)
-            return
-        with self._run.backward() as one:
-            self._tally.add(loss, one.weight)
-            # The original divides by the accumulation, also in a step that is short.
-            factor = one.weight * one.fill * self.gradient_accumulation_steps
-            super().backward(loss if math.isclose(factor, 1) else loss * factor, **kwargs)
+        else:
+            with self._run.backward(loss, updates=updates) as one:
+                self._tally.add(loss, one.weight)
+                # The original divides by the accumulation, also in a step that is short.
+                factor = one.weight * one.fill * self.gradient_accumulation_steps
+                super().backward(loss if math.isclose(factor, 1) else loss * factor, **kwargs)
+        if updates:
+            self._tally.updated()
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
         if self._may_change_gradients("unscale_gradients"):
@@ -204,6 +214,13 @@ class Accelerator(_internals.Base):
         if not self._repeats:
             super().save_model(*args, **kwargs)
 
+    def get_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        weights = super().get_state_dict(*args, **kwargs)
+        alone = self._run is not None and self.num_processes == 1 and self.device.type == "cpu"
+        if alone and _engines.in_use(self) and self.deepspeed_plugin.zero_stage == 3:
+            return _engines.unshared(weights)
+        return weights
+
     def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
         """In a job the step is saved as a snapshot too, so that no crash goes back further."""
         if self._run is None:
@@ -245,6 +262,10 @@ class Accelerator(_internals.Base):
     @property
     def _repeats(self) -> bool:
         return self._run is not None and self._run.progress.replaying
+
+    @property
+    def _repeats_epoch(self) -> bool:
+        return self._run is not None and self._repeats and self._run.progress.in_empty_epoch
 
     def _on_accumulate(self) -> bool:
         turn = None if self._run is None else self._run.turns.current

@@ -1,7 +1,7 @@
 """Reads the loader that trains."""
 
 import collections
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -13,17 +13,25 @@ from ptc.integrations.accelerate._record import Position, Settings
 from ptc.integrations.accelerate._source import Source, StockPass
 from ptc.torch._ranks import Ranks
 
+# Each costs a message between the ranks.
+_INSPECTIONS = 4
+
 
 class TrainingBatches:
     """This rank's micro-batches of the steps that `settings` describe.
 
     Args:
         limit: The script's batch per device today.
-        whole: Never cut a batch of the unchanged run.
+        whole: Never cut a batch of the unchanged run. With None, `inspect` decides.
     """
 
     def __init__(
-        self, source: Source, settings: Settings, ranks: Ranks, limit: int | None, whole: bool
+        self,
+        source: Source,
+        settings: Settings,
+        ranks: Ranks,
+        limit: int | None,
+        whole: bool | None,
     ) -> None:
         self.settings = settings
         self._source = source
@@ -35,19 +43,20 @@ class TrainingBatches:
                 "Set gradient_accumulation_steps instead"
             )
         # Batches of varying size count as one sample each, and stay whole.
-        self._whole = whole or size is None
+        always = bool(whole) or size is None
         self.batching = Batching.of(
             settings.ranks, size or 1, settings.accumulation, settings.global_batch
         )
-        if self._whole and not self.batching.regular:
+        if always and not self.batching.regular:
             raise Error(f"with whole_batches, global_batch must be a multiple of the batch, {size}")
-        keeps_size = self._whole or source.config.split_batches
+        keeps_size = always or source.config.split_batches
         self._limit = self.batching.micro_batch if keeps_size or limit is None else limit
         self._padded = self.batching.ranks == settings.ranks
         self._feed = Feed(
             source.loader, ranks, self.batching, limit=self._limit, seed=settings.seed
         )
-        self._feed.whole = self._whole
+        self._feed.whole = always
+        self._inspections = _INSPECTIONS if whole is None and self.batching.regular else 0
         # Of the latest passes, which at an epoch's end are those of its last step.
         self._sizes: collections.deque[list[int]] = collections.deque(maxlen=self._passes)
 
@@ -78,10 +87,17 @@ class TrainingBatches:
             )
         return steps
 
+    def inspect(self, position: Position, needs_whole: Callable[[], bool]) -> None:
+        """All ranks call it before each backward pass. It asks in a generation's first few."""
+        if self._inspections and not self._feed.whole:
+            self._inspections -= 1
+            self._feed.whole = position.whole = self._ranks.any([needs_whole()])[0]
+
     def read(self, position: Position) -> Iterator[tuple[Pass, Share]]:
         """The rest of the epoch. It notes in `position` what a restart needs to find its order."""
         source = self._source
         again = position.start is not None
+        self._feed.whole |= position.whole and self._inspections > 0
         position.start = position.start or source.start(position.iteration, self._ranks)
         source.padding = position.padding
         passes = source.open(
@@ -118,6 +134,8 @@ class TrainingBatches:
         sizes = [size for sizes in self._sizes for size in sizes][-count:]
         places = [range(*span) for span in pairwise(accumulate(sizes, initial=0))]
         rank, size = self._ranks.rank, self._ranks.size
-        own = self.batching.share(places, rank, size, self._limit, self._whole)[one.index].samples
+        own = self.batching.share(places, rank, size, self._limit, self._feed.whole)[
+            one.index
+        ].samples
         offset = own[0] - (sum(sizes) - sum(self._sizes[-1]))
         return Share(one.weight, one.size, False, remainder, offset)

@@ -107,8 +107,9 @@ class Optimizer(AcceleratedOptimizer):
 
     @classmethod
     def adopt(cls, optimizer: Any, listener: Listener) -> None:
-        optimizer.__class__ = cls
-        optimizer.listener = listener
+        if type(optimizer) is AcceleratedOptimizer:  # The `step` of its subclasses does nothing.
+            optimizer.__class__ = cls
+            optimizer.listener = listener
 
     def step(self, closure: Any = None) -> None:
         if self.listener is not None:
@@ -143,9 +144,10 @@ class Scheduler(AcceleratedScheduler):
 
     @classmethod
     def adopt(cls, scheduler: Any, ranks: int, around: Callable[..., None]) -> None:
-        scheduler.__class__ = cls
-        scheduler.ranks = ranks
-        scheduler.around = around
+        if type(scheduler) is AcceleratedScheduler:
+            scheduler.__class__ = cls
+            scheduler.ranks = ranks
+            scheduler.around = around
 
     def step(self, *args: Any, **kwargs: Any) -> None:
         if self.step_with_optimizer and not self.gradient_state.sync_gradients:

@@ -24,7 +24,7 @@ class Loaders:
         owner: Owner,
         progress: Progress,
         global_batch: int | None,
-        whole: bool,
+        whole: bool | None,
     ) -> None:
         self._accelerator = accelerator
         self._owner = owner
@@ -33,7 +33,7 @@ class Loaders:
         self._global_batch = global_batch
         self._whole = whole
         self._batches: dict[Settings, TrainingBatches] = {}
-        self._seed = self._ranks.broadcast(torch.initial_seed())
+        self._seed = 0
 
     @property
     def first_ranks(self) -> int:
@@ -49,6 +49,8 @@ class Loaders:
     def prepare(self, original: data.DataLoader[Any], on_device: bool) -> Loader:
         accelerator, settings = self._accelerator, self._progress.settings
         number = len(self._progress.loaders)
+        if settings is None and number == 0:
+            self._seed = self._ranks.broadcast(torch.initial_seed())
         trains = settings is not None and settings.loader == number
         first = with_batch_size(original, settings.batch_size if settings and trains else None)
         source = Source(first, self.first_ranks, accelerator.dataloader_config, on_device)

@@ -130,6 +130,8 @@ class Reader:
             self._read_assignment(statement, self._batches in parents)
         for statement, parents in statements:
             self._read_guard(statement, parents)
+        for statement, parents in statements:
+            self._read_flag(statement, parents)
 
     def _statements(
         self, node: ast.AST, parents: list[ast.AST]
@@ -192,6 +194,20 @@ class Reader:
             plain &= inner and all(map(_runs_after_every_step, between))
             for part in _alternatives(statement.test):
                 self._add_guard(part, statement, inner, plain)
+
+    def _read_flag(self, statement: ast.AST, parents: list[ast.AST]) -> None:
+        """As `done = step >= limit`, or `done = True` under an `if`, where `done` ends a loop."""
+        if not isinstance(statement, ast.Assign):
+            return
+        flag, test = self._name(statement.targets[0]), statement.value
+        if not any(guard.operands == (flag,) for guard in self._loops.guards):
+            return
+        if isinstance(test, ast.Constant) and isinstance(parent := parents[-1], ast.If):
+            if statement not in parent.body:
+                return
+            test = parent.test
+        for part in _alternatives(test):
+            self._add_guard(part, statement, self._batches in parents, False)
 
     def _add_guard(self, test: ast.expr, statement: ast.stmt, inner: bool, plain: bool) -> None:
         operands = _Operands()

@@ -47,6 +47,7 @@ class Progress:
         self.settings = Settings(**saved["settings"]) if saved else None
         self.position = Position(**saved.get("position", {}))
         self.counters = Counters(saved.get("counters"))
+        objects.small = saved.get("small", [])
         self.loaders: list[Loader] = []
         self.replaying = self.pending = self.save_next = self.left = False
         self._functions: list[_schedules.Function] = saved.get("functions", [])
@@ -103,15 +104,13 @@ class Progress:
             self._replayed = self.position.epoch
             self._replayed_idle = self.position.idle.get(self._replayed, 0)
             self.replaying = not self.position.finished
-            self.preview_if_finished()
+            self._preview()
         return self.position.epoch
 
     def before_reading(self) -> None:
-        """Gives the script the weights that it may be about to evaluate."""
-        if self.replaying:
-            self._preview()
-        elif not self.session.resumes and not self.session.restored and self._objects.can_train:
-            self.restore()  # The job may begin with imported weights.
+        """A new job may begin with imported weights, which the script may evaluate first."""
+        if not self.session.resumes and not self.session.restored and self._objects.can_train:
+            self.restore()
 
     def after_load_state(self) -> None:
         """A checkpoint that the script starts from must lose to the snapshot."""
@@ -125,10 +124,11 @@ class Progress:
             self._preview()
 
     def _preview(self) -> None:
+        """Gives the script the weights that it may evaluate or write before the restore."""
         entries = self._objects.entries() if self.position.finished else self._objects.models()
         if self._objects.can_train and not self._previewed.issuperset(entries):
             self._previewed.update(entries)
-            _state.preview(self.session, entries)
+            self.session.preview(entries)
             self._restore_checkpoint_number()
 
     def restore(self) -> None:
@@ -153,13 +153,12 @@ class Progress:
         self.settings = settings
         if not self.session.restored:
             self.restore()
-        self._entries.clear()
-        self._entries.update(self._objects.entries(), **{_record.KEY: RankZero(self)})
         self._functions = _schedules.describe(self._objects.schedulers())
 
     def end_step(self) -> None:
         """Ends the pending step, if there is one. For a rescale it raises `SystemExit`."""
         if self.pending:
+            self._complete_entries()
             save, self.pending, self.save_next = self.save_next, False, False
             self.left = self.session.end_step(save=save)
             if self.left:
@@ -167,6 +166,7 @@ class Progress:
 
     def finish(self, *, unseen_passes: int, at_exit: bool = False) -> None:
         """Saves the last step, and waits for its commit. See `Counters.state`."""
+        self._complete_entries()
         self.position.finished = True
         self._unseen_passes = unseen_passes
         pending, self.pending = self.pending, False
@@ -187,12 +187,19 @@ class Progress:
             "position": vars(self.position),
             "counters": self.counters.state(self._unseen_passes),
             "functions": self._functions,
+            "small": self._objects.small,
             "loaders": [(loader.iteration, loader.source.shuffle) for loader in self.loaders],
             "checkpoint": self._accelerator.project_configuration.iteration,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The constructor has read it already."""
+
+    def _complete_entries(self) -> None:
+        """After the job's first step, which may have filled the objects that were registered."""
+        if _record.KEY not in self._entries:
+            self._objects.find_small()
+            self._entries.update(self._objects.entries(), **{_record.KEY: RankZero(self)})
 
     def _restore_checkpoint_number(self) -> None:
         assert self._saved is not None

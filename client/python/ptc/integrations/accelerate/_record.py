@@ -18,6 +18,7 @@ class Settings:
         loader: Which of the prepared loaders trains.
         batch_size: That loader's.
         global_batch: As the script passed it.
+        seed: For what datasets draw at random.
     """
 
     ranks: int
@@ -41,6 +42,7 @@ class Position:
         padding: That of the loader's `Source`.
         idle: For an epoch, how many reads that did not train came just before it.
         finished: The script ended here.
+        whole: The loss has been seen to depend on how batches are cut.
     """
 
     epoch: int = 0
@@ -51,6 +53,7 @@ class Position:
     padding: list[Any] = dataclasses.field(default_factory=list)
     idle: dict[int, int] = dataclasses.field(default_factory=dict)
     finished: bool = False
+    whole: bool = False
 
     def next_epoch(self) -> None:
         self.epoch += 1

@@ -12,7 +12,7 @@ import torch
 
 from ptc._errors import Error
 from ptc.integrations._feed import Pass
-from ptc.integrations.accelerate import _schedules
+from ptc.integrations.accelerate import _losses, _schedules
 from ptc.integrations.accelerate._loader import Loader
 from ptc.integrations.accelerate._loaders import Loaders
 from ptc.integrations.accelerate._progress import Progress
@@ -32,7 +32,7 @@ class Run:
     """
 
     def __init__(
-        self, accelerator: Any, session: Session, global_batch: int | None, whole: bool
+        self, accelerator: Any, session: Session, global_batch: int | None, whole: bool | None
     ) -> None:
         self._accelerator = accelerator
         self._objects = Objects(accelerator)
@@ -82,18 +82,28 @@ class Run:
                 yield from self._train(read)
 
     @contextlib.contextmanager
-    def backward(self) -> Iterator[Pass]:
+    def backward(self, loss: torch.Tensor, *, updates: bool) -> Iterator[Pass]:
+        """Surrounds the backward pass. With `updates`, that includes the optimizer's step."""
         read = self.reads.differentiated()
-        assert read.turn is not None
+        turn, batches = read.turn, read.batches
+        assert turn is not None and batches is not None
         if self._ended:
             raise Error("the script trains after end_training or free_memory, which end a job")
         if not read.trains:
             self._begin_training(read)
         if self._accelerator.gradient_accumulation_steps != self._accumulation:
             raise Error("gradient_accumulation_steps cannot change in a job, whose batch is fixed")
-        self.turns.before_backward(read.turn)
-        yield read.turn.one
-        self.turns.after_backward(read.turn)
+        self.turns.before_backward(turn)
+        batches.inspect(
+            read.position,
+            lambda: self._objects.mix_samples() or _losses.is_no_mean(loss, turn.one.size),
+        )
+        if updates:
+            self.turns.before_update(None)
+        yield turn.one
+        self.turns.after_backward(turn)
+        if updates:
+            self.turns.note_learning_rates()
 
     def updated(self) -> None:
         """After a prepared optimizer's `step`."""
@@ -173,7 +183,7 @@ class Run:
         if again:
             self._warn(
                 f"training goes on after step {progress.session.step}, but the script's "
-                f"{', '.join(map(spelled, again))} began again, so what it logs or names by that "
+                f"{', '.join(map(spelled, again))} began again, so whatever it makes of that "
                 "differs. Count with accelerator.completed_steps, and keep sums in an object that "
                 "is passed to accelerator.register_for_checkpointing"
             )

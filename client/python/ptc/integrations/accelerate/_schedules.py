@@ -29,7 +29,7 @@ def is_scheduler(value: object) -> bool:
 
 def unprepared(optimizers: Sequence[Any], known: Sequence[Any]) -> list[LRScheduler]:
     """The schedulers of these optimizers that the script has not passed to `prepare`."""
-    ours = {id(one) for optimizer in optimizers for one in (optimizer, optimizer.optimizer)}
+    ours = {id(one) for optimizer in optimizers for one in _layers(optimizer)}
     found = [
         one
         for one in gc.get_objects()
@@ -40,7 +40,7 @@ def unprepared(optimizers: Sequence[Any], known: Sequence[Any]) -> list[LRSchedu
     found = [one for one in found if id(one) not in taken]
 
     def place(scheduler: Any) -> tuple[int, str]:
-        owners = [scheduler.optimizer in (one, one.optimizer) for one in optimizers]
+        owners = [scheduler.optimizer in _layers(one) for one in optimizers]
         return owners.index(True), type(scheduler).__name__
 
     if len(set(map(place, found))) < len(found):
@@ -85,6 +85,12 @@ def put_back(schedulers: Sequence[Any], saved: Sequence[Function]) -> None:
                 "number of ranks. Compute it from accelerator.first_num_processes, and not from "
                 "num_processes"
             )
+
+
+def _layers(optimizer: Any) -> list[Any]:
+    """An optimizer, and those that it wraps."""
+    inner = getattr(optimizer, "optimizer", None)
+    return [optimizer] if inner is None else [optimizer, *_layers(inner)]
 
 
 def _blank(kind: type) -> object:

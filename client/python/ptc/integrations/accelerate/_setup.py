@@ -27,13 +27,8 @@ def join_job() -> None:
 
 def check_settings(accelerator: Any) -> None:
     kind, parallelism = accelerator.distributed_type, accelerator.parallelism_config
-    if kind == DistributedType.DEEPSPEED or os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
-        raise Error(
-            "ptc's Accelerator does not support DeepSpeed. Use FSDP2, or "
-            "ptc.integrations.deepspeed, or the Trainer of ptc.integrations.transformers"
-        )
     if kind in (DistributedType.MEGATRON_LM, DistributedType.XLA):
-        raise Error(f"ptc's Accelerator does not support {kind.value}; use DDP or FSDP2")
+        raise Error(f"ptc's Accelerator does not support {kind.value}; use DDP, FSDP2 or DeepSpeed")
     if kind == DistributedType.FSDP and not accelerator.is_fsdp2:
         raise Error("ptc's Accelerator does not support FSDP1; set fsdp_version=2")
     if parallelism and parallelism.non_data_parallel_size > 1:

@@ -37,6 +37,7 @@ def assert_same(run, unchanged, *names):
         return {step: statistics.mean(own) for step, own in run.samples("losses").items()}
 
     rig.assert_same(run, unchanged, "rate", "norm", "evaluation", *names)
+    assert run.numbers("evaluated") == unchanged.numbers("evaluated")
     assert losses(run) == pytest.approx(losses(unchanged), rel=0, abs=1e-5)
     assert_same_weights(run, unchanged, "model")
     largest = [max(map(max, one.values("size").values())) for one in (run, unchanged)]

@@ -1,77 +1,13 @@
-"""What becomes of a script's own loop variables and habits: the unchanged result, or an error."""
-
-import textwrap
+"""What becomes of a script's own loop variables and habits in a job."""
 
 import pytest
 
-from tests.frameworks import rig
+from tests.frameworks import accelerate_rig, rig
+from tests.frameworks.accelerate_rig import assert_same, interrupt
 from tests.frameworks.rig import Crash, Rescale
 
 slow = pytest.mark.slow
-
-# Four steps in an epoch. The loops below follow it.
-SETUP = """
-import itertools, os, torch
-from torch.utils.data import DataLoader
-from tests.frameworks import probe
-from tests.frameworks.scripts import accelerate_parts as parts
-if "PTC_JOB" in os.environ:
-    from ptc.integrations.accelerate import Accelerator
-else:
-    from accelerate import Accelerator
-
-accelerator = Accelerator(cpu=True, gradient_accumulation_steps={accumulation})
-torch.manual_seed(0)
-model = parts.Model()
-optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
-loader = DataLoader(parts.samples(32), 8 // {ranks} // {accumulation}, shuffle=True)
-model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
-step_of = parts.step_counter(accelerator)
-
-def train(batch, loss_of=torch.mean):
-    step = step_of()
-    with accelerator.accumulate(model):
-        accelerator.backward(loss_of(model(batch)))
-        optimizer.step()
-        optimizer.zero_grad()
-    if accelerator.sync_gradients:
-        probe.record(step, weights=sum(one.abs().sum() for one in model.parameters()).item() / 100)
-        probe.gate(step)
-"""
-
-
-@pytest.fixture(scope="module")
-def python():
-    with rig.forking_python("ptc.integrations.accelerate") as python:
-        yield python
-
-
-@pytest.fixture
-def script(python, tmp_path):
-    def write(loop, ranks=1, accumulation=1):
-        file = tmp_path / f"script{len(list(tmp_path.glob('*.py')))}.py"
-        setup = SETUP.format(ranks=ranks, accumulation=accumulation)
-        file.write_text(setup + textwrap.dedent(loop))
-        return [*python, file]
-
-    return write
-
-
-@pytest.fixture
-def job(cluster, tmp_path):
-    with rig.Job(cluster, tmp_path / "job", "n0:0", "dp=1") as job:
-        yield job
-
-
-def interrupt(job, command, step):
-    """Leaves the job with a snapshot of the step before."""
-    (job.folder / f"crash-{step}").touch()
-    job.fail(command, {"PTC_SAVE_STEPS": "1"})
-
-
-def assert_same(run, unchanged, *names):
-    rig.assert_same(run, unchanged, "weights", *names, samples=None)
-
+python, script, job = accelerate_rig.python, accelerate_rig.script, accelerate_rig.job
 
 BY_STEPS = """
 def batches():
@@ -207,114 +143,84 @@ def test_a_counter_of_batches_may_not_end_training_early_on_fewer_ranks(script, 
     assert "training would end too soon" in job.fail(command)
 
 
-AFTER_A_RESTART = {
-    "sets the learning rate itself": """
-        step = 0
-        for batch in loader:
-            optimizer.param_groups[0]["lr"] = 0.1 / (step + 1)
-            train(batch)
-            step += 1
-    """,
-    "save_state would overwrite": """
-        step = 0
-        for batch in loader:
-            train(batch)
-            step += 1
-            accelerator.save_state(probe.folder() / f"step_{step}")
-    """,
-    "training should have ended": """
-        step, done = 0, False
-        for batch in loader:
-            train(batch)
-            step += 1
-            done = step >= 3
-            if done:
-                break
-    """,
-    "`patience` was 1 when the job saved": """
-        patience = 2
-        for batch in loader:
-            train(batch)
-            patience -= accelerator.completed_steps == 1
-            if patience < 0:
-                break
-    """,
-}
+@slow
+def test_a_loop_as_in_run_glue_ends_right_and_can_be_run_again(script, cluster, tmp_path):
+    """It has no `accumulate`, counts batches, and computes its warm-up from the ranks."""
+    loop = """
+        def warm_up(steps):
+            return lambda step: min(1, (step + 1) / steps)
+
+        rate = warm_up(5 * accelerator.num_processes)
+        scheduler = accelerator.prepare(torch.optim.lr_scheduler.LambdaLR(optimizer, rate))
+        accelerator.project_configuration.set_directories(str(probe.folder()))
+        accelerator.project_configuration.automatic_checkpoint_naming = True
+        max_steps, completed_steps = 3 * len(loader), 0
+        for epoch in range(3):
+            for index, batch in enumerate(loader):
+                step = step_of()
+                accelerator.backward(model(batch).mean())
+                if index % 1 == 0 or index == len(loader) - 1:
+                    optimizer.step()
+                    scheduler.step()
+                    optimizer.zero_grad()
+                    completed_steps += 1
+                if accelerator.sync_gradients:
+                    probe.record(step, weights=model.module.head.bias.abs().sum().item())
+                    probe.gate(step)
+                if completed_steps >= max_steps:
+                    break
+            accelerator.save_state()
+        accelerator.save_model(model, probe.folder())
+    """
+    command = script(loop, 2)
+    with rig.Job(cluster, tmp_path / "job") as job:
+        run = job.run(command, [Rescale(9, "n0:0")])
+        assert_same(run, rig.run_unchanged(command, tmp_path / "unchanged"))
+        assert len(list(run.folder.glob("checkpoints/*"))) == 3
+        result = run.folder / "model.safetensors"
+        weights = result.read_bytes()
+        result.unlink()
+        assert job.run(command).records == run.records
+        assert result.read_bytes() == weights
 
 
 @slow
-@pytest.mark.parametrize("message", AFTER_A_RESTART)
-def test_a_variable_that_began_again_may_not_change_training(script, job, message):
-    command = script(AFTER_A_RESTART[message])
-    interrupt(job, command, 3)
-    assert message in job.fail(command)
-
-
-def refusal(message, loop, accumulation=1, marks=slow):
-    return pytest.param(message, loop, accumulation, id=message, marks=marks)
-
-
 @pytest.mark.parametrize(
-    ("message", "loop", "accumulation"),
+    "loader",
     [
-        refusal(
-            "cannot follow accumulation by hand",
-            """
-            for index, batch in enumerate(loader):
-                accelerator.backward(model(batch).mean())
-                if index % 2:
-                    optimizer.step()
-            """,
-            marks=(),
-        ),
-        refusal(
-            "clears or changes gradients that are still being accumulated",
-            "for batch in loader:\n    model.zero_grad()\n    train(batch)",
-            2,
-        ),
-        refusal(
-            "ends training after a number of batches",
-            "stream = iter(loader)\nfor step in range(3):\n    train(next(stream))",
-        ),
-        refusal(
-            "without a new batch", "batch = next(it := iter(loader))\ntrain(batch)\ntrain(batch)"
-        ),
-        refusal("takes several batches", "it = iter(loader)\nnext(it)\ntrain(next(it))"),
-        refusal("not of the training loader", "train(next(iter(DataLoader(parts.samples(4), 4))))"),
-        refusal(
-            "reads two loaders",
-            """
-            other = accelerator.prepare(DataLoader(parts.samples(4), 4))
-            for one, two in zip(loader, other):
-                train(torch.cat([one, two]))
-            """,
-        ),
-        refusal(
-            "without accelerator.backward",
-            "for batch in loader:\n    model(batch).mean().backward()\n    optimizer.step()",
-        ),
-        refusal(
-            "is a rank's share already",
-            """
-            import ptc.torch
-            from ptc.integrations._worker import job
-            accelerator.prepare(ptc.torch.Sampler(job(), 8, global_batch=4).loader(range(8)))
-            """,
-        ),
+        "parts.samples(29), 4, True, generator=torch.Generator().manual_seed(4), num_workers=1, "
+        "persistent_workers=True",
+        "parts.samples(32), batch_sampler=[range(4 * i, 4 * i + 1 + i % 4) for i in range(7)]",
     ],
 )
-def test_what_other_ranks_could_not_repeat_is_refused_at_once(
-    script, job, message, loop, accumulation
-):
-    assert message in job.fail(script(loop, accumulation=accumulation))
+def test_the_training_loader_may_also_be_evaluated(script, cluster, tmp_path, loader):
+    loop = """
+        for epoch in range(2):
+            for batch in loader:
+                train(batch)
+            losses = []
+            for batch in loader:
+                with torch.no_grad():
+                    losses += accelerator.gather_for_metrics(model(batch).mean(1).tolist())
+            if accelerator.is_main_process:
+                probe.record(epoch, mean=sum(losses) / len(losses), count=len(losses))
+    """
+    command = script(loop, 2, loader=loader)
+    run = rig.run_elastic(cluster, command, tmp_path / "job", [Rescale(6, "n0:0,n1:0-1")])
+    assert_same(run, rig.run_unchanged(command, tmp_path / "unchanged"), "mean", "count")
 
 
 @slow
-def test_it_is_refused_within_training(script, job):
-    command = script("")
-    within = "import ptc.torch\ntraining = ptc.torch.Training()\n"
-    command[-1].write_text(within + command[-1].read_text())
-    assert "ptc.torch.Training" in job.fail(command).rpartition("Error: ")[2]
+def test_a_job_starts_from_imported_weights(script, job, cluster, tmp_path):
+    weights = cluster.dir / "data/weights"
+    saving = f"{TEN_STEPS}accelerator.save_model(model, '{weights}')"
+    rig.run_unchanged(script(saving), tmp_path / "first", 1)
+    cluster.ctl("import", job.name, weights)
+    loading = (
+        f"import safetensors.torch as s\ns.load_model(model.module, '{weights}/model.safetensors')"
+    )
+    unchanged = rig.run_unchanged(script(loading + TEN_STEPS), tmp_path / "unchanged", 1)
+    assert_same(job.run(script(BY_STEPS), [Crash(6)]), unchanged)
 
 
 def test_outside_a_job_it_is_the_original_with_the_same_additions(script, tmp_path):

@@ -64,7 +64,7 @@ def main():
     model = parts.Model(args.dropout)
     dataset = parts.DATASETS[args.data](args.samples)
     loader = DataLoader(dataset, args.batch, shuffle=args.data == "list", num_workers=args.workers)
-    eval_loader = DataLoader(parts.DATASETS["list"](14), 4)
+    eval_loader = DataLoader(parts.DATASETS[args.data](14), 4)
     optimizer = torch.optim.SGD(model.parameters(), 0.3, momentum=0.9)
     schedule = functools.partial(rate, warm_up=2 * accelerator.num_processes, total=60)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
@@ -119,9 +119,8 @@ def main():
                 loss = model(batch).mean()
             means.append(accelerator.gather_for_metrics(loss.repeat(4)))
             numbers += accelerator.gather_for_metrics(batch[:, 0].tolist())
-        assert numbers == list(range(14))
         if accelerator.is_main_process:
-            probe.record(epoch, evaluation=torch.cat(means).mean().item())
+            probe.record(epoch, evaluation=torch.cat(means).mean().item(), evaluated=numbers)
 
     accelerator.save_model(model, probe.folder() / "model")
 

@@ -47,7 +47,7 @@ class Evaluation:
         start = source.start(iteration, self._ranks)
         passes = source.open(start, rank=self._ranks.rank, again=False, padded=True)
         if source.streamed:
-            batches = Stream(loader, source.micro_batch or 1, 0).batches(loader.dataset, iteration)
+            batches = Stream(loader, source.micro_batch or 1, 0).batches(iteration)
             passes = source.arrange(batches, padded=True)
             for samples, share, last in self._turns(islice(passes, skip, None)):
                 yield loader.collate_fn(samples), share, last

@@ -161,6 +161,7 @@ class Reader:
 
     def _read_assignment(self, statement: ast.AST, inner: bool) -> None:
         loops = self._loops
+        target: ast.expr
         if isinstance(statement, ast.AugAssign):
             target, operator, added = statement.target, statement.op, statement.value
         elif isinstance(statement, ast.Assign):

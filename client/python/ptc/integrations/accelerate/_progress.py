@@ -94,7 +94,7 @@ class Progress:
                 "in them, but the script's other code for them runs again. To leave them out, "
                 "loop over accelerator.epochs(N) in place of range(N)",
                 RuntimeWarning,
-                stacklevel=4,
+                stacklevel=1,
             )
         return True
 

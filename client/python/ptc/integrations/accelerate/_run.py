@@ -236,6 +236,13 @@ class Run:
                 "with accelerator.skip_first_batches"
             )
         read.loader.source.check_trainable()
+        last = read.position.cursor
+        left_early = last and last["epoch"] < read.position.epoch and not last["ended"]
+        if left_early and last and last["dataset"] is not None:
+            raise Error(
+                "the script begins another epoch of a dataset with a state_dict before the last "
+                "has ended, and batches that were read ahead would be lost. Keep one loop over it"
+            )
         read.trains, self._epoch = True, read
         self._idle[read.loader.number] = 0
         self.progress.position = read.position

@@ -72,14 +72,14 @@ class Source:
         self._batches: Any = loader.batch_sampler
         self._sampler = getattr(self._batches, "sampler", None)
         self._size: int | None = getattr(self._batches, "batch_size", None)
-        self.micro_batch = self._size
+        self.micro_batch: int | None = self._size
         if self._size and config.split_batches:
             self.micro_batch, uneven = divmod(self._size, ranks)
             if uneven:
                 raise Error(f"split_batches cannot split a batch of {self._size} in {ranks} parts")
         self.padding: list[Any] = []
         self._has_workers = False
-        self._streamed_samples = 0
+        self._streamed_samples: int = 0
 
     def __len__(self) -> int:
         """The passes of an epoch."""
@@ -103,6 +103,8 @@ class Source:
             return 0
         if self.streamed and self.dispatched:
             return self._streamed_samples % (self.micro_batch * self.ranks)
+        if self.streamed and self.ranks > 1:  # Accelerate counts the padding as part of it.
+            return 0
         return len(dataset) % (self.micro_batch * self.ranks) if isinstance(dataset, Sized) else 0
 
     def check_trainable(self) -> None:

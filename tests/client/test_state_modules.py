@@ -228,3 +228,24 @@ def test_a_weight_of_8_bits_comes_back():
             training.end_step()
         outputs.append(model(inputs(0)).tolist())
     assert outputs[0] == outputs[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gpt2", "t5"])
+def test_a_model_of_transformers_resumes_under_ddp(kind):
+    import transformers
+
+    class Loss(nn.Module):
+        def __init__(self):
+            super().__init__()
+            sizes = {"vocab_size": 9, "hidden_size": 8, "num_attention_heads": 2}
+            sizes |= {"num_hidden_layers": 1, "decoder_start_token_id": 0}
+            config = transformers.AutoConfig.for_model(kind, **sizes)
+            auto = "AutoModelForCausalLM" if kind == "gpt2" else "AutoModelForSeq2SeqLM"
+            self.model = getattr(transformers, auto).from_config(config)
+
+        def forward(self, batch):
+            tokens = (batch * 4 + 4).long()
+            return self.model(tokens, labels=tokens).loss
+
+    assert_resumes(training_of(lambda: DistributedDataParallel(Loss())))

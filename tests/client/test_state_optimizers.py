@@ -249,3 +249,41 @@ def test_an_optimizer_from_before_the_sharding_is_refused():
         torch.distributed.fsdp.fully_shard(model, mesh=training.mesh["dp"])
         training.restore({"model": model, "optimizer": optimizer})
         training.end_step()
+
+
+def test_a_group_that_is_unfrozen_and_added_later_comes_back():
+    def script():
+        model = nn.Sequential(nn.Linear(3, 3).requires_grad_(False), nn.Linear(3, 1))
+        optimizer = torch.optim.Adam(model[1].parameters(), 0.1)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+        def step(number):
+            if number == 2:
+                layer = model[0].requires_grad_()
+                optimizer.add_param_group({"params": layer.parameters(), "lr": 0.05})
+            model(inputs(number)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+            return model[0].weight.tolist(), scheduler.get_last_lr()
+
+        return {"model": model, "optimizer": optimizer, "scheduler": scheduler}, step
+
+    assert_resumes(script)
+
+
+def test_optimizers_in_a_list_each_keep_the_tensors_that_only_they_hold():
+    def script():
+        weights = [torch.ones(size, requires_grad=True) for size in (1, 2)]
+        optimizers = [torch.optim.Adam([weight], 0.1) for weight in weights]
+
+        def step(_):
+            for weight, optimizer in zip(weights, optimizers, strict=True):
+                weight.square().sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            return [weight.tolist() for weight in weights]
+
+        return {"optimizers": optimizers}, step
+
+    assert_resumes(script)

@@ -281,6 +281,11 @@ def test_a_script_that_has_changed_is_told(changed, message):
         (lambda model: torch.optim.SGD(model.parameters()), "'later' has a.*before the restore"),
         (lambda _: Attributes(f=lambda: 1), "'later' has a.*cannot be pickled.*before the restore"),
         (lambda model: model.append(nn.Linear(1, 1)) and 0, "'model.3.weight' was not in its"),
+        (lambda model: model.pop(2) and 0, "'model.2.* has left its module"),
+        (
+            lambda model: model.add_module("2", nn.Linear(4, 2)),
+            r"'model.2.weight' had shape \[1, 4",
+        ),
     ],
 )
 def test_what_a_restart_could_not_take_back_is_refused_at_its_first_save(make, message):
@@ -288,3 +293,60 @@ def test_what_a_restart_could_not_take_back_is_refused_at_its_first_save(make, m
         training.restore(state := {"model": trained_model()[0]})
         state["later"] = make(state["model"])
         training.end_step()
+
+
+def test_a_dict_that_is_also_the_state_of_an_object_comes_back_as_the_dict():
+    class Holder(Attributes):
+        def state_dict(self):
+            return vars(self)
+
+    def fresh():
+        return {"holder": Holder(count=torch.zeros(1)), "alias": None}
+
+    holder = Holder(count=torch.ones(1))
+    state = save_and_restore({"holder": holder, "alias": vars(holder)}, fresh)
+    assert state["alias"] == vars(state["holder"]) == {"count": 1}
+
+
+def test_what_the_script_has_dropped_stays_away():
+    for _ in range(3):
+        with start() as training:
+            state = {key: nn.Linear(1, 1) for key in ("removed", "cleared")}
+            state |= {"count": 1, "inner": {"teacher": nn.Linear(1, 1), "n": torch.ones(1)}}
+            if not training.restore(state):
+                del state["removed"], state["count"], state["inner"]["teacher"]
+                state["cleared"] = None
+            training.end_step()
+        assert state == {"cleared": None, "inner": {"n": 1}}
+
+
+def test_a_model_that_is_converted_after_the_last_step_is_saved_with_a_warning(jobs, job):
+    with pytest.warns(RuntimeWarning, match="can still be exported"), start() as training:
+        training.restore({"model": (model := trained_model()[0])})
+        training.end_step()
+        training.end_step()
+        model.append(nn.Linear(1, 1))
+    assert jobs.attach(job).load()[1]["model.3.weight"].item() == model[3].weight.item()
+
+
+def test_the_usual_wrapper_for_pytorchs_checkpoints_resumes():
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    class App:
+        def __init__(self, *parts):
+            self.parts = parts
+
+        def state_dict(self):
+            return dict(zip(("model", "optim"), get_state_dict(*self.parts), strict=True))
+
+        def load_state_dict(self, state):
+            model, optim = state["model"], state["optim"]
+            set_state_dict(*self.parts, model_state_dict=model, optim_state_dict=optim)
+
+    def script():
+        model, optimizer, train = trained_model()
+        state = {"app": App(model, optimizer)}
+        state["app"].state_dict()  # It takes a step of its own, the first time.
+        return state, lambda number: train(number) or model[0].weight.tolist()
+
+    assert_resumes(script)

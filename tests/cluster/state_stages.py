@@ -105,11 +105,38 @@ class Run:
         }
 
 
+class Interleaved:
+    """A module, an optimizer and a scheduler for each layer, in lists."""
+
+    def __init__(self, own):
+        self.own, self.models = own, [Stage([number]) for number in own]
+        for model in self.models:
+            del model.calls
+        self.optimizers = [
+            torch.optim.Adam(model.parameters(), 0.01 * (number + 1))
+            for model, number in zip(self.models, own, strict=True)
+        ]
+        self.schedulers = [lr_scheduler.CosineAnnealingLR(one, 9) for one in self.optimizers]
+        self.state = {key: vars(self)[key] for key in ("models", "optimizers", "schedulers")}
+
+    def step(self, number):
+        seen = {}
+        for at, layer in enumerate(self.own):
+            module = self.models[at].layers[str(layer)]
+            (module((torch.arange(6.0).view(3, 2) + number).sin()) - 1).square().mean().backward()
+            self.optimizers[at].step()
+            self.optimizers[at].zero_grad()
+            self.schedulers[at].step()
+            seen[layer] = [self.schedulers[at].base_lrs, module[1].bias.tolist()]
+        return seen
+
+
 def main():
     with ptc.torch.Training(device="cpu") as training:
         size = LAYERS // training.mesh["pp"].size()
         first = training.mesh["pp"].get_local_rank() * size
         runs = {name: Run(range(first, first + size), make) for name, make in SCHEDULES.items()}
+        runs["interleaved"] = Interleaved(range(first, first + size))
         training.restore({name: run.state for name, run in runs.items()})
         for number in range(training.step, int(sys.argv[1])):
             probe.record(number + 1, **{name: run.step(number) for name, run in runs.items()})

@@ -3,7 +3,7 @@
 import pytest
 import safetensors.torch
 
-from tests.cluster.harness import ROOT, Cluster
+from tests.cluster.harness import ROOT, Cluster, CtlError, wait_until
 from tests.frameworks import rig
 from tests.frameworks.rig import Crash, Rescale
 
@@ -113,9 +113,40 @@ def test_state_that_is_kept_by_position_follows_its_layers_across_stages(cluster
     unbroken = rig.run_elastic(cluster, command, tmp_path / "unbroken", [], "n0:0", "dp=1")
     assert rescaled.sizes() == [1, 2, 4, 4, 1]
     assert "no rank loads" not in rescaled.output
-    for schedule in "cosine", "lambda", "cyclic", "nested":
+    for schedule in "cosine", "lambda", "cyclic", "nested", "interleaved":
         joined = {
             step: {layer: seen for own in ranks for layer, seen in own.items()}
             for step, ranks in rescaled.values(schedule).items()
         }
         assert joined == unbroken.numbers(schedule), schedule
+
+
+@pytest.mark.parametrize("differing", ["buffer", "parameter", "moment"])
+def test_only_buffers_may_differ_by_rank(cluster, python, tmp_path, differing):
+    with rig.Job(cluster, tmp_path) as job:
+        job.run([*python, FOLDER / "state_replicas.py", differing])
+        export = "export", job.name, cluster.data / differing
+        if differing == "buffer":
+            cluster.ctl(*export)
+            assert cluster.ctl("rescale", job.name, "--devices=n0:0,n1:0-1", "--dry-run")["exact"]
+            wait_until(lambda: job.show()["protected_step"] == 1, "copies of the snapshot")
+        else:
+            name = {"parameter": "model.weight", "moment": "optimizer.state.model.weight.sum"}
+            with pytest.raises(CtlError, match=f"'{name[differing]}'"):
+                cluster.ctl(*export)
+
+
+def test_a_list_that_cannot_follow_its_layers_is_named(cluster, python, tmp_path):
+    script = tmp_path / "scales.py"
+    script.write_text(
+        "import ptc.torch\n"
+        "with ptc.torch.Training(device='cpu') as training:\n"
+        "    training.restore({'own': {'scales': [1.0] * (4 // training.job.mesh['pp'])}})\n"
+        "    training.end_step()\n"
+    )
+    with rig.Job(cluster, tmp_path, "n0:0", "dp=1") as job:
+        job.run([*python, script])
+        cluster.ctl("rescale", job.name, "--mesh=pp=2", f"--devices={rig.TWO}")
+        assert "'own.scales' has 2 items on this pipeline stage, but 4" in job.fail(
+            [*python, script]
+        )

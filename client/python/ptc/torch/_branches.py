@@ -7,7 +7,7 @@ import torch
 
 from ptc._arrays import PerRank
 from ptc._errors import Error
-from ptc.torch import _containers, _outlines, _tensors, _values
+from ptc.torch import _containers, _fresh, _outlines, _tensors, _values
 from ptc.torch._outlines import Node
 from ptc.torch._snapshot import Snapshot
 
@@ -56,11 +56,8 @@ def pair(snapshot: Snapshot, node: Node, fresh: object, strict: bool, whole: boo
     if follows and not snapshot.same_stages and not whole:
         return _by_parameter(snapshot, node, mine)
     if node["type"] in ("list", "tuple"):
-        if not (snapshot.same_stages or whole) and node["fixed"] and len(mine) != len(children):
-            raise Error(
-                f"{node['name']!r} has {len(mine)} items on this pipeline stage, but "
-                f"{len(children)} were saved, by position. Make it a dict, by layer name"
-            )
+        if not (snapshot.same_stages or whole) and node["fixed"]:
+            refuse_other_lengths(node["name"], {"": len(children)}, list(mine))
         return [(child["key"], child["node"], mine.get(child["key"])) for child in children]
 
     # A fresh container with tensors shows which of the saved ones belong on this rank.
@@ -76,6 +73,17 @@ def pair(snapshot: Snapshot, node: Node, fresh: object, strict: bool, whole: boo
             if child.key not in saved and child.name not in node["gone"]:
                 pairs += _unlisted(snapshot, child.key, child.name, child.value, strict)
     return pairs
+
+
+def refuse_other_lengths(name: str, saved: dict[str, int], fresh: object) -> None:
+    """A list whose length follows the pipeline stage has an item for each layer, or the like."""
+    for path, length in _fresh.lengths(fresh).items():
+        if saved.get(path, length) != length:
+            raise Error(
+                f"{name + path!r} has {length} items on this pipeline stage, but {saved[path]} "
+                "were saved, by position. Go back to the stages that saved it, or make it a dict "
+                "of tensors by layer name"
+            )
 
 
 def _belongs_here(snapshot: Snapshot, child: Node, selects: bool) -> bool:

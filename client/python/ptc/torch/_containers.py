@@ -15,6 +15,7 @@ from ptc._errors import Error
 from ptc.torch import _values
 
 _SCALARS = (int, float, str, bytes, type(None))
+_LEAVES = (*_SCALARS, torch.Tensor, PerRank, type)
 _SEQUENCES = (list, tuple, collections.deque)
 # A larger array gets a name of its own, so that it is not copied into the outline.
 _SMALL_ARRAY_BYTES = 64 << 10
@@ -35,13 +36,15 @@ class Nested:
 
 
 def has_state(value: object) -> bool:
-    methods = hasattr(type(value), "state_dict") or "state_dict" in getattr(value, "__dict__", ())
-    return methods and hasattr(value, "load_state_dict") and not isinstance(value, type)
+    # A dict whose keys are also attributes may make up any that it is asked for.
+    owner = type(value) if isinstance(value, Mapping) else value
+    methods = hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict")
+    return methods and not isinstance(value, type)
 
 
 def family(value: object) -> str | None:
     """Which kind of container it is, if any."""
-    if isinstance(value, (*_SCALARS, torch.Tensor, PerRank, type)) or has_state(value):
+    if isinstance(value, _LEAVES) or has_state(value):
         return None
     if isinstance(value, Mapping):
         return "dict"
@@ -52,14 +55,12 @@ def family(value: object) -> str | None:
 
 
 def items(value: Any) -> Iterable[tuple[Any, Any]]:
-    match family(value):
-        case "dict":
-            return value.items()  # type: ignore[no-any-return]
-        case "list" | "tuple":
-            return enumerate(value)
-        case "record":
-            return vars(value).items()
-    return ()
+    if (kind := family(value)) is None:
+        return ()
+    if kind in ("list", "tuple"):
+        return enumerate(value)
+    mapping: Mapping[Any, Any] = value if kind == "dict" else vars(value)
+    return mapping.items()
 
 
 def is_branch(value: object, seen: set[int] | None = None) -> bool:
@@ -130,3 +131,21 @@ def refill(container: Any, children: list[tuple[Any, Any]]) -> None:
 
 def new_tuple(kind: Any, children: Iterable[object]) -> object:
     return getattr(kind, "_make", kind)(children)
+
+
+@torch.no_grad()
+def take(fresh: Any, saved: Any) -> object:
+    """`saved`; or `fresh` with its contents, where the script expects it to be filled in place."""
+    if isinstance(fresh, torch.Tensor) and isinstance(saved, torch.Tensor):
+        forms = [(t.layout, t.dtype, t.is_nested or t.shape) for t in (fresh, saved)]
+        if forms[0] == forms[1] and fresh.layout == torch.sparse_coo:
+            return fresh.copy_(saved)
+    # It may get its tensors only later, while the script holds on to it.
+    if (
+        type(fresh) is type(saved)
+        and isinstance(fresh, MutableMapping | list | collections.deque)
+        and not fresh
+    ):
+        refill(fresh, list(items(saved)))
+        return fresh
+    return saved

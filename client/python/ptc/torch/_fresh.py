@@ -12,12 +12,24 @@ from ptc.torch import _containers, _tensors
 from ptc.torch._index import Child
 from ptc.torch._ranks import Ranks
 
+Form = tuple[tuple[int, ...], torch.dtype] | None
 
-def form(value: object) -> object:
+
+def form(value: object) -> Form:
     """The shape and dtype of a dense tensor, or else None."""
     if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
         return (tuple(value.shape), value.dtype) if _tensors.is_dense(value) else None
     return None
+
+
+def lengths(value: object, depth: int = 2) -> dict[str, int]:
+    """Of the lists in a value that are not empty, by their path in it."""
+    if isinstance(value, list | tuple):
+        return {"": len(value)} if value else {}
+    if not isinstance(value, dict) or depth == 0:
+        return {}
+    inner = ((key, lengths(child, depth - 1)) for key, child in value.items())
+    return {f".{key}{path}": length for key, some in inner for path, length in some.items()}
 
 
 class Fresh:
@@ -27,17 +39,25 @@ class Fresh:
         complete: Whether the survey is over, and a restart will have no more than it has seen.
             An adapter makes on a restart what it adds later.
         keys: Of the state.
+        parameters: The names of those that were in a `state_dict`.
+        groups: How many each optimizer had.
         modules: The names of all modules and submodules.
         forms: The `form` of all that had a name.
+        lengths: The `lengths` of the values that had lists.
         objects: The names of what had a `state_dict`.
+        paths: Those of them that were modules or optimizers, or lists of them.
         children: The names inside each container that is a branch, and each module.
     """
 
     def __init__(self, ranks: Ranks) -> None:
         self.complete = False
         self.keys: set[str] = set()
+        self.parameters: set[str] = set()
+        self.groups: dict[str, int] = {}
         self.modules: set[str] = set()
-        self.forms: dict[str, object] = {}
+        self.forms: dict[str, Form] = {}
+        self.paths: set[str] = set()
+        self.lengths: dict[str, dict[str, int]] = {}
         self.objects: set[str] = set()
         self.children: dict[str, list[str]] = {}
         self._ranks = ranks
@@ -60,6 +80,8 @@ class Fresh:
             elif _containers.is_branch(value):
                 self.children[name] = []
                 parents.append(name)
+            elif found := lengths(value):
+                self.lengths[name] = found
             if isinstance(value, torch.Generator):
                 digest = hashlib.sha256(value.get_state().numpy().tobytes()).hexdigest()
                 self._streams[name] = f"{name}\n{digest}"

@@ -67,6 +67,7 @@ class Index:
         self._names: dict[int, list[str]] = collections.defaultdict(list)
         # By the key of their module, and then by their name within it.
         self._parameters: dict[str, dict[str, torch.Tensor]] = collections.defaultdict(dict)
+        # The full name by the name within its module. None if that module is not one of `objects`.
         self._buffers: dict[str, str | None] = {}
         self._state_dicts: dict[int, tuple[object, Any]] = {}
 
@@ -80,7 +81,8 @@ class Index:
         for name, tensor in (*parameters.items(), *buffers.items()):
             self.add(f"{key}.{name}", tensor)
         self._parameters[key].update(parameters)
-        self._buffers = {name: f"{key}.{name}" for name in buffers} | self._buffers
+        for name in buffers:
+            self._buffers.setdefault(name, f"{key}.{name}")
 
     def names(self, value: object) -> list[str]:
         """All names of one of `objects`, or of a tensor that has the memory of one."""
@@ -104,6 +106,11 @@ class Index:
                     buffers = (_bare(name) for name, _ in module.named_buffers())
                     self._buffers = dict.fromkeys(buffers) | self._buffers
         return self._state_dicts[id(owner)][1]
+
+    def forget(self, owner: object) -> None:
+        """After a change to `owner`, so that its `state_dict` is called again."""
+        self._state_dicts.pop(id(owner), None)
+        vars(self).pop("_trained", None)
 
     def parameters(self) -> list[torch.Tensor]:
         """Those of all modules, each once."""

@@ -62,7 +62,7 @@ def new_wrapper(
     kind: type, shape: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
     """An instance of a wrapper subclass, with no attributes yet."""
-    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)  # type: ignore[arg-type]
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
 
 
 def without_subclass(tensor: torch.Tensor) -> torch.Tensor:

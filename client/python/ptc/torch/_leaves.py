@@ -116,3 +116,16 @@ def _meshes(index: Index) -> Iterator[DeviceMesh]:
     yield from map(_internals.root_mesh, used.values())
     if index.mesh is not None:
         yield index.mesh
+
+
+def can_become(fresh: torch.Tensor, made: torch.Tensor, node: Node) -> bool:
+    plain = type(fresh) is type(made) is torch.Tensor and "thin" not in node
+    return plain and fresh.layout == made.layout and not fresh.requires_grad
+
+
+def become(fresh: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
+    """Gives `fresh` the shape and memory of `saved` if it can, as the script may hold on to it."""
+    if type(saved) is not torch.Tensor or saved.device.type != fresh.device.type:
+        return saved
+    fresh.data = saved
+    return fresh

@@ -5,6 +5,7 @@ the `state_dict`, such as batch norm's statistics, may differ by rank, grow, and
 """
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -20,10 +21,16 @@ from ptc.torch._snapshot import Later, Snapshot
 
 
 class Module:
-    """A module's tensors as they are now. Its names within the module are called plain."""
+    """A module's tensors as they are now. Its names within the module are called plain.
+
+    Attributes:
+        path: Where it is in the state, alone or in a list.
+        key: What goes before its names. It has the place in that list only if names would clash.
+        items, parameters, buffers: By plain name. The first is the `state_dict`.
+    """
 
     def __init__(self, key: str, module: nn.Module) -> None:
-        self.key = key
+        self.key = self.path = key
         self._module = module
         self._inner = dict(module.named_modules(remove_duplicate=False))
         if any(isinstance(part, FullyShardedDataParallel) for part in self._inner.values()):
@@ -54,6 +61,8 @@ class Module:
         fresh.children.setdefault(self.key, []).extend(self.items)
         for name, value in self.items.items():
             full, other = f"{self.key}.{name}", not self._is_parameter(name, index)
+            if not other:
+                fresh.parameters.add(full)
             fresh.note(index.walk(Child(name, full, value, None, other)))
 
     def add_to(self, part: Part) -> None:
@@ -68,7 +77,6 @@ class Module:
             late = known and full not in fresh.forms
             parameter = self._is_parameter(name, part.index)
             if late:
-                self._check_restorable(name, parameter, fresh)
                 part.late[full] = "buffer" if name in self.buffers else "item"
             own = not parameter and not fresh.is_first(full)
             form = _fresh.form(value)
@@ -154,13 +162,23 @@ class Module:
         alias = index.name_of(self.items[name])
         return alias is not None and isinstance(index.objects[alias], nn.Parameter)
 
-    def _check_restorable(self, name: str, parameter: bool, fresh: _fresh.Fresh) -> None:
-        path = f"{self.key}.{name}".rpartition(".")[0]
-        if (parameter or path not in fresh.modules) and not self._extends(name):
-            raise Error(
-                f"'{self.key}.{name}' was not in its module at the restore, so a restart could not "
-                "take it back. Add it before the restore, and freeze it until it is needed"
-            )
+    def misfits(self, index: Index, gone: list[str]) -> Iterator[str]:
+        """Says how its parameters and layers have changed since the restore, which none undoes."""
+        fresh = index.fresh
+        assert fresh is not None
+        for name, value in self.items.items() if self.key in fresh.children else ():
+            full = f"{self.key}.{name}"
+            if full not in fresh.forms:
+                new_layer = full.rpartition(".")[0] not in fresh.modules
+                if (new_layer or self._is_parameter(name, index)) and not self._extends(name):
+                    yield f"{full!r} was not in its module at the restore"
+            elif full in fresh.parameters and (before := fresh.forms[full]) is not None:
+                if (now := _fresh.form(value)) is not None and now[0] != before[0]:
+                    yield f"{full!r} had shape {list(before[0])} at the restore"
+        for full in fresh.parameters.intersection(gone):
+            name = full.removeprefix(f"{self.key}.")
+            if name != full and not self._extends(name):
+                yield f"{full!r} has left its module since the restore"
 
     def _extends(self, name: str) -> bool:
         """Whether a module around `name` has load code of its own, which may make room for it."""
@@ -196,7 +214,7 @@ class Module:
 
 
 def _is_lazy(value: object) -> bool:
-    return nn.parameter.is_lazy(value)
+    return isinstance(value, torch.Tensor) and nn.parameter.is_lazy(value)
 
 
 def _set_buffer(owner: nn.Module, name: str, value: torch.Tensor | None) -> None:

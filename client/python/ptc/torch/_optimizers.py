@@ -129,14 +129,21 @@ class Optimizer:
 
     def _request_private(self, snapshot: Snapshot, names: Mapping[int, str]) -> None:
         private = [(names[id(parameter)], parameter) for _, parameter in self._private()]
-        one_more = f"{_parameters.private_prefix(self._key)}{len(private)}"
-        if private and not snapshot.same_stages and snapshot.has(one_more):
+        prefix = _parameters.private_prefix(self._key)
+        if private and not snapshot.same_stages and self._misplaces(snapshot, prefix, private):
             raise Error(
                 f"{self._key!r} updates tensors that are in no other entry of the state, so they "
                 "are saved by position, which differs by stage. Put them in the state by name"
             )
         for name, parameter in private:
             snapshot.tensor(name, parameter)
+
+    @staticmethod
+    def _misplaces(snapshot: Snapshot, prefix: str, private: list[tuple[str, Any]]) -> bool:
+        """Whether they are saved by position, and are not just those that the snapshot has."""
+        ours = {name for name, _ in private}
+        by_position = all(name.removeprefix(prefix)[0].isdigit() for name in ours)
+        return by_position and ours != {name for name in snapshot.saved if name.startswith(prefix)}
 
     def _request_settings(
         self, snapshot: Snapshot, group: dict[str, Any], saved_names: Mapping[int, str]

@@ -16,9 +16,11 @@ of built-in types, with a `kind` and the `name` under which its data is saved:
 | kept      | A module or optimizer, which restores itself |                                      |
 | same      | Only a reference                             |                                      |
 
-`same` names an earlier node, or an object of the state, that was the very same object. `fixed` says
-that a shape or length was as in the fresh state. A child has `key` and `node`; `late` if the fresh
-state lacked it; and `like`, the names of the parameter or buffer that it goes with.
+`same` names an earlier node, or an object of the state, that was the very same object. An object
+and its state have one name, so for this purpose the state has a `label`. `fixed` says that a shape
+or length was as in the fresh state. A value may be `cyclic`, or a pickled `object`, and may have
+the `lengths` of the fresh one's lists. A child has `key` and `node`; `late` if the fresh state
+lacked it; and `like`, the names of the parameter or buffer that it goes with.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -63,16 +65,22 @@ class Outlines:
         late: For each tree that the fresh state lacked, whether it is an "entry" of the state, or
             a module's "buffer" or other "item".
         pickled: The objects with a `state_dict` that the fresh state lacked, and are saved whole.
-        gone: The items of modules that the fresh state had, and the saved one did not.
+        gone: The entries, modules, optimizers and items of modules that only the fresh state had.
+        groups: For each optimizer, what `_parameters.added_groups` gave.
     """
 
-    def __init__(self, saved: Sequence[Mapping[str, Any]] = ()) -> None:
+    def __init__(self, saved: Sequence[Mapping[str, Any]] = (), same_stages: bool = True) -> None:
+        self._same_stages = same_stages
+        self.groups: list[tuple[str, Any]] = [x for one in saved for x in one["groups"].items()]
         self._trees: list[Mapping[str, bytes]] = [outline["trees"] for outline in saved]
         self.late: dict[str, str] = {k: v for one in saved for k, v in one["late"].items()}
         self.pickled: set[str] = {name for one in saved for name in one["pickled"]}
         trees = dict.fromkeys(name for trees in self._trees for name in trees)
         self._positions = {name: position for position, name in enumerate(trees)}
         self.gone: set[str] = {name for one in saved for name in one["gone"]}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._positions
 
     def position(self, name: str) -> int:
         """In the order of saving."""
@@ -87,7 +95,7 @@ class Outlines:
 
     def find(self, name: str, objects: Mapping[str, object]) -> Node | None:
         found = [trees[name] for trees in self._trees if name in trees]
-        known = _Lenient(objects) if found else {}
+        known = _Lenient(objects) if found and not self._same_stages else objects
         return _merge([_values.decode(data, known) for data in found]) if found else None
 
 

@@ -47,8 +47,13 @@ def entries(name: str, tensor: torch.Tensor) -> dict[str, object]:
         [at // max(size, 1) for at, size in zip(offset, local.shape, strict=True)], grid
     )
     parts = _subclasses.parts(local)
-    described = {"recipe": recipe, "grid": grid, "shape": tuple(tensor.shape)}
-    described |= {"dtype": tensor.dtype, "parts": [(key, t.dtype) for key, t in parts.items()]}
+    described = {
+        "recipe": recipe,
+        "grid": grid,
+        "shape": tuple(tensor.shape),
+        "dtype": tensor.dtype,
+        "parts": [(key, part.dtype) for key, part in parts.items()],
+    }
     saved: dict[str, object] = {name + RECIPE: _values.encode(name, described)}
     for key, part in parts.items():
         row = part.unsqueeze(0)

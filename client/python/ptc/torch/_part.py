@@ -34,7 +34,11 @@ class Part(dict[str, object]):
     a per-rank value, for a restart on the same mesh.
 
     Attributes:
-        late, pickled, gone: As in `Outlines`.
+        index: Of the state that is being saved.
+        stage: This rank's pipeline stage.
+        late, pickled, gone, groups: As in `Outlines`.
+        labels: By `identity`, the first node of each object so far, and the object, so that no
+            other gets its identity.
     """
 
     def __init__(self, index: Index | None = None, stage: int = 0) -> None:
@@ -45,8 +49,8 @@ class Part(dict[str, object]):
         self.pickled: list[str] = []
         self.gone: list[str] = []
         self._trees: dict[str, bytes] = {}
-        # With each name its object, so that no other gets that identity.
-        self.first_names: dict[Hashable, tuple[str, object]] = {}
+        self.groups: dict[str, object] = {}
+        self.labels: dict[Hashable, tuple[str, object]] = {}
 
     def add(self, name: str, value: object) -> None:
         """Adds a tensor, a value or a tree of them, which `_trees.request` restores."""
@@ -87,6 +91,7 @@ class Part(dict[str, object]):
             "late": self.late,
             "pickled": self.pickled,
             "gone": self.gone,
+            "groups": self.groups,
         }
         self.add_bytes(name, _values.encode_exactly(name, outline), own=own)
 
@@ -104,11 +109,14 @@ class Walk:
         self._index = part.index
         self._fresh = fresh
         self._shared = shared
-        self._first_names = {} if shared else part.first_names
+        self._labels = {} if shared else part.labels
         self._path: set[int] = set()
 
-    def add(self, name: str, value: object, like: list[str] | None, own: bool) -> Node:
-        node: Node = {"name": name}
+    def add(
+        self, name: str, value: object, like: list[str] | None, own: bool, label: str | None = None
+    ) -> Node:
+        node: Node = {"name": name} if label is None else {"name": name, "label": label}
+        label = label or name
         if isinstance(value, int | float | str | bytes | None):
             return node | self._value(name, value, own)
         if name in self._index.lists:
@@ -118,10 +126,8 @@ class Walk:
             return node | (
                 {"kind": "kept"} if name in known else {"kind": "same", "same": known[0]}
             )
-        first = (
-            known[0] if known else self._first_names.setdefault(identity(value), (name, value))[0]
-        )
-        if first != name and name not in known:
+        first = known[0] if known else self._first_label(value, label)
+        if first != label and name not in known:
             node["same"] = first
             if id(value) in self._path or _containers.has_state(value):
                 return node | {"kind": "same"}
@@ -129,6 +135,9 @@ class Walk:
         node |= self._contents(name, value, like, own)
         self._path.discard(id(value))
         return node
+
+    def _first_label(self, value: object, label: str) -> str:
+        return self._labels.setdefault(identity(value), (label, value))[0]
 
     def _contents(self, name: str, value: object, like: list[str] | None, own: bool) -> Node:
         if isinstance(value, torch.Tensor) and _tensors.is_dense(value):
@@ -141,8 +150,8 @@ class Walk:
                 self._part.put(key, entry)
             return {"kind": "per_rank"}
         if isinstance(value, torch.Generator):
-            state = _values.encode(name, value.get_state())
-            self._part.add_bytes(name, state, own=own or self._is_copy(name))
+            encoded = _values.encode(name, value.get_state())
+            self._part.add_bytes(name, encoded, own=own or self._is_copy(name))
             return {"kind": "generator", "device": value.device.type}
         if isinstance(value, _containers.Nested):
             value.add_to(self._part, name)
@@ -152,9 +161,8 @@ class Walk:
         if schedulers := _schedulers.members(name, value, self._index):
             return self._schedules(name, schedulers)
         if _containers.has_state(value):
-            # Its `state_dict` has the same name, and may be an object that was seen before.
-            state = self._index.opener(name, value)
-            return {"kind": "object", "state": self.add(name, state, like, own)}
+            state = self.add(name, self._index.opener(name, value), like, own, f"{name}/state")
+            return {"kind": "object", "state": state}
         if _containers.is_branch(value):
             return self._branch(name, value, like, own)
         return self._value(name, value, own)
@@ -187,7 +195,10 @@ class Walk:
             return {"kind": "value", "cyclic": True}
         self._part.add_bytes(name, encoded, own=own)
         whole = self._shared or _containers.is_flat(value) or isinstance(value, torch.Tensor)
-        return {"kind": "value"} if whole else {"kind": "value", "exact": value}
+        node: Node = {"kind": "value"} if whole else {"kind": "value", "exact": value}
+        if self._fresh is not None and self._fresh.complete and name in self._fresh.lengths:
+            node["lengths"] = self._fresh.lengths[name]
+        return node
 
     def _schedules(self, name: str, schedulers: list[object]) -> Node:
         members = _schedulers.describe(name, schedulers, self._index)

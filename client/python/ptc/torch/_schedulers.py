@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ptc._arrays import PerRank
 from ptc._errors import Error
-from ptc.torch import _containers, _parameters
+from ptc.torch import _containers, _parameters, _values, _wrappers
 from ptc.torch._index import Child, Index
 
 # In SequentialLR and ChainedScheduler, the states of the schedulers inside.
@@ -81,11 +81,11 @@ def _regroup(saved: Any, fresh: Any, sources: list[_Source | None]) -> Any:
     if isinstance(saved, dict):
         regrouped = {}
         for key, value in saved.items():
-            mine = fresh.get(key) if isinstance(fresh, dict) else None
-            inner = [s and s._replace(state=s.state.get(key)) for s in sources]
+            mine = _item(fresh, key)
+            inner = [s and s._replace(state=_item(s.state, key)) for s in sources]
             if key == _INNER:
                 regrouped[key] = [
-                    _regroup(one, mine[at], [s and s._replace(state=s.state[at]) for s in inner])  # type: ignore[index]
+                    _regroup(one, mine[at], [s and s._replace(state=s.state[at]) for s in inner])
                     for at, one in enumerate(value)
                 ]
             else:
@@ -97,14 +97,22 @@ def _regroup(saved: Any, fresh: Any, sources: list[_Source | None]) -> Any:
         return saved
     if fresh is not None and not _has_length(fresh, len(sources)):
         return saved
-    numbers = all(isinstance(item, int | float) for item in (*saved, *(fresh or ())))
-    if numbers and saved == fresh:  # Such as milestones, which only happen to be that many.
+    # Such as milestones or phases, which only happen to be that many.
+    if _bytes(saved) == _bytes(fresh):
         return saved
     # A group without parameters on this stage keeps what it has.
     return type(saved)(
         source.state[source.position] if source else (fresh[at] if fresh else saved[0])
         for at, source in enumerate(sources)
     )
+
+
+def _item(state: object, key: object) -> Any:
+    return state.get(key) if isinstance(state, dict) else None
+
+
+def _bytes(value: object) -> bytes:
+    return _values.encode("a scheduler's state", value).array.tobytes()
 
 
 def _has_length(value: object, length: int) -> bool:
@@ -121,11 +129,11 @@ def _groups(name: str, scheduler: object, index: Index) -> list[list[list[str]]]
 
 def _optimizer(scheduler: object) -> torch.optim.Optimizer | None:
     """Accelerate's wrapper has the scheduler as an attribute."""
-    attributes = getattr(scheduler, "__dict__", {})
-    if isinstance(inner := attributes.get("scheduler"), LRScheduler):
+    if isinstance(inner := getattr(scheduler, "__dict__", {}).get("scheduler"), LRScheduler):
         return inner.optimizer
-    optimizer = attributes.get("optimizer")
-    return optimizer if isinstance(optimizer, torch.optim.Optimizer) else None
+    optimizers = list(_wrappers.attributes(scheduler).values())
+    alone = len(optimizers) == 1 and not isinstance(scheduler, torch.optim.Optimizer)
+    return optimizers[0] if alone else None
 
 
 def _is_scheduler(name: str, value: object, index: Index) -> bool:

@@ -161,7 +161,7 @@ class Session:
         if torn:
             message = f"step {self.step} is not saved: an optimizer stepped after its end_step"
             warnings.warn(message, RuntimeWarning, stacklevel=3)
-        self._loop.finish(None if torn else self._collect, timeout)
+        self._loop.finish(None if torn else functools.partial(self._collect, last=True), timeout)
 
     def require_restore(self) -> MutableMapping[str, Any]:
         """Returns the state."""
@@ -181,8 +181,8 @@ class Session:
     def _note_update(self, *_: object) -> None:
         self._mid_step = True
 
-    def _collect(self) -> _trees.Part:
-        part = _state.State(self.require_restore(), self.ranks, self._fresh).part()
+    def _collect(self, *, last: bool = False) -> _trees.Part:
+        part = _state.State(self.require_restore(), self.ranks, self._fresh).part(last=last)
         part.add(_RECORD, {"version": _state.VERSION, "mesh": list(self.job.mesh.items())})
         part.add(_GENERATORS, PerRank(_random.states(self.device)))
         if self._constants:

@@ -33,7 +33,7 @@ class Snapshot:
         outlines: The structure of the saved state. Empty before `open`, and for version 1.
         same_mesh: Whether this rank gets its own copies back, and not the first rank's.
         same_stages: Whether there are as many pipeline stages as at the save.
-        restored: What each node of a tree will be, by name.
+        restored: What each node of a tree will be, by its label or name.
         filled: The tensors and containers of trees that are filled in place, by `identity`.
     """
 
@@ -65,7 +65,8 @@ class Snapshot:
         names = [f"{_outlines.PREFIX}{number}" for number in range(mesh.get("pp", 1))]
         self.wanted.update(names)
         names = names[stage : stage + 1] if self.same_stages else names
-        self.outlines = _outlines.Outlines(self.read([n for n in names if n in self.saved]))
+        saved = self.read(name for name in names if name in self.saved)
+        self.outlines = _outlines.Outlines(saved, self.same_stages)
 
     def read(self, names: Iterable[str]) -> list[Any]:
         """Loads values at once, for requests that depend on them. It comes after `open`."""

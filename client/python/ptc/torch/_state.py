@@ -1,6 +1,8 @@
 """The dict that a user gives to `Training.restore`, entry by entry."""
 
+import functools
 import itertools
+import warnings
 from collections.abc import Iterator, MutableMapping
 from typing import Any, TypeVar
 
@@ -9,7 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from ptc._errors import Error
-from ptc.torch import _containers, _exports, _optimizers, _parameters, _trees, _weights
+from ptc.torch import _containers, _exports, _optimizers, _parameters, _trees, _weights, _wrappers
 from ptc.torch._entries import Entry
 from ptc.torch._fresh import Fresh
 from ptc.torch._index import Child, Index
@@ -70,6 +72,9 @@ class State:
         """Notes in `Fresh` what the entries are like that it has not seen yet."""
         fresh = self._fresh
         fresh.objects |= self._paths
+        fresh.paths |= self._paths
+        for _, optimizer in self._found:
+            fresh.groups.setdefault(self._index.names(optimizer)[0], len(optimizer.param_groups))
         for module in self._modules:
             if not any(f"{module.key}.".startswith(f"{key}.") for key in fresh.keys):
                 fresh.modules.update(module.paths())
@@ -79,26 +84,19 @@ class State:
                 fresh.note(self._index.walk(Child(key, key, value, None, False)))
         fresh.keys |= set(self._entries)
 
-    def part(self) -> Part:
+    def part(self, *, last: bool = False) -> Part:
+        """The `last` one of a job may have a model that the script has converted for export."""
         fresh = self._fresh
         part = Part(self._index, self._ranks.coordinates.get("pp", 0))
         for key, entry in self._custom.items():
             entry.add_to(part, key, self._ranks)
-        for module in self._modules:
-            module.add_to(part)
-        for key, group in itertools.groupby(self._modules, lambda module: module.key):
-            now = {name for module in group for name in module.items}
-            part.gone += (
-                f"{key}.{name}" for name in fresh.children.get(key, ()) if name not in now
-            )
-        for name, record in _exports.record([module.root for module in self._modules]).items():
-            part.put(name, record)
+        self._add_modules_to(part, last)
         for optimizer in self._made_optimizers():
             optimizer.add_to(part)
         for key, value in self._index.entries.items():
-            if key not in fresh.keys and fresh.complete:
-                part.late[key] = "entry"
             part.add_tree(key, value, compare=key in fresh.keys or fresh.complete)
+        if fresh.complete:
+            self._note_changes(part)
         part.add_outline(own=not fresh.leads_stage)
         return part
 
@@ -114,18 +112,26 @@ class State:
         snapshot.index = self._index
         self._index.mesh = mesh
         rest = [entry.request(snapshot, key, self._ranks) for key, entry in self._custom.items()]
+        outlines = snapshot.outlines
         # What was made after the last restore, and so saved whole, may be here already this time.
-        whole = snapshot.outlines.pickled & self._entries.keys()
-        rest += (module.request(snapshot) for module in self._modules if module.key not in whole)
+        others = outlines.pickled | outlines.gone
+        rest += (module.request(snapshot) for module in self._modules if module.path not in others)
+        self._found = [(key, optimizer) for key, optimizer in self._found if key not in others]
+        for name, groups in outlines.groups:
+            if isinstance(optimizer := self._index.objects.get(name), torch.optim.Optimizer):
+                _parameters.add_groups(optimizer, groups, self._index)
+                self._index.forget(_wrappers.state_holder(name, optimizer))
         rest += (optimizer.request(snapshot, spares) for optimizer in self._made_optimizers())
-        late = [key for key, kind in snapshot.outlines.late.items() if kind == "entry"]
-        trees = {key: None for key in late if key not in self._entries} | self._index.entries
+
+        keys = [key for key, kind in outlines.late.items() if kind == "entry"]
+        keys += (key for key in self._entries if key in self._index.entries or key in others)
         restore = _trees.Restore(snapshot, in_place=True)
         # In the order of the save, so that what was shared is found under its first name.
-        for key in sorted(trees, key=snapshot.outlines.position):
-            rest.append(self._setter(key, restore.tree(key, trees[key])))
-        for key in whole - trees.keys():
-            rest.append(_loader(key, self._entries[key], snapshot.value(key)))
+        for key in sorted(dict.fromkeys(keys), key=outlines.position):
+            if key in outlines.gone and key not in outlines:
+                rest.append(functools.partial(self._entries.pop, key))
+            elif key not in self._custom:
+                rest.append(self._setter(key, restore.tree(key, self._entries.get(key))))
         return rest
 
     def request_weights(self, snapshot: Snapshot) -> list[Later]:
@@ -167,6 +173,31 @@ class State:
                 parameter = self._index.objects[names[0]]
                 if id(master) not in imported and not self._index.is_trained(parameter):
                     master.copy_(parameter)
+
+    def _add_modules_to(self, part: Part, last: bool) -> None:
+        for key, group in itertools.groupby(self._modules, lambda module: module.key):
+            now = {name for module in group for name in module.items}
+            before = self._fresh.children.get(key, ())
+            part.gone += (f"{key}.{name}" for name in before if name not in now)
+        for module in self._modules:
+            if misfit := next(module.misfits(self._index, part.gone), None):
+                problem = f"{misfit}, so a restart could not take it back"
+                if not last:
+                    raise Error(f"{problem}. Give the module its final layers before the restore")
+                warnings.warn(f"{problem}. It can still be exported", RuntimeWarning, stacklevel=2)
+            module.add_to(part)
+        for name, record in _exports.record([module.root for module in self._modules]).items():
+            part.put(name, record)
+
+    def _note_changes(self, part: Part) -> None:
+        """Notes what the script has added to the state, or taken out, since the restore."""
+        fresh = self._fresh
+        part.late |= {key: "entry" for key in self._index.entries if key not in fresh.keys}
+        part.gone += sorted((fresh.keys - self._entries.keys()) | (fresh.paths - self._paths))
+        for name, count in fresh.groups.items():
+            optimizer = self._index.objects.get(name)
+            if isinstance(optimizer, torch.optim.Optimizer) and len(optimizer.param_groups) > count:
+                part.groups[name] = _parameters.added_groups(name, optimizer, count, self._index)
 
     def _find(self, name: str, value: Any, path: tuple[int, ...]) -> bool:
         """Takes in the modules and optimizers in `value`. True if that leaves nothing of it."""
@@ -212,7 +243,3 @@ class State:
 
     def _setter(self, key: str, value: Later) -> Later:
         return lambda: self._entries.update({key: value()})
-
-
-def _loader(key: str, owner: object, saved: Later) -> Later:
-    return lambda: _trees.load_state(key, owner, saved().state_dict())

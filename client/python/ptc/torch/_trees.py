@@ -6,8 +6,6 @@ load into; whatever it lacks is made.
 
 import functools
 import hashlib
-from collections import deque
-from collections.abc import MutableMapping
 from typing import Any
 
 import torch
@@ -83,7 +81,8 @@ class Restore:
             return lambda: fresh
         # First, as a tree may contain itself.
         later: Later
-        self._snapshot.restored[name] = lambda: later()
+        label: str = node.get("label") or name
+        self._snapshot.restored[label] = lambda: later()
         if isinstance(fresh, PerRank) or kind == "per_rank":
             later = self._per_rank(name, fresh)
         elif kind == "schedules":
@@ -102,7 +101,7 @@ class Restore:
             later = self._value(node, fresh)
         if kind != "branch":
             later = functools.cache(later)
-        self._snapshot.restored[name] = later
+        self._snapshot.restored[label] = later
         return later
 
     def _same(self, node: Node, fresh: object) -> Later | None:
@@ -169,7 +168,7 @@ class Restore:
             return lambda: _containers.new_tuple(result, [later() for _, later in laters])
 
         def build() -> object:
-            # Emptied first, so that a child that refers back to it gets it as it is.
+            # A child that refers back to it finds nothing pending, and gets it as it is.
             pending, laters[:] = list(laters), []
             if pending or not pairs:
                 _containers.refill(result, [(key, later()) for key, later in pending])
@@ -189,10 +188,10 @@ class Restore:
             return lambda: fresh
         made = _leaves.allocate(node, shape, dtype, fresh, self._index)
         filled = fill_new(snapshot, name, made)
-        if not (free and self._in_place and _can_become(fresh, made, node)):
+        if not (free and self._in_place and _leaves.can_become(fresh, made, node)):
             return lambda: _leaves.dress(node, filled())
         snapshot.filled[identity(fresh)] = fresh
-        return lambda: _become(fresh, filled())
+        return lambda: _leaves.become(fresh, filled())
 
     def _is_free(self, node: Node, fresh: torch.Tensor) -> bool:
         """Whether `fresh` may be written. It may be a stand-in that has another's memory."""
@@ -234,59 +233,38 @@ class Restore:
         if name not in snapshot.saved and name + _values.PER_RANK_SUFFIX in snapshot.saved:
             return lambda: fresh
         own = snapshot.value(name)
-        if not isinstance(fresh, PerRank):
-            return (lambda: PerRank(own())) if fresh is None else own
-        return lambda: setattr(fresh, "value", own()) or fresh  # type: ignore[func-returns-value]
+        if fresh is not None and not isinstance(fresh, PerRank):
+            return own
+        holder = PerRank(None) if fresh is None else fresh
+
+        def fill() -> object:
+            holder.value = own()
+            return holder
+
+        return fill
 
     def _value(self, node: Node, fresh: Any) -> Later:
         self._snapshot.wanted.add(node["name"])
-        saved = (lambda: node["exact"]) if "exact" in node else self._snapshot.value(node["name"])
+        if not self._snapshot.same_stages:
+            _branches.refuse_other_lengths(node["name"], node.get("lengths", {}), fresh)
+        exact: Later = functools.partial(node.get, "exact")
+        saved = exact if "exact" in node else self._snapshot.value(node["name"])
         if not self._in_place or "cyclic" in node or id(fresh) in self._snapshot.filled:
             return saved
         self._snapshot.filled[id(fresh)] = fresh
-        return lambda: _take(fresh, saved())
+        return lambda: _containers.take(fresh, saved())
 
 
 def fill_new(snapshot: Snapshot, name: str, made: torch.Tensor) -> Later:
     """Fills a plain tensor. The result is a packed one instead if this very shard was saved so."""
-    if (request := snapshot.pieces(name, made)) is None:
+    if (saved := snapshot.pieces(name, made)) is None:
         return lambda: made
 
     def finish() -> torch.Tensor:
-        pieces = request()
+        pieces = saved()
         if (piece := _packed.exact_piece(name, made, pieces)) is not None:
             return _leaves.wrap(piece, made)
         _packed.fill(name, made, pieces)
         return made
 
     return finish
-
-
-def _can_become(fresh: torch.Tensor, made: torch.Tensor, node: Node) -> bool:
-    plain = type(fresh) is type(made) is torch.Tensor and "thin" not in node
-    return plain and fresh.layout == made.layout and not fresh.requires_grad
-
-
-def _become(fresh: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
-    if type(saved) is not torch.Tensor or saved.device.type != fresh.device.type:
-        return saved
-    fresh.data = saved
-    return fresh
-
-
-@torch.no_grad()
-def _take(fresh: Any, saved: Any) -> object:
-    """`saved`; or `fresh` with its contents, where the script expects it to be filled in place."""
-    if isinstance(fresh, torch.Tensor) and isinstance(saved, torch.Tensor):
-        forms = [(t.layout, t.dtype, t.is_nested or t.shape) for t in (fresh, saved)]
-        if forms[0] == forms[1] and fresh.layout == torch.sparse_coo:
-            return fresh.copy_(saved)
-    # It may get its tensors only later, while the script holds on to it.
-    if (
-        type(fresh) is type(saved)
-        and isinstance(fresh, MutableMapping | list | deque)
-        and not fresh
-    ):
-        _containers.refill(fresh, list(_containers.items(saved)))
-        return fresh
-    return saved

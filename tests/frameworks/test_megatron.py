@@ -134,6 +134,20 @@ def test_imported_weights_with_stacked_layers_reach_the_master_weights(cluster, 
 
 
 @pytest.mark.slow
+def test_a_job_writes_a_megatron_checkpoint_and_another_starts_from_it(cluster, python, tmp_path):
+    command = [*python, rig.SCRIPTS / "megatron_train.py"]
+    (folder := tmp_path / "checkpoint").mkdir()
+    with rig.Job(cluster, tmp_path / "first") as job:
+        first = job.run(command, [Rescale(2, ONE)], {"SAVE": str(folder)})
+    # Every generation loads the checkpoint, and the second gets the job's snapshot over it.
+    with rig.Job(cluster, tmp_path / "second", mesh="tp=2") as job:
+        second = job.run(command, [Rescale(5, ONE, "dp=1")], {"LOAD": str(folder)})
+    for name in NUMBERS:
+        later = {step: number for step, number in first.numbers(name).items() if step > 3}
+        assert second.numbers(name) == pytest.approx(later, rel=0, abs=1e-5)
+
+
+@pytest.mark.slow
 def test_dropout_goes_on_exactly_after_a_crash(cluster, python, tmp_path):
     run, unchanged = both_runs(cluster, python, tmp_path, "dropout", "dp=2", [Crash(5)])
     assert run.sizes() == [2, 2]

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 sys.path.insert(0, "client/examples/frameworks")
 import megatron_on_cpu  # noqa: F401
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
 from megatron.core.distributed import (
@@ -190,6 +190,24 @@ def save_weights(model, file):
     save_file(tensors, file)
 
 
+def checkpoint_state(chunks, optimizer, scheduler, **options):
+    model = chunks[0].module.sharded_state_dict()
+    moments = optimizer.sharded_state_dict(model, **options)
+    return {"model": model, "optimizer": moments, "scheduler": scheduler.state_dict()}
+
+
+def load_checkpoint(chunks, optimizer, scheduler):
+    """Returns its iteration."""
+    if not (folder := os.environ.get("LOAD")):
+        return 0
+    wanted = checkpoint_state(chunks, optimizer, scheduler, is_loading=True)
+    state = dist_checkpointing.load(wanted, folder)
+    chunks[0].load_state_dict(state["model"], strict=False)
+    optimizer.load_state_dict(state["optimizer"])
+    scheduler.load_state_dict(state["scheduler"])
+    return state["iteration"]
+
+
 def stock():
     dist.init_process_group("gloo")
     parallel_state.initialize_model_parallel()
@@ -215,13 +233,14 @@ def elastic():
         virtual = 2 if "virtual" in FEATURES else None
         training.initialize_model_parallel(virtual_pipeline_model_parallel_size=virtual)
         chunks, optimizer, scheduler = build(training.parallel_sizes)
-        extra = {"seen": 0}
-        training.restore(chunks, optimizer, scheduler, extra=extra)
+        iteration = load_checkpoint(chunks, optimizer, scheduler)
+        extra = {"seen": iteration * GLOBAL_BATCH}
+        training.restore(chunks, optimizer, scheduler, extra=extra, iteration=iteration)
         assert extra["seen"] == training.step * GLOBAL_BATCH
         probe.record(training.step, restored_rows=embedding_rows(chunks))
         probe.record(training.step, restored_sums=master_sums(optimizer))
         # The first generation's holds.
-        size = GLOBAL_BATCH if training.step == 0 else 2 * GLOBAL_BATCH
+        size = GLOBAL_BATCH if training.step == iteration else 2 * GLOBAL_BATCH
         for batch in training.batches(
             dataset, global_batch_size=size, micro_batch_size=MICRO_BATCH
         ):
@@ -231,8 +250,13 @@ def elastic():
             probe.record(training.step + 1, sums=master_sums(optimizer))
             probe.gate(training.step + 1)
             training.end_step()
+            if training.step == 3 and "SAVE" in os.environ:
+                state = checkpoint_state(chunks, optimizer, scheduler) | {"iteration": 3}
+                dist_checkpointing.save(state, os.environ["SAVE"])
         parallel_state.destroy_model_parallel()
         dist.destroy_process_group()
 
 
-elastic() if "PTC_JOB" in os.environ else stock()
+# Megatron spawns a process to write a checkpoint.
+if __name__ == "__main__":
+    elastic() if "PTC_JOB" in os.environ else stock()

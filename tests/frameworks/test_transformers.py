@@ -101,7 +101,7 @@ VARIANTS = {
     "own_parts": {"own_parts": True, "args": {"metric_for_best_model": "many_loss"}},
     "trl_with_fillers": {
         "trainer": "SFTTrainer",
-        "elastic": {"whole_micro_batches": True},
+        "elastic": {"whole_batches": True},
         "args": {"bf16": False},
         "fillers": True,
         "without": TRL_MEANS,

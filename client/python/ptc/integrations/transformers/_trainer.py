@@ -69,7 +69,7 @@ def elastic(cls: type[T]) -> type[T]:
     Args:
         global_batch: The samples of a step. By default, what the script's settings give on the
             ranks of the job's first generation.
-        whole_micro_batches: Never split a micro-batch between ranks, whatever the loss looks like.
+        whole_batches: Never split a micro-batch between ranks, whatever the loss looks like.
     """
     if not (isinstance(cls, type) and issubclass(cls, transformers.Trainer)):
         raise Error(f"elastic takes transformers.Trainer or a subclass of it, not {cls!r}")
@@ -82,13 +82,13 @@ def _subclass(cls: Any) -> type:
         self: Any,
         *args: Any,
         global_batch: int | None = None,
-        whole_micro_batches: bool = False,
+        whole_batches: bool = False,
         **options: Any,
     ) -> None:
         if global_batch is not None:
             global_batch = checked("global_batch", global_batch, 1)
         self._ptc_global_batch = global_batch
-        self._ptc_whole = whole_micro_batches
+        self._ptc_whole = whole_batches
         super(made, self).__init__(*args, **options)
 
     # Scripts look at the signature to tell the versions of transformers apart.

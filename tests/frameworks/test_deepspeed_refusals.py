@@ -20,6 +20,7 @@ def mistakes():
         ("own_loader", "prepare(engine, your_loader)"),
         ("own_count", "End the loop by engine.global_steps"),
         pytest.param("own_scheduler", "keep(engine, scheduler=scheduler)", marks=slow),
+        pytest.param("scheduler_for_each_batch", "only if engine.was_step_applied()", marks=slow),
         pytest.param("other_sampler", "pass sampler=", marks=slow),
         pytest.param("other_batch", "batches of 4, but the config has", marks=slow),
         pytest.param("short_epochs", "leave an epoch early only to end", marks=slow),
@@ -32,6 +33,31 @@ def test_a_script_is_refused_in_its_first_generation(cluster, mistakes, tmp_path
     with rig.Job(cluster, tmp_path, "n0:0", "dp=1") as job:
         output = job.fail([*mistakes, mistake])
     assert any("ptc.Error" in line and remedy in line for line in output.splitlines()), output
+
+
+@slow
+def test_a_script_that_only_logs_the_steps_is_warned_once(cluster, mistakes, tmp_path):
+    with rig.Job(cluster, tmp_path, "n0:0", "dp=1") as job:
+        assert job.run([*mistakes, "logged_count"]).output.count("by a count of its own") == 1
+
+
+@slow
+def test_the_last_step_is_saved_only_if_the_script_succeeds(cluster, mistakes, tmp_path):
+    with rig.Job(cluster, tmp_path, "n0:0", "dp=1") as job:
+        output = job.fail([*mistakes, "gives_up", "1"], {"PTC_SAVE_STEPS": "1"})
+        assert "called exit(1)" in output
+        assert job.show()["latest_step"] == 2
+        assert "count of its own" not in job.run([*mistakes, "gives_up", "0"]).output
+        assert job.show()["latest_step"] == 3
+        job.run([*mistakes, "destroys_on_exit"])
+        assert job.show()["latest_step"] == 4
+
+
+@slow
+def test_a_skipped_epoch_loads_no_older_checkpoint(cluster, mistakes, tmp_path):
+    with rig.Job(cluster, tmp_path, "n0:0", "dp=1") as job:
+        assert "ended at 4" in job.run([*mistakes, "goes_back", "2"]).output
+        assert "ended at 8" in job.run([*mistakes, "goes_back", "3"]).output
 
 
 @slow

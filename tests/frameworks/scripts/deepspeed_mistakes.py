@@ -8,7 +8,7 @@ from deepspeed.utils import RepeatingLoader
 from deepspeed_parts import Model, samples, zero
 from torch.utils.data import DataLoader, DistributedSampler
 
-from ptc.integrations.deepspeed import initialize, prepare
+from ptc.integrations.deepspeed import initialize, keep, prepare
 
 DATA = samples(8)
 model = Model()
@@ -37,6 +37,54 @@ def own_count():
     batches = RepeatingLoader(loader)
     for _ in range(10):
         train(engine, [next(batches)])
+
+
+def logged_count():
+    engine, loader = start()
+    batches = RepeatingLoader(loader)
+    for _ in range(3):
+        train(engine, [next(batches)])
+        print(f"step {engine.global_steps}")
+
+
+def scheduler_for_each_batch():
+    batch = {"train_micro_batch_size_per_gpu": 2, "train_batch_size": 4}
+    engine, loader = start(config=zero(1) | batch)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 100)
+    keep(engine, scheduler=scheduler)
+    for batch in loader:
+        train(engine, [batch])
+        scheduler.step()
+
+
+def gives_up():
+    engine, loader = start()
+    for batch in loader:
+        train(engine, [batch])
+        if engine.global_steps == 3:
+            sys.exit(int(sys.argv[2]))
+
+
+def destroys_on_exit():
+    engine, loader = start()
+    try:
+        train(engine, loader)
+        sys.exit()
+    finally:
+        engine.destroy()
+
+
+def goes_back():
+    """After its first epoch it loads the checkpoint that it began with."""
+    engine, loader = start()
+    folder = os.environ["PROBE_DIR"]
+    if engine.global_steps == 0:
+        engine.save_checkpoint(folder)
+    for epoch in range(int(sys.argv[2])):
+        train(engine, loader)
+        if epoch == 0:
+            engine.load_checkpoint(folder)
+    print(f"ended at {engine.global_steps}")
 
 
 def own_scheduler():

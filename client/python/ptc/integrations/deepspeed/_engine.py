@@ -13,7 +13,9 @@ def _noticed(name: str) -> Any:
     """One of the engine's counters, which tells the run when the script reads it."""
 
     def get(engine: "ElasticEngine") -> Any:
-        engine.ptc_run.reads_steps |= _caller.is_script(sys._getframe(1))
+        run, frame = engine.ptc_run, sys._getframe(1)
+        if not run.tests_steps and _caller.is_script(frame):
+            run.reads_steps, run.tests_steps = True, _caller.may_end_loop(frame)
         return vars(engine)[name]
 
     return property(get, lambda engine, value: vars(engine).update({name: value}))
@@ -50,9 +52,9 @@ class ElasticEngine(_internals.Engine):
         self.ptc_run.after_update()
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
-        """Ahead of the loop it loads only if the job has not trained, whose state is newer."""
+        """Ahead of the job's epoch it loads only if the job has not trained, and so is no newer."""
         run = self.ptc_run
-        if run.has_trained or run.epochs.last >= 0:
+        if run.has_trained or (run.epochs.last >= 0 and not run.epochs.behind):
             return super().load_checkpoint(*args, **kwargs)
         if run.session.resumes:
             return run.script.repeat_load()
@@ -78,7 +80,9 @@ class ElasticEngine(_internals.Engine):
         return self.ptc_run.epochs.behind or super().save_16bit_model(*args, **kwargs)
 
     def destroy(self) -> None:
-        if not sys.is_finalizing() and sys.exception() is None:
+        error = sys.exception()
+        succeeds = error is None or (isinstance(error, SystemExit) and error.code in (None, 0))
+        if succeeds and not sys.is_finalizing():
             self.ptc_run.finish()
         else:
             self.ptc_run.abandon()

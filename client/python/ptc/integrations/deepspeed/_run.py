@@ -32,6 +32,7 @@ class Run:
         batch: What a loader has handed out, until `engine.step()`.
         has_trained: Whether this process has called `engine.step()`.
         reads_steps: Whether the script has looked at the engine's count of steps.
+        tests_steps: Whether it has done more with that than to log it.
     """
 
     def __init__(
@@ -44,8 +45,9 @@ class Run:
         self.whole_batches = whole_batches
         self.passes = batching.passes(session.ranks.size, limit)
         self.batch: Pass | None = None
-        self.has_trained = self.reads_steps = False
+        self.has_trained = self.reads_steps = self.tests_steps = False
         self._counts = self._step_is_open = self._updating = self._finished = False
+        self._warned_of_count = False
 
         saved = session.peek(_KEY, {})
         self.epochs = Epochs(saved.get("place"), batching.batches)
@@ -99,10 +101,10 @@ class Run:
         return factor
 
     def before_update(self) -> None:
-        self.require_batch()
+        batch, inner = self.require_batch(), _internals.inner_optimizer(self.engine)
         if not self.has_trained:
-            inner = _internals.inner_optimizer(self.engine)
             self.script.check_schedules(self.engine.lr_scheduler, inner)
+        self.script.check_pace(inner, begins_step=batch.index == 0)
         self._updating = True
 
     def after_update(self) -> None:
@@ -122,6 +124,8 @@ class Run:
                 "the script seems to count its steps itself, so it would start to count again "
                 f"after a rescale, and train for too long. {_USE_GLOBAL_STEPS}"
             )
+        if self._counts and not self.tests_steps:
+            self._warn_of_own_count()
         self._step_is_open = False
         if self.session.end_step():
             self._finished = True
@@ -141,18 +145,24 @@ class Run:
 
     def _warn_of_wrong_end(self) -> None:
         if self.epochs.behind:
-            problem = (
+            warnings.warn(
                 "the script has ended before it reached the job's epoch. Loop over "
-                "ptc.integrations.deepspeed.remaining_epochs"
+                "ptc.integrations.deepspeed.remaining_epochs",
+                RuntimeWarning,
+                stacklevel=1,
             )
-        elif self.session.resumes and self.epochs.open and not self.reads_steps:
-            problem = (
-                "the script has left its loop by a count of its own, which began again after a "
-                f"restart, so it has probably trained for too long. {_USE_GLOBAL_STEPS}"
+        elif self.session.resumes and self.epochs.open and not self.tests_steps:
+            self._warn_of_own_count()
+
+    def _warn_of_own_count(self) -> None:
+        if not self._warned_of_count:
+            self._warned_of_count = True
+            warnings.warn(
+                "the script seems to end its loop by a count of its own. That begins again after "
+                f"each restart, so the job then trains for too long. {_USE_GLOBAL_STEPS}",
+                RuntimeWarning,
+                stacklevel=1,
             )
-        else:
-            return
-        warnings.warn(problem, RuntimeWarning, stacklevel=1)
 
     def _learning_rates(self) -> tuple[list[dict[str, Any]], dict[str, Any] | None]:
         scheduler = self.engine.lr_scheduler

@@ -31,6 +31,7 @@ class Script:
             raise Error(f"the snapshot has version {self._saved['version']}; upgrade ptc")
         self._ranks = ranks
         self._kept: dict[str, Any] = {}
+        self._pace: list[object] = []
         self._loads = iter(self._saved["loads"])
 
     def state_dict(self) -> dict[str, Any]:
@@ -91,6 +92,17 @@ class Script:
                     "from len(loader) or the number of ranks"
                 )
             self._saved["curves"][name] = (self._ranks, curve)
+
+    def check_pace(self, optimizer: torch.optim.Optimizer, *, begins_step: bool) -> None:
+        """Refuses a schedule that moves with each micro-batch, whose number follows the ranks."""
+        before, self._pace = self._pace, [group.get("lr") for group in optimizer.param_groups]
+        self._pace += (one.last_epoch for one in self._kept.values() if hasattr(one, "last_epoch"))
+        if not begins_step and self._pace != before:
+            raise Error(
+                "the script moves its learning rate between the micro-batches of a step, and their "
+                "number follows the ranks. Step a scheduler only if engine.was_step_applied(), or "
+                "work the rate out from engine.global_steps"
+            )
 
     def _restore(self, name: str) -> None:
         if name in self._saved["kept"]:

@@ -10,6 +10,8 @@ namespace {
 
 constexpr int64_t kVersion = 1;
 constexpr int64_t kMaxRecordBytes = 64 << 20;
+// An export holds all of its files open at once.
+constexpr size_t kMaxModelFiles = 256;
 
 void CheckPath(const std::string& path, const JsonField& field) {
   static const LazyRE2 plain = {R"(([^./\x00][^/\x00]{0,127}/)?\w[\w.-]{0,127})"};
@@ -28,6 +30,9 @@ void AddModel(const JsonField& field, ExportRecord::Model& model) {
   for (const auto& [path, text] : field["texts"].Entries()) {
     CheckPath(path, text);
     model.texts.try_emplace(path, text.String());
+  }
+  if (model.weights.size() + model.texts.size() > kMaxModelFiles) {
+    field.Fail(absl::StrFormat("may have at most %d files", kMaxModelFiles));
   }
   if (field["note"].present()) model.note = field["note"].String();
 }

@@ -189,6 +189,7 @@ def test_a_recorded_tie_never_loses_bytes(exporter):
         ({"ties": ["w"]}, "ties"),
         ({"models": {"": {"texts": {"../up": ""}}}}, "must be named FILE or FOLDER/FILE"),
         ({"models": {"": {"weights": {"/etc": {"w": "w"}}}}}, "must be named FILE or FOLDER/FILE"),
+        ({"models": {"": {"texts": dict.fromkeys(map(str, range(257)), "")}}}, "at most 256 files"),
     ],
 )
 def test_a_bad_record_is_named_and_can_be_passed_over(exporter, record, message):

@@ -106,7 +106,7 @@ class Batching:
                 batch[part.start : part.stop], len(part) * data_size / len(batch) / len(step)
             )
             for batch, count in zip(step, counts, strict=True)
-            for part in (share_of(range(len(batch)), index, count) for index in range(count))
+            for part in spans(len(batch), count)
         ][data_rank::data_size]
         return [MicroBatch(step[0][:1], 0.0)] * (passes - len(pieces)) + pieces
 
@@ -122,9 +122,24 @@ def _groups(items: Iterable[T], size: int) -> Iterator[list[T]]:
         yield group
 
 
-def piece_counts(batches: Sequence[Sequence[T]], total: int) -> list[int]:
-    """Into how many pieces to cut each batch, so that the largest of `total` is smallest."""
-    counts = [1] * len(batches)
-    for _ in range(min(total, sum(map(len, batches))) - len(batches)):
-        counts[max(range(len(batches)), key=lambda at: len(batches[at]) / counts[at])] += 1
+def piece_counts(
+    batches: Sequence[Sequence[T]], total: int, limit: int | None = None, smallest: int = 1
+) -> list[int]:
+    """Into how many pieces to cut each batch, so that the largest of `total` is smallest.
+
+    There are more pieces if `limit` samples to a piece needs them, and fewer if a further cut would
+    leave one under `smallest`. Of equal batches, the first is cut first.
+    """
+    sizes = list(map(len, batches))
+    counts = [passes_for(size, limit, 1) if limit else 1 for size in sizes]
+    for _ in range(total - sum(counts)):
+        large = [at for at, size in enumerate(sizes) if size // (counts[at] + 1) >= smallest]
+        if not large:
+            break
+        counts[max(large, key=lambda at: sizes[at] / counts[at])] += 1
     return counts
+
+
+def spans(size: int, count: int) -> list[range]:
+    """The places of `count` pieces in a batch of `size` samples."""
+    return [share_of(range(size), index, count) for index in range(count)]

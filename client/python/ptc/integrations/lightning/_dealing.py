@@ -11,7 +11,8 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ptc._order import share_of
+from ptc._micro_batches import passes_for
+from ptc.integrations._batching import piece_counts, spans
 
 # A further pass must shorten the step to this share, since small passes use a device badly.
 _WORTH_A_PASS = 0.9
@@ -85,11 +86,10 @@ def _table(dealer: Dealer, sizes: tuple[tuple[int, ...], ...]) -> list[Turn]:
         return [Turn(tuple(whole[rank::ranks])) for rank in range(ranks)]
 
     limit = None if dealer.one_pass else dealer.limit
-    counts = [max(1, -(-piece.size // limit)) if limit else 1 for piece in whole]
-    passes = -(-sum(counts) // ranks)
-    pieces = _cut(whole, counts, passes * ranks, dealer.smallest)
+    passes = passes_for(len(_cut(whole, 0, limit, None)), 1, ranks)
+    pieces = _cut(whole, passes * ranks, limit, dealer.smallest)
     if len(pieces) > len(whole) and not dealer.one_pass:
-        finer = _cut(whole, counts, (passes + 1) * ranks, dealer.smallest)
+        finer = _cut(whole, (passes + 1) * ranks, limit, dealer.smallest)
         faster = _duration(finer, ranks) <= _WORTH_A_PASS * _duration(pieces, ranks)
         # A lone sample trips scripts up that squeeze their outputs.
         if faster and len(finer) == (passes + 1) * ranks and finer[-1].samples > 1:
@@ -97,20 +97,16 @@ def _table(dealer: Dealer, sizes: tuple[tuple[int, ...], ...]) -> list[Turn]:
     return _filled(pieces, ranks)
 
 
-def _cut(whole: list[Piece], counts: list[int], total: int, smallest: int | None) -> list[Piece]:
-    """Cuts each micro-batch into `counts` pieces or more, to come as near to `total` as it can."""
-    counts = list(counts)
-    while smallest and sum(counts) < total:
-        large = [at for at, piece in enumerate(whole) if piece.size // (counts[at] + 1) >= smallest]
-        if not large:
-            break
-        counts[max(reversed(large), key=lambda at: whole[at].size / counts[at])] += 1
+def _cut(whole: list[Piece], total: int, limit: int | None, smallest: int | None) -> list[Piece]:
+    """As near to `total` pieces as it can. Rank 0's batch, whose values get logged, is cut last."""
+    backwards = [range(piece.size) for piece in reversed(whole)]
+    counts = piece_counts(backwards, total if smallest else 0, limit, smallest or 1)[::-1]
     if sum(counts) == len(whole):
         return whole
     pieces = (
         piece._replace(start=span.start, stop=span.stop)
         for piece, count in zip(whole, counts, strict=True)
-        for span in (share_of(range(piece.size), index, count) for index in range(count))
+        for span in spans(piece.size, count)
     )
     return sorted(pieces, key=_larger_first)
 

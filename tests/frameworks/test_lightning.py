@@ -261,3 +261,31 @@ def test_a_job_starts_from_imported_weights(cluster, script, tmp_path):
         run = job.run(script("regression", {"max_epochs": 1}, batch=24))
     targets = torch.randn(24, 5, generator=torch.Generator().manual_seed(0))[:, :2].sin()
     assert rows(run)[0]["loss_step"] == pytest.approx(targets.square().mean().item())
+
+
+@slow
+@pytest.mark.parametrize("model", ["Thawing", "Alternating", "Plateau"])
+def test_what_a_script_for_one_device_does_by_hand_goes_on(cluster, script, tmp_path, model):
+    command = script("by_hand", {"max_epochs": 3}, model=model)
+    stock = unchanged(command, tmp_path, ranks=1)
+    run = rig.run_elastic(cluster, command, tmp_path / "job", [Rescale(2, TWO)], ONE, "dp=1")
+    rig.assert_same(run, stock)
+    assert_same_results(run, stock)
+    assert ("training_step changes Thawing.calls" in run.output) == (model == "Thawing")
+
+
+@slow
+def test_a_backward_pass_that_nothing_averages_is_refused(cluster, script, tmp_path):
+    with rig.Job(cluster, tmp_path, ONE, "dp=1") as job:
+        job.run(script("by_hand", {"max_epochs": 1}, model="Alternating", plain=True))
+        cluster.ctl("rescale", job.name, "--devices", TWO)
+        output = job.fail(script("by_hand", model="Alternating", plain=True))
+    assert "Call `self.manual_backward(loss)`" in output
+
+
+@slow
+def test_ranks_validate_in_inference_mode_and_warn_of_collected_outputs(cluster, script, tmp_path):
+    command = script("by_hand", {"max_epochs": 1}, model="Plateau", inference_mode=True)
+    run = rig.run_elastic(cluster, command, tmp_path, [Rescale(2, TWO)], ONE, "dp=1")
+    assert "validation_step changes Plateau.outputs" in run.output
+    assert len(run.values("end")[0]) == 2

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import types
 
 import pytest
 
@@ -23,7 +24,14 @@ def sample_counts(dealer, sizes):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"limit": 2}, {"smallest": None}, {"one_pass": True}, {"same_sizes": True}],
+    [
+        {},
+        {"limit": 2},
+        {"smallest": None},
+        {"one_pass": True},
+        {"same_sizes": True},
+        {"repeated": True},
+    ],
     ids=str,
 )
 def test_every_sample_counts_once_in_equally_many_passes(dealer, options):
@@ -82,3 +90,20 @@ def test_a_further_rank_shortens_the_step(dealer):
 def test_a_rank_gets_a_filler_where_pieces_would_be_too_small(dealer):
     assert sample_counts(dealer(3), [[1, 1]]) == [[1], [1], [0]]
     assert sample_counts(dealer(3, smallest=8), [[12, 12]]) == [[12], [12], [0]]
+
+
+def test_an_attribute_counts_as_changed_whatever_address_its_new_value_has():
+    import numpy as np
+    import torch
+
+    from ptc.integrations.lightning import _attributes
+
+    owner = types.SimpleNamespace(center=torch.zeros(2), best=0.0, counts=np.zeros(2), same=[1])
+    before = _attributes.stamps(owner, ())
+    owner.best = np.float32(2)
+    owner.counts += 1
+    for _ in range(20):
+        owner.center = owner.center + 1
+        now = _attributes.stamps(owner, ())
+        assert _attributes.changed(before, now) == ["center", "best", "counts"]
+        del now

@@ -39,7 +39,8 @@ def _generators(device: torch.device) -> dict[str, _Generator]:
     }
     if device.type == "cuda":
         torch.cuda.init()
-        generators["cuda"] = of(torch.cuda.default_generators[device.index])
+        index = torch.cuda.current_device() if device.index is None else device.index
+        generators["cuda"] = of(torch.cuda.default_generators[index])
     return generators
 
 

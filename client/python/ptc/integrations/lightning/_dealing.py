@@ -53,6 +53,7 @@ class Dealer:
         smallest: The fewest samples of a piece. With None, micro-batches stay whole.
         one_pass: Each rank gets one turn, even if that joins several micro-batches.
         same_sizes: The turns of a pass are whole micro-batches of one size, as for evaluation.
+        repeated: Rank 0 gets every micro-batch, and the others repeat it as a filler.
     """
 
     ranks: int
@@ -60,6 +61,7 @@ class Dealer:
     smallest: int | None = 1
     one_pass: bool = False
     same_sizes: bool = False
+    repeated: bool = False
 
     def deal(self, sizes: Sequence[Sequence[int]], first: int, rank: int) -> list[Turn]:
         """`sizes` has the micro-batches of batch `first` and those after it, rank by rank."""
@@ -79,6 +81,8 @@ def _table(dealer: Dealer, sizes: tuple[tuple[int, ...], ...]) -> list[Turn]:
         for rank, size in enumerate(row)
         if size
     ]
+    if dealer.repeated:
+        return [turn for piece in whole for turn in _filled([piece], ranks)]
     if dealer.same_sizes:
         alike = itertools.groupby(sorted(whole, key=_larger_first), _larger_first)
         return [turn for _, pieces in alike for turn in _filled(list(pieces), ranks)]

@@ -30,7 +30,10 @@ class DataConnector(stock._DataConnector):
     """Prepares a loader for whichever rank the script has been told that it is."""
 
     def _requires_distributed_sampler(self, dataloader: Any) -> bool:
-        alone = self.trainer._ptc.single_device and self.trainer.strategy.world_size == 1
+        trainer = self.trainer
+        # A script for one device expects `predict` to return every sample.
+        whole = trainer.strategy.world_size == 1 or trainer.predicting
+        alone = trainer._ptc.single_device and whole
         return not alone and bool(super()._requires_distributed_sampler(dataloader))
 
     def _prepare_dataloader(self, dataloader: Any, shuffle: bool, mode: RunningStage) -> Any:

@@ -17,6 +17,7 @@ from ptc.integrations.lightning import _indexed, _loaders, _streamed
 from ptc.integrations.lightning._dealing import Dealer
 from ptc.integrations.lightning._feed import Feed, Pass
 from ptc.integrations.lightning._internals import data, metrics
+from ptc.integrations.lightning._internals.module import watched
 
 
 class EvaluationLoop(_EvaluationLoop):
@@ -78,7 +79,9 @@ class EvaluationLoop(_EvaluationLoop):
         batch, turn = batch
         seen = self._seen_batches_per_dataloader[dataloader_idx]
         undone = metrics.uncounted(self.trainer) if turn.filler else contextlib.nullcontext()
-        with undone, self._results.noting(turn):
+        run, hook = self.trainer._ptc, "test_step" if self.trainer.testing else "validation_step"
+        watching = contextlib.nullcontext() if run.single_device else watched(run, hook)
+        with undone, watching, self._results.noting(turn):
             super()._evaluation_step(batch, turn.pieces[0].batch, dataloader_idx, None)
         self._seen_batches_per_dataloader[dataloader_idx] = seen
 
@@ -104,7 +107,8 @@ class EvaluationLoop(_EvaluationLoop):
         fetches = is_param_in_hook_signature(step, "dataloader_iter", explicit=True)
         if fetches or not self._is_sequential:
             return None
-        dealer = Dealer(ranks.size, same_sizes=True)
+        # A script for one device may collect its outputs, and expects to find them all.
+        dealer = Dealer(ranks.size, same_sizes=True, repeated=run.single_device)
         feeds: list[Feed] = []
         for index, loader in enumerate(self._combined_loader.flattened):
             if _indexed.is_indexed(loader, stock_ranks):

@@ -32,6 +32,7 @@ _HOOKS = {
         _TrainingEpochLoop.reset _TrainingEpochLoop.on_run_start(data_fetcher)
         _TrainingEpochLoop.advance(data_fetcher) _TrainingEpochLoop.on_advance_end(data_fetcher)
         _TrainingEpochLoop._build_kwargs _TrainingEpochLoop._num_ready_batches_reached
+        _TrainingEpochLoop._get_monitor_value(key)
     """,
     "loops.evaluation_loop": """
         _EvaluationLoop.setup_data _EvaluationLoop.reset _EvaluationLoop._store_dataloader_outputs

@@ -68,6 +68,11 @@ class Keeper(Entry):
         return bool(self._saved) and not self._session.restored
 
     @property
+    def has_stepped(self) -> bool:
+        """Since the last step ended. Lightning counts only the optimizers that it has wrapped."""
+        return bool(self._trainer.global_step > self._global_step or self._session._mid_step)
+
+    @property
     def loaders_epoch(self) -> int:
         """The epoch in which the snapshot's training loaders were made."""
         return int(max(0, self._saved["training_loaders_epoch"]))
@@ -116,7 +121,7 @@ class Keeper(Entry):
 
     def end_step(self, *, mid_epoch: bool) -> None:
         """If an optimizer has stepped since the last call, so that no gradient is needed again."""
-        if self._trainer.global_step > self._global_step:
+        if self.has_stepped:
             self._end_step(mid_epoch)
 
     def finish(self) -> None:

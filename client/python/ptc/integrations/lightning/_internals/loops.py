@@ -105,7 +105,6 @@ class EpochLoop(_TrainingEpochLoop):
         )
         self.automatic_optimization.whole_step = together
         if data_fetcher.deals:
-            keeper.module.synchronize_trainable()
             data_fetcher.feeds[0].groups = self._steps if together else lambda: itertools.repeat(1)
         if not keeper.mid_epoch:
             super().on_run_start(data_fetcher)
@@ -124,6 +123,13 @@ class EpochLoop(_TrainingEpochLoop):
             passes.advance(self, data_fetcher)
         else:
             super().advance(data_fetcher)
+
+    def _get_monitor_value(self, key: str) -> Any:
+        """A script for one device may log each rank's own value, yet all need one learning rate."""
+        value, run = super()._get_monitor_value(key), self.trainer._ptc
+        if value is None or not run.single_device:
+            return value
+        return value.new_tensor(run.session.ranks.broadcast(value.item()))
 
     def _steps(self) -> Iterator[int]:
         """How many batches each remaining step of the epoch has."""

@@ -5,18 +5,39 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import lightning.pytorch as pl
+import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ptc.integrations.lightning import _attributes
 from ptc.integrations.lightning._internals.run import Run
 
+_OF_LIGHTNING = frozenset({*vars(pl.LightningModule()), "_hparams", "_hparams_initial"})
+
+
+@contextlib.contextmanager
+def watched(run: Run, hook: str) -> Iterator[None]:
+    """Around a dealt pass. It warns if the first one of its hook counts or collects anything."""
+    if hook in run.watched_hooks:
+        yield
+        return
+    run.watched_hooks.add(hook)
+    module = run.trainer.lightning_module
+    before = _attributes.stamps(module, _OF_LIGHTNING)
+    yield
+    if names := _attributes.changed(before, _attributes.stamps(module, _OF_LIGHTNING)):
+        run.warn_once(
+            f"{hook} changes {_named(module, names)}. On today's ranks it runs another number of "
+            "times or on other samples, so what it counts or collects is not what the unchanged "
+            "run has. Use `self.log(on_epoch=True)` or torchmetrics, and count by `global_step`"
+        )
+
 
 class ModuleState:
     def __init__(self, run: Run) -> None:
         self._run, self._module = run, run.trainer.lightning_module
-        self._ignored = {*vars(pl.LightningModule()), "_hparams", "_hparams_initial"}
+        self._ignored = set(_OF_LIGHTNING)
         self._at_start: _attributes.Stamps = {}
-        self._synchronized: list[str] = []
+        self._synchronized: set[torch.nn.Parameter] = set()
 
     @contextlib.contextmanager
     def loading_checkpoint(self) -> Iterator[None]:
@@ -37,11 +58,18 @@ class ModuleState:
         """A script for one device may unfreeze parameters, which DDP would not notice."""
         strategy = self._run.trainer.strategy
         wrapped = isinstance(strategy.model, DistributedDataParallel)
-        if wrapped and self._trainable() != self._synchronized:
-            strategy.model._remove_autograd_hooks()
-            strategy.model = self._module
-            strategy.configure_ddp()
-            self.note_wrapped()
+        if not wrapped or self._trainable() <= self._synchronized:
+            return
+        # These may be frozen only for now, as a GAN's are in turn.
+        frozen = [parameter for parameter in self._synchronized if not parameter.requires_grad]
+        for parameter in frozen:
+            parameter.requires_grad_(True)
+        strategy.model._remove_autograd_hooks()
+        strategy.model = self._module
+        strategy.configure_ddp()
+        self.note_wrapped()
+        for parameter in frozen:
+            parameter.requires_grad_(False)
 
     def shared(self) -> dict[str, Any]:
         """The same on all ranks."""
@@ -59,8 +87,9 @@ class ModuleState:
                 kept[name] = value
             else:
                 self._run.warn_once(
-                    f"{self._named([name])} is too large for snapshots, so a restart resets it. "
-                    "If it is needed then, make it a buffer, or save it in on_save_checkpoint"
+                    f"{_named(self._module, [name])} is too large for snapshots, so a restart "
+                    "resets it. If it is needed then, make it a buffer, or save it in "
+                    "on_save_checkpoint"
                 )
         return kept
 
@@ -77,15 +106,17 @@ class ModuleState:
                 _attributes.put(module, name, value)
         if moved and (names := set(_attributes.unequal(attributes)) - self._ignored):
             self._run.warn_once(
-                f"each rank had its own {self._named(sorted(names))}, and all now go on with rank "
-                "0's. For an epoch's exact results, use `self.log(on_epoch=True)` or torchmetrics"
+                f"each rank had its own {_named(module, sorted(names))}, and all now go on with "
+                "rank 0's. For an epoch's exact results, use `self.log(on_epoch=True)` or "
+                "torchmetrics"
             )
 
     def _stamps(self) -> _attributes.Stamps:
         return _attributes.stamps(self._module, self._ignored)
 
-    def _trainable(self) -> list[str]:
-        return [name for name, p in self._module.named_parameters() if p.requires_grad]
+    def _trainable(self) -> set[torch.nn.Parameter]:
+        return {parameter for parameter in self._module.parameters() if parameter.requires_grad}
 
-    def _named(self, names: list[str]) -> str:
-        return ", ".join(f"{type(self._module).__name__}.{name}" for name in names)
+
+def _named(module: pl.LightningModule, names: list[str]) -> str:
+    return ", ".join(f"{type(module).__name__}.{name}" for name in names)

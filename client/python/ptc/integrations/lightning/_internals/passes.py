@@ -15,8 +15,11 @@ from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils import _pytree as pytree
 
+from ptc._errors import Error
+from ptc.integrations.lightning import _attributes
 from ptc.integrations.lightning._feed import Pass, Round
 from ptc.integrations.lightning._internals import data, metrics
+from ptc.integrations.lightning._internals.module import watched
 
 _BATCH_HOOKS = ("on_train_batch_start", "on_train_batch_end")
 # The modules of callbacks that have those hooks, but look neither at the batch nor at its outputs.
@@ -96,6 +99,8 @@ class Optimization(automatic._AutomaticOptimization):
     passes: list[tuple[Pass, Any]] | None = None
     # Whether they are all the passes of their step.
     whole_step = False
+    # Whether any loss has gone through the strategy's `backward`, and so has been weighted.
+    has_weighted = False
 
     def _make_closure(self, kwargs: Any, optimizer: Any, batch_idx: int) -> Any:
         if self.passes is None:
@@ -128,6 +133,7 @@ class Optimization(automatic._AutomaticOptimization):
 
 def _train(loop: Any, passes: list[Pass], batch_idx: int, number: int) -> Any:
     trainer, optimization = loop.trainer, loop.automatic_optimization
+    trainer.fit_loop.keeper.module.synchronize_trainable()
     indices = [batch_idx - number + one.turn.pieces[0].batch for one in passes]
     arguments = [
         loop._build_kwargs(collections.OrderedDict(), one.batch, index)
@@ -136,6 +142,13 @@ def _train(loop: Any, passes: list[Pass], batch_idx: int, number: int) -> Any:
     if not trainer.lightning_module.automatic_optimization:
         with _weighted(trainer, passes[0]):
             outputs = loop.manual_optimization.run(arguments[0])
+        stepped = trainer.fit_loop.keeper.has_stepped
+        if stepped and not optimization.has_weighted and trainer.world_size > 1:
+            raise Error(
+                "training_step has stepped an optimizer without `self.manual_backward`, so nothing "
+                f"has averaged the gradients of the {trainer.world_size} ranks. Call "
+                "`self.manual_backward(loss)` in place of `loss.backward()`"
+            )
         _log(trainer)
         return outputs
     optimization.passes = list(zip(passes, arguments, strict=True))
@@ -165,12 +178,14 @@ def _weighted(trainer: pl.Trainer, one: Pass) -> Iterator[None]:
     backward: Callable[..., Any] = strategy.backward
 
     def weighted_backward(loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        trainer.fit_loop.epoch_loop.automatic_optimization.has_weighted = True
         return backward(loss * weight, *args, **kwargs)
 
     results.batch = one.batch
     with (
         metrics.uncounted(trainer) if one.turn.filler else contextlib.nullcontext(),
         results.noting(one.turn),
+        watched(trainer._ptc, "training_step"),
         mock.patch.object(strategy, "backward", weighted_backward),
     ):
         yield
@@ -221,15 +236,15 @@ def _start_batch(trainer: pl.Trainer, batch: Any, batch_idx: int) -> Any:
     return response
 
 
-def _stamp(batch: Any) -> list[tuple[int, int]]:
+def _stamp(batch: Any) -> list[object]:
     """It changes if the batch is edited."""
     leaves = pytree.tree_leaves(batch, lambda value: isinstance(value, Mapping))
-    stamps = []
+    stamps: list[object] = []
     for leaf in leaves:
         if isinstance(leaf, Mapping):
             stamps += _stamp(list(leaf.values()))
         else:
-            stamps.append((id(leaf), getattr(leaf, "_version", 0)))
+            stamps.append(_attributes.stamp(leaf))
     return stamps
 
 

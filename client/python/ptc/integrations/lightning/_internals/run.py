@@ -28,6 +28,7 @@ class Run:
         global_batch: As the script passed it.
         leaving: A rescale has committed.
         wrote_checkpoint: Lightning has written one of its own since the last step ended.
+        watched_hooks: Those that have been checked for changing the module's attributes.
         saved: Rank 0's part of Lightning's state, if the job's training resumes.
         first_ranks: The number of ranks of the first generation, and so of the unchanged run.
         single_device: That run has neither DDP nor a distributed sampler.
@@ -42,6 +43,7 @@ class Run:
         self.global_batch = global_batch
         self.leaving = False
         self.wrote_checkpoint = False
+        self.watched_hooks: set[str] = set()
         self.saved: dict[str, Any] | None = None
         self._warned: set[str] = set()
 

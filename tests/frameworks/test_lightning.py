@@ -264,7 +264,7 @@ def test_a_job_starts_from_imported_weights(cluster, script, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("model", ["Thawing", "Alternating", "Plateau"])
+@pytest.mark.parametrize("model", ["Thawing", "Alternating", "Plateau", "Configured"])
 def test_what_a_script_for_one_device_does_by_hand_goes_on(cluster, script, tmp_path, model):
     command = script("by_hand", {"max_epochs": 3}, model=model)
     stock = unchanged(command, tmp_path, ranks=1)

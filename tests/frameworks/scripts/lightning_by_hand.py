@@ -6,10 +6,13 @@ The first argument is a JSON object of the trainer's arguments, the second one o
 import json
 import os
 import sys
+import types
 
 import lightning as L
 import numpy as np
 import torch
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
@@ -106,7 +109,23 @@ class Plateau(Model):
         return [optimizer], [{"scheduler": plateau, "monitor": "own"}]
 
 
+class Configured(Plateau):
+    """Its callbacks check, at the start, that training has not begun."""
+
+    def configure_callbacks(self):
+        return [GradientAccumulationScheduler({0: 2, 1: 1})]
+
+    def configure_optimizers(self):
+        optimizer, steps = Model.configure_optimizers(self), self.trainer.estimated_stepping_batches
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+
 L.seed_everything(1)
+if OPTIONS["model"] == "Configured":
+    # As LightningCLI adds it, whose parser needs another package.
+    parser = types.SimpleNamespace(save=lambda config, path, **_: open(path, "w").close())
+    ARGUMENTS["callbacks"] = [SaveConfigCallback(parser, {})]
 if OPTIONS.get("inference_mode"):
     # Lightning validates in inference mode unless the backend is called "gloo", so also on GPUs.
     ARGUMENTS["strategy"] = DDPStrategy(process_group_backend="cpu:gloo")

@@ -59,8 +59,11 @@ class Keeper(Entry):
         self._rank_states: list[dict[str, Any]] = []
         self._saving_mid_epoch = False
         self._global_step = 0
-        if self._saved:
-            self._trainer.accumulate_grad_batches = self._saved["accumulate_grad_batches"]
+        # The hooks of the start get its first value, whatever a callback has made of it since.
+        first = run.session.constant("lightning.accumulation", run.trainer.accumulate_grad_batches)
+        derived = self._saved and self._saved["data"]["global_batch"]
+        accumulation = self._saved["accumulate_grad_batches"] if derived else first
+        run.trainer.accumulate_grad_batches = accumulation
 
     @property
     def resuming(self) -> bool:

@@ -1,6 +1,7 @@
 """Lets loggers go on in the folder of the job's first generation."""
 
 import csv
+import sys
 from typing import Any
 from unittest import mock
 
@@ -23,6 +24,11 @@ def state(trainer: pl.Trainer) -> dict[str, Any]:
 
 
 def resume(trainer: pl.Trainer, saved: dict[str, Any]) -> None:
+    # LightningCLI fails if it finds the configuration that the first generation wrote.
+    if cli := sys.modules.get("lightning.pytorch.cli"):
+        for callback in trainer.callbacks:
+            if isinstance(callback, cli.SaveConfigCallback):
+                callback.already_saved = True
     for key, logger in _with_versions(trainer).items():
         if key not in saved:
             continue

@@ -40,6 +40,13 @@ def refusals(training):
     refused("that many rows", shard_batch, lambda _: np.zeros(3), rows, [1, 2])
     training.batches(np.array, rows, 100, global_batch=4)
     refused("cannot also be 8", training.batches, np.array, rows, 100, global_batch=8)
+    batches = training.batches(np.array, rows, 100, global_batch=4)
+    refused(f"takes the batch of step {training.step + 1}", list, batches)
+    for _ in (batches := training.batches(np.array, rows, 28, global_batch=4)):
+        training.end_step(state)
+    refused("pass epochs=", list, batches)
+    refused("pass epochs=", list, training.batches(np.array, rows, 28, global_batch=4, seed=1))
+    refused("a second Training", Training)
     probe.record(0, refused=True)
 
 

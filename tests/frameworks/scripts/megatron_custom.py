@@ -15,6 +15,7 @@ from megatron.core.dist_checkpointing.mapping import (
     ShardedTensor,
     ShardedTensorFactory,
 )
+from megatron.core.enums import ModelType
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.optimizer.optimizer import FP32Optimizer
 from megatron.core.transformer import MegatronModule, TransformerConfig
@@ -37,6 +38,10 @@ class Custom(MegatronModule):
         self.weight = torch.nn.Parameter(torch.zeros(self.own.shape))
         self.register_buffer("statistic", torch.zeros(2))
         self.notes = []
+        self.model_type = ModelType.encoder_or_decoder
+
+    def set_input_tensor(self, _):
+        pass
 
     def get_extra_state(self):
         return self.notes
@@ -79,6 +84,24 @@ def refusals(training, model, optimizer):
     probe.record(0, refused=len(cases))
 
 
+def batches_and_reports(training, model):
+    """Four samples to a step, in two passes."""
+
+    def forward_step(micro_batches, _):
+        return next(micro_batches).sum(), lambda loss: (loss, {"loss": loss})
+
+    data = torch.ones(4 * (training.step + 2))
+    batches = training.batches(data, global_batch_size=4, micro_batch_size=2)
+    batch = next(batches)
+    options = {"forward_step_func": forward_step, "model": model, "seq_length": 1}
+    assert batch.forward_backward(**options, forward_only=True) == [{"loss": 2}] * 2
+    model.config.calculate_per_token_loss = True
+    with pytest.raises(ptc.Error, match="Return the count"):
+        batch.forward_backward(**options, forward_only=True)
+    with pytest.raises(ptc.Error, match="end_step once after each batch"):
+        next(batches)
+
+
 with Training() as training:
     training.initialize_model_parallel()
     model, average = Custom(training.parallel_sizes), Custom(training.parallel_sizes)
@@ -86,13 +109,16 @@ with Training() as training:
     if os.environ["PTC_GENERATION"] == "1":
         refusals(training, model, optimizer)
     # As if from a checkpoint of step 1, which a job that has trained ignores.
-    resumed = training.restore(model, optimizer, extra={"average": average}, iteration=1)
+    extra = {"average": (average,), "warming_up": True}
+    resumed = training.restore(model, optimizer, extra=extra, iteration=1)
 
     if steps := training.step - 1:
         assert torch.equal(model.weight, -model.own * sum(range(steps + 1)))
         assert torch.equal(optimizer.state[model.weight]["momentum_buffer"], model.own * steps)
         assert torch.equal(average.weight, 3 * model.own)
         assert (model.statistic.tolist(), model.notes) == ([5 * steps] * 2, ["rank 0"] * steps)
+        assert (extra.get("last"), "warming_up" in extra) == (training.step, False)
+    batches_and_reports(training, model)
     probe.record(training.step, resumed=resumed)
 
     for step in range(training.step + 1, 4):
@@ -101,6 +127,8 @@ with Training() as training:
         average.weight.data.copy_(3 * model.own)
         model.statistic += 5 + model.rank
         model.notes = [*model.notes, f"rank {model.rank}"]
+        extra["last"] = step
+        extra.pop("warming_up", None)
         probe.gate(step)
         training.end_step()
     parallel_state.destroy_model_parallel()

@@ -13,9 +13,12 @@ from ptc._loop import Loop, Policy
 from ptc._order import checked
 from ptc._sample_order import SampleOrder
 from ptc.integrations import _worker
+from ptc.integrations._paced import Paced
 from ptc.integrations.jax import _data, _internals, _processes, _trees
 
 _AXES = ("pp", "dp", "ep", "cp", "tp")
+
+_joined = False
 
 
 class Training:
@@ -36,10 +39,18 @@ class Training:
         self._steps_outside_job = 0
         self._constants: dict[str, int] = {}
         self._given: dict[str, int] = {}
+        self._spent: set[range] = set()
         self._shapes: dict[str, tuple[int, ...] | None] | None = None
         self._last: tuple[list[Any], Any] | None = None
         if not _worker.in_job():
             return
+        global _joined
+        if _joined:
+            raise Error(
+                "a job has one state and one step counter, and this script makes a second "
+                "Training. Give each training run a job of its own"
+            )
+        _joined = True
         _internals.check()
         if not jax.distributed.is_initialized():
             _processes.initialize()
@@ -115,7 +126,8 @@ class Training:
         if self.step < order.steps.start:
             raise Error(f"the data begins at step {order.steps.start}, and this is {self.step}")
         steps = range(self.step, order.steps.stop)
-        return (_data.shard_batch(load, sharding, order.batch(step)) for step in steps)
+        batches = (_data.shard_batch(load, sharding, order.batch(step)) for step in steps)
+        return Paced(batches, order.steps, lambda: self.step, self._spent)
 
     def end_step(self, state: Any, *, save: bool = False) -> None:
         """Counts a global batch, and saves the `state` that it led to if that is due.

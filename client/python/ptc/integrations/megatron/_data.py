@@ -20,6 +20,7 @@ from torch.utils import data
 from ptc._errors import Error
 from ptc._sample_order import SampleOrder
 from ptc.integrations.megatron import _internals
+from ptc.torch import _random
 from ptc.torch._fetcher import Fetcher, Request, unchanged
 
 
@@ -54,18 +55,20 @@ class Batch:
         passes = -(-self.global_num_microbatches // ranks)
         if len(chunks) > 1:
             passes = _whole_rounds(passes, config)
-        if passes * ranks != self.global_num_microbatches:
-            if options_in_way := _internals.hidden_losses(config):
-                raise Error(
-                    f"with {options_in_way[0]}, the model has losses that a filler would add to, "
-                    f"so the {self.global_num_microbatches} micro-batches of a step must come out "
-                    f"even, but {ranks} data ranks make {passes} passes each. Rescale to a dp that "
-                    "divides them, or lower micro_batch_size"
-                )
-            # The schedule averages over passes and ranks, unless it divides by the tokens.
-            scale = passes * ranks / self.global_num_microbatches
-            weights = [1.0 if config.calculate_per_token_loss else scale] * len(self.micro_batches)
-            forward_step_func = _weighted(forward_step_func, weights)
+        has_fillers = passes * ranks != self.global_num_microbatches
+        if has_fillers and (options_in_way := _internals.hidden_losses(config)):
+            raise Error(
+                f"with {options_in_way[0]}, the model has losses that a filler would add to, "
+                f"so the {self.global_num_microbatches} micro-batches of a step must come out "
+                f"even, but {ranks} data ranks make {passes} passes each. Rescale to a dp that "
+                "divides them, or lower micro_batch_size"
+            )
+        # The schedule averages over passes and ranks, unless it divides by the tokens.
+        per_token = config.calculate_per_token_loss
+        scale = 1.0 if per_token else passes * ranks / self.global_num_microbatches
+        forward_step_func = _weighted(
+            forward_step_func, [scale] * len(self.micro_batches), per_token
+        )
 
         def iterator() -> Iterator[Any]:
             fillers = [self._filler] * (passes - len(self.micro_batches))
@@ -97,8 +100,14 @@ def _whole_rounds(passes: int, config: Any) -> int:
     return max(passes, size) + (stages - rest if 0 < rest < stages else 0)
 
 
-def _weighted(forward_step: Callable[..., Any], weights: list[float]) -> Callable[..., Any]:
-    """Scales each micro-batch's loss. Passes beyond those of `weights` are fillers."""
+def _weighted(
+    forward_step: Callable[..., Any], weights: list[float], per_token: bool
+) -> Callable[..., Any]:
+    """Scales each micro-batch's loss. Passes beyond those of `weights` are fillers.
+
+    A weight of 1 makes a copy too: the schedule divides the loss in place, by a number that depends
+    on the mesh, and a report may hold the same tensor.
+    """
     of_chunk: dict[int, Iterator[float]] = collections.defaultdict(lambda: iter(weights))
 
     def weighted_step(data_iterator: Any, model: Any, *arguments: Any, **options: Any) -> Any:
@@ -110,6 +119,11 @@ def _weighted(forward_step: Callable[..., Any], weights: list[float]) -> Callabl
             if options.get("non_loss_data"):
                 return results
             loss, *tokens, report = results
+            if per_token and not tokens:
+                raise Error(
+                    "with calculate_per_token_loss, the loss function must return (loss, tokens, "
+                    "report), or the gradient grows with dp. Return the count, or turn that off"
+                )
             return loss * weight, *(count * (weight > 0) for count in tokens), report
 
         return output, None if loss_function is None else weighted_loss
@@ -136,7 +150,8 @@ def batches(
                 yield Request((samples[r] for r in rows), [(order.seed, at, r) for r in rows])
 
     # By default it would draw from the global generator, once more in each generation.
-    options.setdefault("generator", torch.Generator().manual_seed(hash((step, rank)) % (1 << 63)))
+    seed = _random.seed_of((order.seed, step, rank))
+    options.setdefault("generator", torch.Generator().manual_seed(seed))
     fetcher = Fetcher(dataset, options.pop("collate_fn", None) or data.default_collate)
     loader = iter(
         data.DataLoader(fetcher, batch_sampler=sampler(), collate_fn=unchanged, **options)

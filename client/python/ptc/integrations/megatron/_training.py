@@ -16,11 +16,12 @@ from ptc._job import Job
 from ptc._order import checked
 from ptc._sample_order import SampleOrder
 from ptc.integrations import _worker
+from ptc.integrations._paced import Paced
 from ptc.integrations.megatron import _data, _internals
 from ptc.integrations.megatron._model import Model, is_megatron_model
 from ptc.integrations.megatron._optimizer import Optimizer
 from ptc.integrations.megatron._random import Generators
-from ptc.torch import _start
+from ptc.torch import _start, _wrappers
 from ptc.torch._session import Session
 
 # Of the way in which the adapter's entries are laid out in a snapshot.
@@ -57,6 +58,7 @@ class Training:
         self._session: Session | None = _worker.session(self.device) if self.job else None
         self._step_outside_job: int | None = None
         self._global_batch: int | None = None
+        self._spent: set[range] = set()
         self._model: Model | None = None
 
     def initialize_model_parallel(
@@ -142,16 +144,18 @@ class Training:
         for key, value in extra.items():
             if key in own:
                 raise Error(f"the key {key!r} is taken; give that entry of `extra` another")
-            members = value if isinstance(value, list) and value else [value]
+            members = value if isinstance(value, list | tuple) and value else [value]
             if all(is_megatron_model(member) for member in members):
                 own[key] = Model(members, f"{key}.")
 
+        # A restart does not make again what the script adds to `extra` later.
+        session.adapted = False
         found = session.restore(_Overlay(own, extra))
         self._model = weights
         if iteration and not session.resumes:
             session.begin_at(iteration)
         for inner in moments.torch_optimizers():
-            inner.register_step_post_hook(session._note_update)
+            _wrappers.after_each_step(inner, session._note_update)
         return found
 
     def batches(
@@ -198,7 +202,8 @@ class Training:
                     f"micro_batch_size is {micro_batch_size}, which does not divide the global "
                     f"batch of {each}"
                 )
-        return _data.batches(dataset, order, self.step, micro_batch_size, options)
+        batches = _data.batches(dataset, order, self.step, micro_batch_size, options)
+        return Paced(batches, order.steps, lambda: self.step, self._spent)
 
     def end_step(self, *, save: bool = False) -> None:
         """Counts a global batch, once the optimizer and scheduler have stepped, and saves if due.
@@ -257,3 +262,6 @@ class _Overlay(collections.ChainMap[str, Any]):
 
     def __setitem__(self, key: str, value: Any) -> None:
         self.maps[key not in self.maps[0]][key] = value
+
+    def pop(self, key: str, *default: Any) -> Any:
+        return self.maps[key not in self.maps[0]].pop(key, *default)

@@ -211,6 +211,35 @@ def test_the_training_loader_may_also_be_evaluated(script, cluster, tmp_path, lo
 
 
 @slow
+def test_a_function_for_each_epoch_that_saves_on_the_main_process_alone(script, cluster, tmp_path):
+    """Its counter begins again with each call, and the score that may end it is not carried on."""
+    loop = """
+        def train_epoch(epoch):
+            steps = 0
+            for batch in loader:
+                train(batch)
+                steps += 1
+                if accelerator.is_main_process and steps == 1:
+                    accelerator.save_state(probe.folder() / f"{os.getpid()}_{epoch}_1")
+                if steps >= 3:
+                    break
+
+        score = 0.0
+        for epoch in range(4):
+            train_epoch(epoch)
+            score = model.module.head.bias.abs().sum().item()
+            if score > 100:
+                break
+    """
+    command = script(loop, 2)
+    with rig.Job(cluster, tmp_path / "job") as job:
+        run = job.run(command, [Crash(9)], {"PTC_SAVE_SECONDS": "off"})
+    assert_same(run, rig.run_unchanged(command, tmp_path / "unchanged"))
+    first = run.records[0]["generation"]
+    assert min(one["step"] for one in run.records if one["generation"] > first) == 8
+
+
+@slow
 def test_a_job_starts_from_imported_weights(script, job, cluster, tmp_path):
     weights = cluster.dir / "data/weights"
     saving = f"{TEN_STEPS}accelerator.save_model(model, '{weights}')"

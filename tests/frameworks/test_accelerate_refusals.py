@@ -1,7 +1,11 @@
 """Scripts that would train differently in a job fail, and are told what to change."""
 
+import textwrap
+from types import SimpleNamespace
+
 import pytest
 
+import ptc
 from tests.frameworks import accelerate_rig
 from tests.frameworks.accelerate_rig import interrupt
 
@@ -95,6 +99,14 @@ def refusal(message, loop, accumulation=1, marks=slow):
             "for batch in loader:\n    model(batch).mean().backward()\n    optimizer.step()",
         ),
         refusal(
+            "DistributedSampler gives other samples",
+            """
+            sampler = torch.utils.data.DistributedSampler(range(8))
+            for batch in accelerator.prepare(DataLoader(parts.samples(8), 4, sampler=sampler)):
+                train(batch)
+            """,
+        ),
+        refusal(
             "is a rank's share already",
             """
             import ptc.torch
@@ -116,3 +128,94 @@ def test_it_is_refused_within_training(script, job):
     within = "import ptc.torch\ntraining = ptc.torch.Training()\n"
     command[-1].write_text(within + command[-1].read_text())
     assert "ptc.torch.Training" in job.fail(command).rpartition("Error: ")[2]
+
+
+@pytest.mark.parametrize(
+    ("message", "changes"),
+    [
+        ("MEGATRON_LM", {"distributed_type": "MEGATRON_LM"}),
+        ("XLA", {"distributed_type": "XLA"}),
+        ("FSDP1", {"distributed_type": "FSDP"}),
+        ("tensor, context", {"parallelism_config": SimpleNamespace(non_data_parallel_size=2)}),
+        ("use_stateful_dataloader", {"use_stateful_dataloader": True}),
+        (
+            "sync_with_dataloader",
+            {"gradient_state": SimpleNamespace(num_steps=2, sync_with_dataloader=False)},
+        ),
+    ],
+)
+def test_settings_that_a_job_cannot_keep_are_refused(message, changes):
+    """Accelerate makes most of these only with a GPU, so a stand-in has its attributes."""
+    from accelerate import DistributedType
+
+    from ptc.integrations.accelerate._setup import check_settings
+
+    def check(distributed_type="MULTI_GPU", **changes):
+        settings = {
+            "distributed_type": DistributedType(distributed_type),
+            "is_fsdp2": False,
+            "parallelism_config": SimpleNamespace(non_data_parallel_size=1),
+            "use_stateful_dataloader": False,
+            "gradient_state": SimpleNamespace(num_steps=2, sync_with_dataloader=True),
+        }
+        check_settings(SimpleNamespace(**settings | changes))
+
+    check("FSDP", is_fsdp2=True)
+    with pytest.raises(ptc.Error, match=message):
+        check(**changes)
+
+
+def check_loop(folder, header, condition, *, has_source=True):
+    """Runs a loop whose loader checks it as the adapter's does."""
+    from tqdm import tqdm
+
+    from ptc.integrations.accelerate._counters import Counters
+
+    def batches():
+        counters = Counters(None)
+        for _ in range(2):
+            yield [0]
+            counters.observe(0, None, 1)
+            counters.check_bounds()
+
+    source = f"""
+        def train(limit=-1, mode="full"):
+            {header}
+                if {condition}:
+                    break
+            return i
+        last = train()
+    """
+    file = folder / "script.py"
+    if has_source:
+        file.write_text(textwrap.dedent(source))
+    variables = {"loader": batches(), "tqdm": tqdm}
+    exec(compile(textwrap.dedent(source), file, "exec"), variables)
+    return variables["last"]
+
+
+ENUMERATE = "for i, batch in enumerate(tqdm(loader)):"
+
+
+@pytest.mark.parametrize(
+    "condition", ["i == limit", "limit > 0 and i >= limit", "mode == 'quick' and i > 5"]
+)
+def test_a_limit_on_batches_that_is_off_is_not_refused(tmp_path, condition):
+    assert check_loop(tmp_path, ENUMERATE, condition) == 1
+
+
+def test_a_script_without_source_is_not_refused(tmp_path):
+    assert check_loop(tmp_path, ENUMERATE, "i > 5", has_source=False) == 1
+
+
+@pytest.mark.parametrize(
+    ("header", "condition"),
+    [
+        (ENUMERATE, "i == 5"),
+        (ENUMERATE, "mode == 'full' and i > 5"),
+        ("bar = tqdm(enumerate(loader))\n            for i, batch in bar:", "i > 5"),
+    ],
+)
+def test_a_limit_on_batches_is_refused(tmp_path, header, condition):
+    with pytest.raises(ptc.Error, match="ends training after a number of batches"):
+        check_loop(tmp_path, header, condition)

@@ -294,7 +294,8 @@ class Accelerator(_internals.Base):
     def _check_folder(self, run: Run, folder: str) -> None:
         numbers = set(map(int, re.findall(r"\d+", os.path.basename(folder.rstrip("/")))))
         counter = run.progress.counters.counts_in(numbers) if run.reads.training else None
-        if counter and run.progress.session.ranks.broadcast(os.path.exists(folder)):
+        # No message between the ranks, as scripts may save on the main process alone.
+        if counter and _internals.has_saved_state(self, folder):
             raise Error(
                 f"save_state would overwrite {folder}, whose name follows {spelled(counter)}, and "
                 "that began again after a restart. Name it by accelerator.completed_steps"

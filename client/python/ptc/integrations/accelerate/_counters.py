@@ -89,8 +89,16 @@ class Counters:
                 missing = self._rise(key, passes) - self._rise(key, after.count)
                 self._offsets[key] = self._offsets.get(key, 0) + missing
 
-    def begin_epoch(self) -> None:
-        self._offsets = {k: n for k, n in self._offsets.items() if k not in self._loops.reset}
+    def begin_epoch(self, epoch: int, after: Pass | None, passes: int) -> None:
+        """`observe`, for an epoch's first batch. A counter that was set back is right again."""
+        before = self._values
+        self.observe(epoch, after, passes)
+        for key in list(self._offsets):
+            # A function that trains one epoch sets its counters outside of any loop.
+            known = _is_count(before, key) and _is_count(self._values, key)
+            fell = known and self._values[key] < before[key] + (after is not None)
+            if fell or key in self._loops.reset:
+                del self._offsets[key]
 
     def check_bounds(self) -> None:
         """Refuses loops that end after a number of turns. Call it after an epoch's first turn."""
@@ -120,7 +128,9 @@ class Counters:
             if now.get(key, was) == was or key in loops.indices:
                 continue
             found = f"{spelled(key)} was {was} when the job saved, and is {now[key]} now"
-            guard = next((one for one in loops.guards if one.depends_on(key, now)), None)
+            guards = (one for one in loops.guards if one.depends_on(key, now))
+            anew = key in self._moving
+            guard = next((one for one in guards if not (anew and key in one.fresh)), None)
             if key in loops.targets and type(was) is int:
                 raise Error(
                     f"{found}, so the script's loop is not where the job is. Let it loop over "

@@ -1,5 +1,6 @@
 """All that the adapter uses of Accelerate beyond its documented interface."""
 
+import os
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -8,6 +9,7 @@ from accelerate import data_loader
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
 from accelerate.state import GradientState
+from accelerate.utils import RNG_STATE_NAME
 
 from ptc.integrations import _versions
 
@@ -80,6 +82,11 @@ def schedulers(accelerator: Any) -> list[Any]:
 def registered(accelerator: Any) -> list[Any]:
     """By `register_for_checkpointing`."""
     return list(accelerator._custom_objects)
+
+
+def has_saved_state(accelerator: Any, folder: str) -> bool:
+    """Whether this rank has called `save_state` with the folder before."""
+    return os.path.exists(f"{folder}/{RNG_STATE_NAME}_{accelerator.process_index}.pkl")
 
 
 def is_prepared(loader: object) -> bool:

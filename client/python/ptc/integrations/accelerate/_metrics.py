@@ -87,14 +87,14 @@ class MeanLoss:
         return self._sum is not None
 
     def add(self, loss: torch.Tensor, weight: float) -> None:
-        part = loss.detach().float() * weight
+        part = loss.detach().float().mean() * weight
         self._sum = part if self._sum is None else self._sum + part
         self._weight += weight
 
     def reduce(self) -> torch.Tensor:
         """All ranks call it together, after at least one `add`."""
         assert self._sum is not None
-        own = torch.stack([self._sum.mean(), self._sum.new_tensor(self._weight)])
+        own = torch.stack([self._sum, self._sum.new_tensor(self._weight)])
         total, weight = utils.reduce(own, "sum")
         mean: torch.Tensor = total / weight
         return mean

@@ -159,7 +159,9 @@ class Progress:
         """Ends the pending step, if there is one. For a rescale it raises `SystemExit`."""
         if self.pending:
             self._complete_entries()
-            save, self.pending, self.save_next = self.save_next, False, False
+            # The script may have called `save_state` on its main process alone.
+            [save] = self.session.ranks.any([self.save_next])
+            self.pending = self.save_next = False
             self.left = self.session.end_step(save=save)
             if self.left:
                 _worker.leave()

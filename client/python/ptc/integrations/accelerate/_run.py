@@ -197,8 +197,7 @@ class Run:
             unobserved = read.turn.one if read.turn.completed and not read.observed else None
             progress.position.next_epoch()
         passes = self._stock_passes(unobserved) if unobserved else 0
-        progress.counters.observe(progress.position.epoch, unobserved, passes)
-        progress.counters.begin_epoch()
+        progress.counters.begin_epoch(progress.position.epoch, unobserved, passes)
 
     def _train(self, read: Read) -> Iterator[Any]:
         assert read.batches is not None

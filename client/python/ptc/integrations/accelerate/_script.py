@@ -12,15 +12,10 @@ import linecache
 from collections.abc import Iterator
 from types import CodeType, FrameType
 
-from ptc.integrations.accelerate._loops import (
-    OTHER,
-    Key,
-    Loops,
-    Reader,
-    Scope,
-    Values,
-    loops_around,
-)
+from ptc.integrations.accelerate._loops import OTHER, Key, Loops, Reader, Scope, Values
+from ptc.integrations.accelerate._syntax import loops_around
+
+_PLAIN = (int, float, bool, str, type(None))
 
 
 def observe() -> tuple[Loops, Values]:
@@ -35,7 +30,7 @@ def observe() -> tuple[Loops, Values]:
         for key, expression in scope.expressions.items():
             with contextlib.suppress(Exception):  # It may not be set yet.
                 value = eval(expression, frame.f_globals, variables)
-                values[key] = value if value is None or type(value) in (int, float, bool) else OTHER
+                values[key] = value if type(value) in _PLAIN else OTHER
         # Before Python 3.13 this is a copy that the frame keeps, and with it a step's tensors.
         if frame.f_code.co_flags & inspect.CO_OPTIMIZED and isinstance(variables, dict):
             for name in scope.assigned:

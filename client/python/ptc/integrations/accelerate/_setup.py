@@ -41,6 +41,12 @@ def check_settings(accelerator: Any) -> None:
             "a stateful loader's place is that of one rank, and the job keeps the place itself. "
             "Turn use_stateful_dataloader off"
         )
+    state = accelerator.gradient_state
+    if state.num_steps > 1 and not state.sync_with_dataloader:
+        raise Error(
+            "with sync_with_dataloader=False a step may span two epochs, which a job cannot keep. "
+            "Leave it on, so that an epoch's last step is short"
+        )
 
 
 def finish_at_exit(run: Run) -> None:

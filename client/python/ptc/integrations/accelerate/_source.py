@@ -108,7 +108,12 @@ class Source:
         return len(dataset) % (self.micro_batch * self.ranks) if isinstance(dataset, Sized) else 0
 
     def check_trainable(self) -> None:
-        """Refuses the streams that Accelerate shares out in an order which `arrange` lacks."""
+        """Refuses a loader whose order other ranks could not go on with."""
+        if isinstance(self._sampler, data.DistributedSampler):
+            raise Error(
+                "the loader's DistributedSampler gives other samples on other ranks, and prepare "
+                "shares the batches out already. Pass shuffle=True in place of the sampler"
+            )
         if not self.streamed or self.ranks == 1:
             return
         if not self.dispatched and hasattr(self.loader.dataset, "n_shards"):

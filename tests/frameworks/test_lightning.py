@@ -289,3 +289,12 @@ def test_ranks_validate_in_inference_mode_and_warn_of_collected_outputs(cluster,
     run = rig.run_elastic(cluster, command, tmp_path, [Rescale(2, TWO)], ONE, "dp=1")
     assert "validation_step changes Plateau.outputs" in run.output
     assert len(run.values("end")[0]) == 2
+
+
+@slow
+def test_a_script_that_imports_the_adapter_but_fits_the_original_is_refused(
+    cluster, script, tmp_path
+):
+    with rig.Job(cluster, tmp_path, ONE, "dp=1") as job:
+        output = job.fail(script("by_hand", model="Plateau", original=True))
+    assert "pass trainer_class=Trainer" in output

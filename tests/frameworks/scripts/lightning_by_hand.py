@@ -130,7 +130,8 @@ if OPTIONS.get("inference_mode"):
     # Lightning validates in inference mode unless the backend is called "gloo", so also on GPUs.
     ARGUMENTS["strategy"] = DDPStrategy(process_group_backend="cpu:gloo")
 model, held_out = globals()[OPTIONS["model"]](), DataLoader(SAMPLES, 5)
-trainer = Trainer(**{"max_epochs": 2} | ARGUMENTS, logger=CSVLogger(probe.folder()))
+kind = L.Trainer if OPTIONS.get("original") else Trainer
+trainer = kind(**{"max_epochs": 2} | ARGUMENTS, logger=CSVLogger(probe.folder()))
 trainer.fit(model, DataLoader(SAMPLES, 6, shuffle=True), held_out)
 trainer.validate(model, held_out, verbose=False)
 predicted = torch.cat(trainer.predict(model, held_out))

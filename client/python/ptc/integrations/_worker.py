@@ -37,6 +37,10 @@ def job() -> Job:
     return attached
 
 
+def attached() -> bool:
+    return bool(job.cache_info().currsize)
+
+
 def session(device: "torch.device") -> "Session":
     """The session of the job's one training run, for as long as it has not been restored.
 

@@ -21,7 +21,7 @@ Stamps = dict[str, list[object]]
 
 def stamps(owner: object, ignored: Collection[str]) -> Stamps:
     """For each attribute made of numbers, strings and arrays, something that changes with it."""
-    found = {}
+    found: Stamps = {}
     for name, value in vars(owner).items():
         if name not in ignored and all(map(_is_plain, leaves := pytree.tree_leaves(value))):
             found[name] = [stamp(leaf) if type(leaf) in _ARRAYS else repr(leaf) for leaf in leaves]

@@ -1,11 +1,13 @@
 """The `Trainer` that a script imports."""
 
 import contextlib
+import functools
 import inspect
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch as pl
 
+from ptc._errors import Error
 from ptc._order import checked
 from ptc.integrations import _worker
 from ptc.integrations.lightning._internals import hooks
@@ -81,6 +83,24 @@ class Leave(BaseException):
     """Ends `fit` at once, since a rescale has committed."""
 
 
+def _refuse_the_original() -> None:
+    """A script may import this `Trainer` and yet fit the original, which would save nothing."""
+    stock_fit = pl.Trainer.fit
+
+    @functools.wraps(stock_fit)
+    def fit(self: pl.Trainer, *args: Any, **kwargs: Any) -> None:
+        # Once the job has its trainer, another may fit something on the side, such as a probe.
+        if not isinstance(self, Trainer) and not _worker.attached():
+            raise Error(
+                "this script fits Lightning's own Trainer, so the job would save nothing and could "
+                "not be rescaled. Make it from ptc.integrations.lightning.Trainer; with "
+                "LightningCLI, pass trainer_class=Trainer"
+            )
+        stock_fit(self, *args, **kwargs)
+
+    pl.Trainer.fit = fit
+
+
 def _with_global_batch(signature: inspect.Signature) -> inspect.Signature:
     own = inspect.signature(Trainer.__init__).parameters["global_batch"]
     return signature.replace(parameters=[*signature.parameters.values(), own])
@@ -89,3 +109,6 @@ def _with_global_batch(signature: inspect.Signature) -> inspect.Signature:
 # LightningCLI and the variables PL_TRAINER_* take the arguments from here.
 vars(Trainer.__init__)["__signature__"] = _with_global_batch(inspect.signature(pl.Trainer.__init__))
 vars(Trainer.fit)["__signature__"] = inspect.signature(pl.Trainer.fit)
+
+if _worker.in_job():
+    _refuse_the_original()

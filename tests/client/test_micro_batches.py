@@ -38,7 +38,6 @@ def test_original_batches_keep_their_weights_on_any_ranks():
         batching = Batching.of(first, size, accumulation, None)
         batches = [range(samples)[at : at + size] for at in range(0, samples, size)]
         steps, passes = list(batching.steps(batches)), []
-        assert len(steps) == batching.epoch_steps(len(batches), samples)
         for step in steps:
             shares = [batching.share(step, rank, ranks, limit) for rank in range(ranks)]
             expected = {sample: 1 / len(batch) / len(step) for batch in step for sample in batch}

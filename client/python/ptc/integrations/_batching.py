@@ -61,10 +61,6 @@ class Batching:
         samples = itertools.chain.from_iterable(batches)
         return ([batch] for batch in _groups(samples, self.global_batch))
 
-    def epoch_steps(self, batches: int, samples: int) -> int:
-        """For an epoch of so many original batches. `samples` counts only if not `regular`."""
-        return -(-batches // self.batches) if self.regular else -(-samples // self.global_batch)
-
     def passes(self, data_size: int, limit: int) -> int:
         """Of each rank in a full step, if a micro-batch may have `limit` samples today."""
         return self._passes(self.batches, self.global_batch, data_size, limit)
@@ -78,10 +74,6 @@ class Batching:
     def fits(self, limit: int) -> bool:
         """Whether the original batches can stay whole, if a micro-batch may have `limit`."""
         return self.regular and limit >= self.micro_batch
-
-    def keeps_whole(self, step: Sequence[Sequence[T]], data_size: int, limit: int) -> bool:
-        """Whether `share` gives out this step's original batches as they are, without fillers."""
-        return self.fits(limit) and len(step) % data_size == 0
 
     def share(
         self,

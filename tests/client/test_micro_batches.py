@@ -50,7 +50,7 @@ def test_original_batches_keep_their_weights_on_any_ranks():
             if limit >= size:
                 dealt = [batching.share(step, r, ranks, limit, whole=True) for r in range(ranks)]
                 assert weights_by_sample(dealt, limit) == pytest.approx(expected)
-                assert all(m.samples in step for m in itertools.chain(*dealt) if m.weight)
+                assert all(m.samples in step for m in itertools.chain(*dealt))
         assert sum(passes) == batching.epoch_passes(len(batches), samples, ranks, limit)
         assert set(passes[:-1]) <= {batching.passes(ranks, limit)} and passes[-1] <= passes[0]
 

@@ -221,6 +221,7 @@ def test_accelerate_does_not_share_a_ranks_batches_out_again(jobs):
     sampler = Sampler(jobs.attach(jobs.create("dp=2", "n0:0-1"), 0), 16, global_batch=4)
     loader = sampler.loader(range(16))
     assert Accelerator(cpu=True).prepare(loader) is loader
+    assert loader.dataset == range(16)
     own = torch.utils.data.DataLoader(range(16), batch_sampler=sampler)
     with pytest.raises(ptc.Error, match="would share them out again"):
         list(prepare_data_loader(own, num_processes=2, process_index=0))

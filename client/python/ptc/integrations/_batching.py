@@ -100,7 +100,9 @@ class Batching:
             for batch, count in zip(step, counts, strict=True)
             for part in spans(len(batch), count)
         ][data_rank::data_size]
-        return [MicroBatch(step[0][:1], 0.0)] * (passes - len(pieces)) + pieces
+        # Batch norm, a reason to keep batches whole, refuses a single sample.
+        filler = MicroBatch(step[0] if whole else step[0][:1], 0.0)
+        return [filler] * (passes - len(pieces)) + pieces
 
     def _passes(self, batches: int, samples: int, data_size: int, limit: int) -> int:
         if not self.regular:

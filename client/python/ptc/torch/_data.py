@@ -37,6 +37,16 @@ class _Loader(data.DataLoader[T]):
     # Its batches are this rank's share already, so `Accelerator.prepare` must not share them out.
     _is_accelerate_prepared = True
 
+    def __init__(self, dataset: data.Dataset[T], batches: "_Batches", **options: Any) -> None:
+        """Its attributes are the caller's, and another loader reads through a `Fetcher`."""
+        super().__init__(dataset, batch_sampler=batches, **options)
+        options["collate_fn"] = unchanged
+        fetcher = Fetcher(dataset, self.collate_fn)
+        self._reader = data.DataLoader(fetcher, batch_sampler=batches, **options)
+
+    def __iter__(self) -> Any:
+        return iter(self._reader)
+
 
 class _Batches(data.Sampler[list[int]]):
     """A batch sampler that begins, each time it is iterated, at the loop's step.
@@ -80,8 +90,7 @@ class _Batches(data.Sampler[list[int]]):
         batches._check_shares()
         seed = _random.seed_of((self._seed, self._step(), self._place[0]))
         options.setdefault("generator", torch.Generator().manual_seed(seed))
-        fetcher = Fetcher(dataset, options.pop("collate_fn", None) or data.default_collate)
-        return _Loader(fetcher, batch_sampler=batches, collate_fn=unchanged, **options)
+        return _Loader(dataset, batches, **options)
 
     def __len__(self) -> int:
         return max(self._schedule.end_step - max(self._step(), self._schedule.first_step), 0)

@@ -214,6 +214,10 @@ def test_the_training_loader_may_also_be_evaluated(script, cluster, tmp_path, lo
 def test_a_function_for_each_epoch_that_saves_on_the_main_process_alone(script, cluster, tmp_path):
     """Its counter begins again with each call, and the score that may end it is not carried on."""
     loop = """
+        import accelerate.logging, logging
+        logger = accelerate.logging.get_logger("script", "INFO")
+        logger.logger.addHandler(logging.FileHandler(probe.folder() / "log"))
+
         def train_epoch(epoch):
             steps = 0
             for batch in loader:
@@ -228,6 +232,7 @@ def test_a_function_for_each_epoch_that_saves_on_the_main_process_alone(script, 
         for epoch in range(4):
             train_epoch(epoch)
             score = model.module.head.bias.abs().sum().item()
+            logger.info(epoch)
             if score > 100:
                 break
     """
@@ -237,6 +242,8 @@ def test_a_function_for_each_epoch_that_saves_on_the_main_process_alone(script, 
     assert_same(run, rig.run_unchanged(command, tmp_path / "unchanged"))
     first = run.records[0]["generation"]
     assert min(one["step"] for one in run.records if one["generation"] > first) == 8
+    logged = "".join(line[-1] for line in (run.folder / "log").read_text().splitlines())
+    assert logged in ("0123", "01223")  # Rank 0 may end epoch 2 before it learns of the crash.
 
 
 @slow

@@ -57,6 +57,7 @@ class Accelerator(_internals.Base):
             _setup.check_settings(self)
             self._run = Run(self, _worker.session(self.device), global_batch, whole_batches)
             _setup.finish_at_exit(self._run)
+            _internals.mute_loggers(lambda: self._repeats_epoch)
         self._tally = Tally(self, self._run)
 
     @property

@@ -1,11 +1,13 @@
 """All that the adapter uses of Accelerate beyond its documented interface."""
 
+import logging
 import os
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import accelerate
 from accelerate import data_loader
+from accelerate.logging import MultiProcessAdapter
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
 from accelerate.state import GradientState
@@ -65,6 +67,17 @@ class Base(accelerate.Accelerator):
 def has_process_state() -> bool:
     """Whether Accelerate has chosen its device and process group already."""
     return bool(accelerate.PartialState._shared_state)
+
+
+def mute_loggers(muted: Callable[[], bool]) -> None:
+    """While `muted`, those of `accelerate.logging.get_logger` drop what is less than a warning."""
+
+    def enabled(adapter: Any, level: int) -> bool:
+        return bool(adapter.logger.isEnabledFor(level)) and (
+            level >= logging.WARNING or not muted()
+        )
+
+    MultiProcessAdapter.isEnabledFor = enabled
 
 
 def models(accelerator: Any) -> list[Any]:

@@ -69,6 +69,22 @@ class Buffers(nn.Linear):
         return super().forward(batch) + held
 
 
+class Counted(Buffers):
+    """Beside those buffers, its extra state is a new tensor of a fixed shape."""
+
+    count = 0
+
+    def forward(self, batch):
+        self.count += 1
+        return super().forward(batch) + self.count
+
+    def get_extra_state(self):
+        return torch.tensor([self.count])
+
+    def set_extra_state(self, state):
+        self.count = int(state)
+
+
 class Growing(nn.Module):
     """Gains a frozen layer in each step, and its load makes as many as there were."""
 
@@ -102,6 +118,7 @@ MODULES = {
         lambda state: [x.item() for x in state.values()],
     ),
     "buffers": Buffers,
+    "buffers and extra state": Counted,
     "buffers in wrappers": lambda: torch.compile(
         nn.Sequential(DistributedDataParallel(nn.Sequential(Buffers()))), disable=True
     ),

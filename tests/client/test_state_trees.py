@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import functools
 import types
 
 import numpy as np
@@ -110,6 +111,47 @@ def test_a_fresh_stand_in_that_shares_memory_is_not_written():
         return state, step
 
     assert_resumes(script)
+
+
+def test_a_stand_in_may_share_the_memory_of_a_model_inside_an_object():
+    class Keeper:
+        def __init__(self):
+            self.model = nn.Linear(1, 1)
+            self.best = self.model.state_dict()
+
+        def state_dict(self):
+            return {"best": self.best, "model": self.model.state_dict()}
+
+        def load_state_dict(self, state):
+            self.model.load_state_dict(state["model"])
+            self.best = state["best"]
+
+    saved = Keeper()
+    saved.best = nn.Linear(1, 1).state_dict()
+    keeper = save_and_restore({"keeper": saved}, lambda: {"keeper": Keeper()})["keeper"]
+    assert keeper.state_dict() == saved.state_dict()
+
+
+def test_a_detached_view_of_a_parameter_does_not_become_the_parameter():
+    for _ in range(2):
+        with start() as training:
+            model = nn.Linear(1, 1)
+            state = {"model": model, "named": None, "pickled": None}
+            if not training.restore(state):
+                state["named"] = model.state_dict()
+                state["pickled"] = functools.partial(torch.add, model.weight.data)
+            training.end_step()
+    for view in state["named"]["weight"], state["pickled"].args[0]:
+        assert (view.requires_grad, view.data_ptr()) == (False, model.weight.data_ptr())
+
+
+@pytest.mark.parametrize("keys", [("model", "best"), ("best", "model")], ids=str)
+def test_a_module_that_stood_in_for_its_later_copy_is_refused(keys):
+    with pytest.raises(ptc.Error, match=r"was the same parameter.*copy"), start() as training:
+        training.restore(state := dict.fromkeys(keys, nn.Linear(1, 1)))
+        training.end_step(save=True)
+        state["best"] = copy.deepcopy(state["model"])
+        training.end_step(save=True)
 
 
 def test_objects_with_a_state_dict_may_be_nested():

@@ -40,6 +40,7 @@ class Fresh:
             An adapter makes on a restart what it adds later.
         keys: Of the state.
         parameters: The names of those that were in a `state_dict`.
+        ties: For each later name of a parameter that had several, its first.
         groups: How many each optimizer had.
         modules: The names of all modules and submodules.
         forms: The `form` of all that had a name.
@@ -53,6 +54,7 @@ class Fresh:
         self.complete = False
         self.keys: set[str] = set()
         self.parameters: set[str] = set()
+        self.ties: dict[str, str] = {}
         self.groups: dict[str, int] = {}
         self.modules: set[str] = set()
         self.forms: dict[str, Form] = {}

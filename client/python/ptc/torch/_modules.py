@@ -131,7 +131,8 @@ class Module:
         for name in (*buffers, *(name for name in gone if name in self.buffers)):
             if (owner := self._owner(name)) is not None:
                 _set_buffer(owner, name.rpartition(".")[2], values.get(name))
-        state = self._module.state_dict() if buffers or gone else self._state
+        # A new `state_dict` would lack what was loaded into its copies, such as extra state.
+        state = self._state
         keys = {self._plain(key): key for key in state}
         for name, value in values.items():
             state[keys.get(name) or self._wrapped(name)] = value

@@ -67,7 +67,11 @@ class Part(dict[str, object]):
         self._trees[name] = _values.dumps(name, node, self.index.name_of)
 
     def add_tensor(self, name: str, tensor: torch.Tensor, *, own: bool = False) -> None:
-        if not _subclasses.is_plain(tensor) and _subclasses.is_packed(tensor):
+        plain = _subclasses.is_plain(tensor)
+        if plain and not own:  # The usual case, of which a save has thousands.
+            self.put(name, _tensors.as_stored_shard(name, tensor, tensor.shape, (0,) * tensor.ndim))
+            return
+        if not plain and _subclasses.is_packed(tensor):
             for key, entry in _packed.entries(name, tensor).items():
                 self.put(key, entry)
             return

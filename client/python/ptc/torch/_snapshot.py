@@ -35,6 +35,7 @@ class Snapshot:
         same_stages: Whether there are as many pipeline stages as at the save.
         restored: What each node of a tree will be, by its label or name.
         filled: The tensors and containers of trees that are filled in place, by `identity`.
+        copies: What `keep_copy` has kept, by `identity`.
     """
 
     def __init__(self, described: pb.Described) -> None:
@@ -48,6 +49,7 @@ class Snapshot:
         self.same_stages = True
         self.restored: dict[str, Later] = {}
         self.filled: dict[Hashable, object] = {}
+        self.copies: dict[Hashable, torch.Tensor] = {}
         self._job: Job | None = None
         self._timeout = DEFAULT_TIMEOUT_SECONDS
         self._into: dict[str, object] = {}
@@ -108,6 +110,10 @@ class Snapshot:
         """Fills this rank's part of `target`."""
         if (pieces := self.pieces(name, target)) is not None:
             self._after.append(lambda: _packed.fill(name, target, pieces()))
+
+    def keep_copy(self, key: Hashable, filled: torch.Tensor) -> None:
+        """For a tensor that stands for two saved ones, since the other's load may write to it."""
+        self._after.append(lambda: self.copies.update({key: filled.detach().clone()}))
 
     def pieces(self, name: str, target: torch.Tensor) -> Callable[[], _packed.Pieces] | None:
         """Like `tensor`, but if the saved one is packed it gives its pieces and fills nothing."""

@@ -14,7 +14,7 @@ from ptc._errors import Error
 from ptc.torch import _containers, _exports, _optimizers, _parameters, _trees, _weights, _wrappers
 from ptc.torch._entries import Entry
 from ptc.torch._fresh import Fresh
-from ptc.torch._index import Child, Index
+from ptc.torch._index import Child, Index, identity
 from ptc.torch._modules import Module
 from ptc.torch._optimizers import Optimizer
 from ptc.torch._part import Part
@@ -34,6 +34,14 @@ def members(value: object, kind: type[T]) -> list[T]:
     """A list of modules or of optimizers counts as one, as for a rank with several stages."""
     values = value if isinstance(value, list | tuple) else [value]
     return list(values) if all(isinstance(member, kind) for member in values) else []
+
+
+def _refuse(change: str, remedy: str, last: bool) -> None:
+    """The `last` save of a job only warns."""
+    problem = f"{change}, so a restart could not take it back"
+    if not last:
+        raise Error(f"{problem}. {remedy}")
+    warnings.warn(f"{problem}. It can still be exported", RuntimeWarning, stacklevel=3)
 
 
 class State:
@@ -75,6 +83,8 @@ class State:
         fresh.paths |= self._paths
         for _, optimizer in self._found:
             fresh.groups.setdefault(self._index.names(optimizer)[0], len(optimizer.param_groups))
+        for first, *others in map(self._index.names, self._index.parameters()):
+            fresh.ties |= dict.fromkeys(others, first)
         for module in self._modules:
             if not any(f"{module.key}.".startswith(f"{key}.") for key in fresh.keys):
                 fresh.modules.update(module.paths())
@@ -181,13 +191,20 @@ class State:
             part.gone += (f"{key}.{name}" for name in before if name not in now)
         for module in self._modules:
             if misfit := next(module.misfits(self._index, part.gone), None):
-                problem = f"{misfit}, so a restart could not take it back"
-                if not last:
-                    raise Error(f"{problem}. Give the module its final layers before the restore")
-                warnings.warn(f"{problem}. It can still be exported", RuntimeWarning, stacklevel=2)
+                _refuse(misfit, "Give the module its final layers before the restore", last)
             module.add_to(part)
+        if self._fresh.complete and (untied := next(self._untied(), None)):
+            _refuse(untied, "Make the copy before the restore", last)
         for name, record in _exports.record([module.root for module in self._modules]).items():
             part.put(name, record)
+
+    def _untied(self) -> Iterator[str]:
+        """A restart would load both into one tensor, as after `best = model` and a later copy."""
+        objects = self._index.objects
+        for name, first in self._fresh.ties.items():
+            both = name in objects and first in objects
+            if both and identity(objects[name]) != identity(objects[first]):
+                yield f"{name!r} was the same parameter as {first!r} at the restore"
 
     def _note_changes(self, part: Part) -> None:
         """Notes what the script has added to the state, or taken out, since the restore."""

@@ -1,6 +1,5 @@
 """Shows PyTorch's tensors to the rest of the package as arrays."""
 
-import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -112,19 +111,33 @@ def as_shard(
     return Shard(_as_array(tensor, _arrays.DTYPES[dtype]), global_shape, offset, dtype=dtype)
 
 
+class _Memory:
+    """An array keeps this object, and so the tensor's memory, alive."""
+
+    __slots__ = ("_dtype", "_tensor")
+
+    def __init__(self, tensor: torch.Tensor, dtype: np.dtype[Any]) -> None:
+        self._tensor = tensor
+        self._dtype = dtype
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        tensor, size = self._tensor, self._dtype.itemsize
+        strides = None if tensor.is_contiguous() else tuple(n * size for n in tensor.stride())
+        return {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "typestr": self._dtype.str,
+            "shape": tuple(tensor.shape),
+            "strides": strides,
+        }
+
+
 def _as_array(tensor: torch.Tensor, dtype: np.dtype[Any]) -> _arrays.Array:
     """A view. `Tensor.numpy` would forbid `resize_` of the tensor for ever."""
     if not tensor.numel():
         return np.empty(tuple(tensor.shape), dtype)
-    interface = {
-        "version": 3,
-        "data": (tensor.data_ptr(), False),
-        "typestr": dtype.str,
-        "shape": tuple(tensor.shape),
-        "strides": tuple(stride * dtype.itemsize for stride in tensor.stride()),
-    }
-    # The array keeps this object, and so the memory, alive.
-    return np.asarray(types.SimpleNamespace(__array_interface__=interface, tensor=tensor.detach()))
+    return np.asarray(_Memory(tensor.detach(), dtype))
 
 
 def buffer_for(target: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

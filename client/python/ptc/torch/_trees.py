@@ -111,7 +111,9 @@ class Restore:
         if node["kind"] != "same" and not self._is_replaceable(fresh):
             return None
         if name in self._index.objects:
-            return lambda: self._index.objects[name]
+            found = self._index.objects[name]
+            plain = "dtype" in node and not node.get("parameter")
+            return lambda: _values.detached(found) if plain else found
         if node["kind"] == "same" and name not in self._snapshot.restored:
             raise Error(f"{node['name']!r} was saved as {name!r}, which this rank's state lacks")
         return self._snapshot.restored.get(name)
@@ -183,9 +185,12 @@ class Restore:
         shape, dtype = snapshot.form(name, node.get("dtype", getattr(fresh, "dtype", None)))
         free = fresh is not None and self._is_free(node, fresh)
         if free and self._must_fill(node, fresh, shape, dtype):
-            snapshot.filled[identity(fresh)] = fresh
+            key = identity(fresh)
+            snapshot.filled[key] = fresh
             snapshot.tensor(name, fresh)
-            return lambda: fresh
+            return lambda: fresh if self._in_place else snapshot.copies.get(key, fresh)
+        if fresh is not None and identity(fresh) in snapshot.filled:
+            snapshot.keep_copy(identity(fresh), fresh)
         made = _leaves.allocate(node, shape, dtype, fresh, self._index)
         filled = fill_new(snapshot, name, made)
         if not (free and self._in_place and _leaves.can_become(fresh, made, node)):

@@ -74,6 +74,11 @@ def device_for(device_type: str) -> torch.device:
     return torch.device(device_type if present else "cpu")
 
 
+def detached(value: object) -> object:
+    """For what had the memory of a parameter but was none, as in a module's `state_dict`."""
+    return value.detach() if isinstance(value, torch.nn.Parameter) else value
+
+
 def _padded(data: bytes) -> Opaque:
     """To a power of two, so that the size rarely changes from one step to the next."""
     size_bytes = max(_SMALLEST_SIZE_BYTES, 1 << (len(data) - 1).bit_length())
@@ -107,7 +112,8 @@ class _Pickler(pickle.Pickler):
 
     def record(self, value: object) -> tuple[Any, ...] | None:
         if self._name_of is not None and (name := self._name_of(value)) is not None:
-            return "reference", name
+            plain = isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter)
+            return "detached" if plain else "reference", name
         return _tensor_record(value) if isinstance(value, torch.Tensor) else None
 
 
@@ -218,6 +224,8 @@ class _Unpickler(pickle.Unpickler):
                 tensor = plain.as_subclass(kind)
                 vars(tensor).update(attributes)
                 return tensor
+            case ("detached", name):
+                return detached(self._make(("reference", name)))
             case ("reference", name):
                 if name not in self._objects:
                     raise Error(f"a saved value refers to {name!r}, which this rank's state lacks")

@@ -1,16 +1,13 @@
 """Values of a state that say for themselves how they are saved. Adapters use them."""
 
 import abc
-from collections.abc import Sequence
 from typing import Generic, TypeVar
 
-import torch
 from torch.distributed.checkpoint.stateful import Stateful
 
-from ptc._arrays import Shard
-from ptc.torch import _tensors, _values
+from ptc.torch import _values
 from ptc.torch._ranks import Ranks
-from ptc.torch._snapshot import Boxes, Later, Snapshot
+from ptc.torch._snapshot import Later, Snapshot
 from ptc.torch._trees import Part
 
 T = TypeVar("T")
@@ -30,12 +27,6 @@ class Entry(abc.ABC):
     def request_weights(self, snapshot: Snapshot, key: str, ranks: Ranks) -> Later:
         """The same for a snapshot of weights alone, as from `ptcctl import`."""
         return lambda: None
-
-
-def as_boxes(name: str, tensor: torch.Tensor, global_shape: Sequence[int], boxes: Boxes) -> Shard:
-    """For `Part.put`: a local tensor that holds these boxes. `Snapshot.boxes` loads them."""
-    whole = _tensors.as_shard(name, tensor.detach(), global_shape, ())
-    return Shard(whole.array, global_shape, boxes=boxes, dtype=whole.dtype)
 
 
 class RankZero(Entry, Generic[T]):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ptc._arrays import Opaque, PerRank, Shard
+from ptc._arrays import Opaque, PerRank
 from ptc._errors import Error
 from ptc._job import DEFAULT_TIMEOUT_SECONDS, Job
 from ptc._proto import worker_pb2 as pb
@@ -16,8 +16,6 @@ from ptc.torch._index import Index
 
 # Gives a value, or puts it in its place, once the snapshot has been loaded.
 Later = Callable[[], Any]
-# Each is (global_offset, shape, local_offset), as in `ptc.Shard`.
-Boxes = Sequence[tuple[Sequence[int], Sequence[int], Sequence[int]]]
 # Each is a tensor, and the offset of its first element in the whole one.
 Shards = Sequence[tuple[torch.Tensor, Sequence[int]]]
 
@@ -129,16 +127,6 @@ class Snapshot:
         """Fills each tensor with its box of the saved one."""
         dtype = self._dtype_of(name, global_shape, None)
         self._request_shards(name, global_shape, [(t.detach(), at) for t, at in shards], dtype)
-
-    def boxes(
-        self, name: str, target: torch.Tensor, global_shape: Sequence[int], boxes: Boxes
-    ) -> None:
-        """Fills `target` with boxes of a tensor. Its elements in no box become zero."""
-        target = target.detach()
-        buffer = _tensors.buffer_for(target, self._dtype_of(name, global_shape, None))
-        whole = _tensors.as_shard(name, buffer, global_shape, ())
-        self._into[name] = Shard(whole.array, global_shape, boxes=boxes, dtype=whole.dtype)
-        self._after.append(lambda: _tensors.take_from_buffer(target, buffer))
 
     def rows(self, name: str, dtype: torch.dtype, first: int, end: int) -> torch.Tensor:
         """A new tensor on the CPU, which the load fills with these rows."""

@@ -98,6 +98,18 @@ VARIANTS = {
     "own_step": {"model": "Regressor", "trainer": "OwnStep", "metrics": True},
     "own_loader": {"trainer": "OwnLoader", "args": {"num_train_epochs": 3}},
     "averaging_and_freezing": {"averages": True},
+    "mean_teacher": {"model": "bert", "trainer": "MeanTeacher", "fillers": True},
+    "usual_options": {
+        "model_init": True,
+        "predicts": True,
+        "fillers": True,
+        "args": {
+            "activation_checkpointing": True,
+            "label_smoothing_factor": 0.1,
+            "disable_tqdm": False,
+            "learning_rate": 1e-3,
+        },
+    },
     "own_parts": {"own_parts": True, "args": {"metric_for_best_model": "many_loss"}},
     "trl_with_fillers": {
         "trainer": "SFTTrainer",

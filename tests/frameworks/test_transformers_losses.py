@@ -35,6 +35,11 @@ def unit_of(name, norm=False):
         "classes": lambda: functional.cross_entropy(first, classes),
         "regression": lambda: functional.mse_loss(first, torch.ones_like(first)),
         "two means": lambda: first.abs().mean() + 0.1 * logits.square().mean(),
+        "smoothed": lambda: -logits.log_softmax(-1).mean(1).sum(-1).mean(),
+        "centred": lambda: (first - first.mean(0)).square().mean(),
+        "normalized": lambda: functional.cross_entropy(first / first.std(), classes),
+        "survival": lambda: (first[:, 0].logcumsumexp(-1) - first[:, 0]).mean(),
+        "dice": lambda: (1 - first[:, :ROWS].sigmoid().sum(0) / 3).mean(),
         "class weights": lambda: functional.cross_entropy(first, classes, torch.rand(CLASSES)),
         "contrastive": lambda: functional.cross_entropy(first @ first.T, torch.arange(ROWS)),
         "pairs": lambda: -(first @ first.T).log_softmax(1).diag().mean(),
@@ -61,6 +66,7 @@ def unit_of(name, norm=False):
         ("classes", ("labels", "classes", 0)),
         ("regression", ("rows", "", 0)),
         ("two means", ("rows", "", 0)),
+        ("smoothed", ("rows", "", 0)),
     ],
 )
 def test_plain_sums_and_means_are_recognized(name, unit):
@@ -73,6 +79,7 @@ def test_plain_sums_and_means_are_recognized(name, unit):
     [
         *("class weights", "contrastive", "pairs", "broadcast", "root"),
         *("sum", "mean times rows", "two units", "masked mean"),
+        *("centred", "normalized", "survival", "dice"),
     ],
 )
 def test_other_losses_are_never_split(name):

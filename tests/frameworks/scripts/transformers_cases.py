@@ -4,6 +4,7 @@ By default a step has 2 ranks x 3 samples x 2 passes, and an epoch of 41 samples
 which the last is short and padded.
 """
 
+import copy
 import functools
 import json
 import os
@@ -53,6 +54,20 @@ class OwnLoader(transformers.Trainer):
             self.train_dataset, size, sampler=sampler, collate_fn=self.data_collator
         )
         return self.accelerator.prepare(loader)
+
+
+class MeanTeacher(transformers.Trainer):
+    """Learns from an average of its own weights, and asks for its loader in the midst of it."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.teacher = copy.deepcopy(self.model).eval().requires_grad_(False)
+        self.add_callback(parts.Following(self))
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(**inputs)
+        loss = outputs.loss + 10 * (outputs.logits - self.teacher(**inputs).logits).square().mean()
+        return (loss, outputs) if return_outputs else loss
 
 
 def sharded_on_cpu(cls):
@@ -157,14 +172,19 @@ if choices.get("averages"):
     callbacks.append(parts.Averaging())
 if patience := choices.get("patience"):
     callbacks.append(transformers.EarlyStoppingCallback(patience, early_stopping_threshold=10.0))
+if choices.get("model_init"):
+    options["model_init"] = lambda: copy.deepcopy(model)
+else:
+    options["model"] = model
 trainer = cls(
-    model=model,
     args=args,
     train_dataset=train,
     eval_dataset=held_out,
     callbacks=callbacks,
     **options,
 )
+if choices.get("predicts"):
+    assert len(trainer.predict(held_out).predictions) == len(held_out)
 output = trainer.train(resume_from_checkpoint=choices.get("checkpoint"))
 assert any(isinstance(p, DTensor) for p in model.parameters()) == bool(args.fsdp)
 assert (type(trainer.model_wrapped).__name__ == "DeepSpeedEngine") == bool(args.deepspeed)

@@ -212,3 +212,21 @@ class Averaging(transformers.TrainerCallback):
 
     def on_train_end(self, args, state, control, **_):
         self.model.model.norm.load_state_dict(self.average.state_dict())
+
+
+class Following(transformers.TrainerCallback):
+    """Moves the trainer's teacher, halves the rate in each epoch, and holds an open file."""
+
+    def __init__(self, trainer):
+        self.trainer = trainer
+        self.file = (probe.folder() / "progress.txt").open("a")
+
+    def on_epoch_begin(self, args, state, control, optimizer, **_):
+        for group in optimizer.param_groups:
+            group["lr"] /= 2
+
+    def on_step_end(self, args, state, control, model, **_):
+        for old, new in zip(self.trainer.teacher.parameters(), model.parameters(), strict=True):
+            old.data.lerp_(new.data, 0.3)
+        if state.is_world_process_zero:
+            print(state.global_step, len(self.trainer.get_train_dataloader()), file=self.file)

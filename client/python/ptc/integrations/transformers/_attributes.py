@@ -13,7 +13,7 @@ import pickle
 import random
 import types
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import PurePath
 from typing import Any
 
@@ -22,6 +22,8 @@ import torch
 from torch import nn
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from transformers.trainer_callback import ExportableState
 
 from ptc.integrations.transformers import _internals
@@ -36,6 +38,8 @@ _VALUES = (
 )
 _LIBRARIES = {"accelerate", "datasets", "deepspeed", "peft", "torch", "transformers", "trl"}
 _MAX_DEPTH = 8
+# So many values of each of a module's tensors tell whether it has changed.
+_SAMPLE_SIZE = 4096
 # The name under which a callback's own `state_dict` is kept.
 _ITSELF = ""
 
@@ -45,10 +49,14 @@ class Attributes:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._settings = {key: _digest(data) for key, data in self._dump()}
+        self._settings = dict(self._each(lambda _, value: _digest(value)))
 
     def changed(self) -> Saved:
-        return {key: data for key, data in self._dump() if _digest(data) != self._settings.get(key)}
+        def dump(key: tuple[str, str], value: Any) -> bytes:
+            same = key in self._settings and _digest(value) == self._settings[key]
+            return b"" if same else _dump(value)
+
+        return {key: data for key, data in self._each(dump) if data}
 
     def restore(self, saved: Saved) -> None:
         owners = self._owners()
@@ -81,29 +89,36 @@ class Attributes:
                 seen[kind.__name__] += 1
         return owners
 
-    def _dump(self) -> Iterator[tuple[tuple[str, str], bytes]]:
+    def _each(
+        self, convert: Callable[[tuple[str, str], Any], bytes]
+    ) -> Iterator[tuple[tuple[str, str], bytes]]:
         for title, owner in self._owners().items():
             for name, value in self._values(owner).items():
                 try:
                     if _is_data(value.state if isinstance(value, _StateDict) else value):
-                        stream = io.BytesIO()
-                        torch.save(value, stream)
-                        yield (title, name), stream.getvalue()
-                except (pickle.PicklingError, AttributeError, TypeError) as error:
+                        yield (title, name), convert((title, name), value)
+                except (pickle.PicklingError, AttributeError, TypeError, RuntimeError) as error:
                     _warn(title, name, str(error))
 
     def _values(self, owner: Any) -> dict[str, Any]:
+        values = dict(getattr(owner, "__dict__", {}))
         if owner is self._trainer:
             own = _internals.trainer_attributes()
-            return {k: v for k, v in vars(owner).items() if k not in own and "_ptc_" not in k}
-        if isinstance(owner, Stateful):
+            values = {k: v for k, v in values.items() if k not in own and "_ptc_" not in k}
+        elif isinstance(owner, Stateful):
             return {_ITSELF: _StateDict(owner.state_dict())}
-        values = dict(getattr(owner, "__dict__", {}))
-        if isinstance(owner, ExportableState):
+        elif isinstance(owner, ExportableState):
             values = owner.state().get("attributes", {}) | values
         for name, value in values.items():
             if self._is_own_stateful(value):
-                values[name] = _StateDict(value.state_dict())
+                if isinstance(value, nn.Module) and _internals.is_partitioned(value):
+                    _warn(type(owner).__name__, name, "it holds sharded tensors")
+                    continue
+                kind = _Weights if isinstance(value, nn.Module) else _StateDict
+                values[name] = kind(value.state_dict())
+            elif type(value) is nn.Parameter:
+                if not any(value is other for other in self._trainer.model.parameters()):
+                    values[name] = value.detach()
             elif isinstance(value, collections.defaultdict):  # Its factory may be a lambda.
                 values[name] = dict(value)
         return values
@@ -113,12 +128,30 @@ class Attributes:
         if isinstance(value, nn.Module):
             trained = {id(module) for module in self._trainer.model.modules()}
             return not any(id(module) in trained for module in value.modules())
+        if isinstance(value, Optimizer | LRScheduler):
+            trainer = self._trainer
+            parts = (
+                *_layers(trainer.optimizer, "optimizer"),
+                *_layers(trainer.lr_scheduler, "scheduler"),
+            )
+            return not any(value is part for part in parts)
         return isinstance(value, Stateful) and not _from_library(value)
 
 
 class _StateDict:
     def __init__(self, state: Any) -> None:
         self.state = state
+
+
+class _Weights(_StateDict):
+    """A module's. It may be a frozen teacher, which is too large to read in full at every save."""
+
+
+def _layers(wrapper: Any, inner: str) -> Iterator[Any]:
+    """`wrapper`, and all that it wraps."""
+    while wrapper is not None:
+        yield wrapper
+        wrapper = vars(wrapper).get(inner)
 
 
 def _is_data(value: object, depth: int = 0) -> bool:
@@ -159,6 +192,8 @@ def _assign(present: Any, value: Any) -> Any:
         present.clear()
         for key, item in items.items():
             present[key] = item
+    elif isinstance(present, nn.Parameter) and isinstance(value, torch.Tensor):
+        present.detach().copy_(value)
     elif type(present) is not type(value):
         return value
     elif isinstance(present, list | collections.deque):
@@ -176,8 +211,21 @@ def _assign(present: Any, value: Any) -> Any:
     return present
 
 
-def _digest(data: bytes) -> bytes:
-    return hashlib.sha256(data).digest()
+def _dump(value: object) -> bytes:
+    stream = io.BytesIO()
+    torch.save(value, stream)
+    return stream.getvalue()
+
+
+def _digest(value: object) -> bytes:
+    if isinstance(value, _Weights):
+        value = [_sample(part) if torch.is_tensor(part) else part for part in value.state.values()]
+    return hashlib.sha256(_dump(value)).digest()
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    # An odd stride, so that it does not stay in a few columns of a matrix.
+    return tensor.flatten()[:: tensor.numel() // _SAMPLE_SIZE | 1].clone()
 
 
 def _warn(title: str, name: str, reason: str) -> None:

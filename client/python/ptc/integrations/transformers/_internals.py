@@ -77,6 +77,8 @@ def hooks(trainer: Any, run: "Run") -> Iterator[None]:
     layout, args = run.layout, trainer.args
 
     def get_train_dataloader(original: Call) -> Any:
+        if run.positioned:  # The script's own call, which must not start the data anew.
+            return run.loader(original)
         prepared = []
 
         def note(loader: Any, *_: Any, **__: Any) -> Any:
@@ -90,7 +92,8 @@ def hooks(trainer: Any, run: "Run") -> Iterator[None]:
             replaced(trainer.accelerator, prepare_data_loader=note),
         ):
             loader = original()
-        return run.follow(loader, any(loader is other for other in prepared))
+        run.follow(loader, any(loader is other for other in prepared))
+        return run.loader(original)
 
     def init_training_state(original: Call, *values: Any, **options: Any) -> Any:
         from_checkpoint = original(*values, **options)
@@ -326,6 +329,11 @@ def tokens_for_trl(trainer: Any, batch: Mapping[str, Any]) -> Any:
 def discount_for_trl(trainer: Any, tokens: torch.Tensor) -> None:
     if hasattr(trainer, "_total_train_tokens"):
         trainer._total_train_tokens -= int(tokens)
+
+
+def is_partitioned(module: torch.nn.Module) -> bool:
+    """By ZeRO-3, which leaves empty tensors in place of the weights."""
+    return any(hasattr(parameter, "ds_id") for parameter in module.parameters())
 
 
 def fit_deepspeed(trainer: Any, passes: int) -> None:

@@ -31,6 +31,12 @@ _ELEMENTWISE = {
     "SmoothL1LossBackward0",
 }
 
+# These join all samples if they work along the first dimension, or have none.
+_REDUCTIONS = {
+    *("Amax", "Amin", "Cumsum", "LinalgVectorNorm", "LogSoftmax", "Logcumsumexp", "Logsumexp"),
+    *("Max", "Mean", "Median", "Min", "Softmax", "Sort", "Std", "Sum", "Topk", "Var"),
+}
+
 
 class Unit(NamedTuple):
     """What a loss is a mean over.
@@ -74,7 +80,7 @@ def units(loss: torch.Tensor, witness: Witness) -> set[Unit]:
     if loss.grad_fn is None or not isinstance(witness.batch, Mapping):
         return set()
     try:
-        if _mixes_samples(loss.grad_fn, witness):
+        if _mixes_samples((loss.grad_fn, loss.output_nr), witness):
             return set()
         return _units((loss.grad_fn, loss.output_nr), witness)
     except (AttributeError, LookupError):  # PyTorch's nodes are not as expected.
@@ -132,7 +138,7 @@ def _counted_by(divisor: torch.Tensor, witness: Witness) -> set[Unit]:
 
 def _targets(node: Any, witness: Witness) -> set[Unit]:
     """The targets must come from the batch. Those of a contrastive loss are positions in it."""
-    ignored = (node._saved_ignore_index + (1 << 63)) % (1 << 64) - (1 << 63)
+    ignored = _signed(node._saved_ignore_index)
     target = _saved(node, "target")
     target = target[target != ignored].cpu()
     return {
@@ -158,23 +164,48 @@ def choose(found: set[Unit], shifts: bool) -> Unit | None:
     )
 
 
-def _mixes_samples(root: Any, witness: Witness) -> bool:
-    """Batch normalization, or a matrix that compares every sample with every other."""
+def _mixes_samples(root: tuple[Any, int], witness: Witness) -> bool:
+    """Batch normalization, a statistic of the batch, or a matrix that compares all samples."""
     norms = (m for m in witness.model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm))
     if any(norm.training for norm in norms):
         return True
-    seen, waiting = {root}, [root]
+    # With each edge, whether it lies before the reductions that make the loss a single number.
+    seen, waiting = set(), [(root, False)]
     while waiting:
-        node = waiting.pop()
+        (node, output), within = waiting.pop()
+        within = within or bool(_shape(node, output))
+        if (node, output, within) in seen:
+            continue
+        seen.add((node, output, within))
+        if within and _reduces_samples(node, witness.rows):
+            return True
         inputs = [other for other, _ in node.next_functions]
         pairwise = node.name() in ("CdistBackward0", "EuclideanDistBackward0") or (
             node.name() == "MmBackward0" and not any(map(_is_weight, inputs))
         )
         if pairwise and _shape(node, 0)[-2:] == [witness.rows, witness.rows]:
             return True
-        waiting += set(inputs) - seen - {None}
-        seen.update(inputs)
+        # All of a model's outputs pass through DDP's node, also a loss that the script ignores.
+        edges = node.next_functions
+        edges = [edges[output]] if node.name() == "_DDPSinkBackward" else edges
+        waiting += [(edge, within) for edge in edges if edge[0] is not None]
     return False
+
+
+def _reduces_samples(node: Any, rows: int) -> bool:
+    if rows == 1 or node.name().partition("Backward")[0] not in _REDUCTIONS:
+        return False
+    shape = _shape(*node.next_functions[0])
+    if shape[:1] != [rows]:
+        return False
+    dims = getattr(node, "_saved_dim", None)
+    dims = [dims] if isinstance(dims, int) else dims or [0]
+    return any(_signed(dim) % len(shape) == 0 for dim in dims)
+
+
+def _signed(number: int) -> int:
+    """A node gives a negative number as an unsigned one."""
+    return (number + (1 << 63)) % (1 << 64) - (1 << 63)
 
 
 def _is_weight(node: Any) -> bool:

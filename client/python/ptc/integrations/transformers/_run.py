@@ -2,7 +2,8 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ class Run:
 
     Attributes:
         resumes: Whether the generation starts from a snapshot of training.
+        positioned: Whether the loop has its loader.
     """
 
     _source: Source
@@ -44,6 +46,8 @@ class Run:
         self._session = session
         self._saved = saved = _progress.peek(session)
         self.resumes = saved is not None
+        self.positioned = False
+        self._groups: list[dict[str, Any]] = []
         self._cursor = saved["cursor"] if saved else None
         self._epoch_over = bool(saved and saved["epoch_over"])
         self._stopped = False
@@ -68,7 +72,7 @@ class Run:
         with _internals.hooks(self._trainer, self):
             yield
 
-    def follow(self, loader: Any, prepared: bool) -> "Loader":
+    def follow(self, loader: Any, prepared: bool) -> None:
         """Takes the script's loader as it was before Accelerate prepared it."""
         trainer, layout = self._trainer, self.layout
         _refusals.check_loader(trainer, loader, prepared, layout)
@@ -81,14 +85,25 @@ class Run:
         self._source = Source(loader, config, dealing, self._session.ranks, seed, layout.limit)
         if self._saved:
             self._source.memory = self._saved["source"]
-        return Loader(self._source)
+
+    def loader(self, make: Callable[[], Iterable[Any]]) -> "Loader":
+        return Loader(self._source, make)
 
     def position(self) -> tuple[int, int] | None:
         """Fills the new `TrainerState`. Returns the epoch to go on with, and its finished steps."""
+        self.positioned = True
         if not self._saved:
             return None
         state, saved = self._trainer.state, self._saved["state"]
         self._restore_state()
+        if state.max_steps != saved["max_steps"] and not self._saved["stopped"]:
+            warnings.warn(
+                f"the job was to train for {saved['max_steps']} steps, and the script now asks for "
+                f"{state.max_steps}, which also moves the learning rate's schedule. If that is "
+                "not meant, make max_steps and the dataset independent of the number of ranks",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         # A script that asks for more steps than before goes on, unless a callback had stopped it.
         ended_early = self._saved["stopped"] and saved["global_step"] < saved["max_steps"]
         if ended_early or state.global_step >= state.max_steps:
@@ -114,6 +129,10 @@ class Run:
         if trainer.accelerator.scaler is not None:
             state["scaler"] = trainer.accelerator.scaler
         found = session.restore(state)
+        self._groups = [
+            {key: value for key, value in group.items() if isinstance(value, float | tuple)}
+            for group in trainer.optimizer.param_groups
+        ]
         if not self.resumes and trainer.state.global_step:
             if found:
                 raise Error(
@@ -199,6 +218,8 @@ class Run:
         for name, parameter in self._trainer.model.named_parameters():
             if name in self._saved["trainable"]:
                 parameter.requires_grad_(self._saved["trainable"][name])
+        for group, kept in zip(self._trainer.optimizer.param_groups, self._groups, strict=False):
+            group.update(kept)
         self._session.restore_generators()
 
     def _trainable(self) -> dict[str, bool]:
@@ -230,10 +251,14 @@ class Run:
 
 
 class Loader:
-    """What the loop and the callbacks see: the script's loader, with the unchanged run's length."""
+    """What the loop and the callbacks see: the script's loader, with the unchanged run's length.
 
-    def __init__(self, source: Source) -> None:
+    Whoever reads it gets a new loader from `make`, so that the training's own stays where it is.
+    """
+
+    def __init__(self, source: Source, make: Callable[[], Iterable[Any]]) -> None:
         self._source = source
+        self._make = make
 
     def __len__(self) -> int:
         if self._source.passes is None:
@@ -241,7 +266,7 @@ class Loader:
         return self._source.passes
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self._source.loader
+        yield from self._make()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._source.loader, name)

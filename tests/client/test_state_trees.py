@@ -392,3 +392,22 @@ def test_the_usual_wrapper_for_pytorchs_checkpoints_resumes():
         return state, lambda number: train(number) or model[0].weight.tolist()
 
     assert_resumes(script)
+
+
+def test_a_load_may_reset_its_own_tensors_before_it_reads_the_saved_ones(job):
+    class Total:
+        def __init__(self):
+            self.sum = torch.zeros(2)
+
+        def state_dict(self):
+            return {"sum": self.sum}
+
+        def load_state_dict(self, state):
+            self.sum.zero_()
+            self.sum += state["sum"]
+
+    def script():
+        total = Total()
+        return {"total": total}, lambda step: total.sum.add_(step + 1).tolist()
+
+    assert_resumes(script)

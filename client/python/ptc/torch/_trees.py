@@ -30,6 +30,9 @@ from ptc.torch._snapshot import Later, Snapshot
 
 __all__ = ["Part", "Restore", "load_state", "request"]
 
+# Copies of larger tensors, such as an average of the weights, might not fit the device.
+_COPIED_BYTES = 1 << 20
+
 
 def request(snapshot: Snapshot, name: str, value: object) -> Later:
     """Asks for what `Part.add` saved in the place of `value`. Tensors are filled in place."""
@@ -188,7 +191,9 @@ class Restore:
             key = identity(fresh)
             snapshot.filled[key] = fresh
             snapshot.tensor(name, fresh)
-            return lambda: fresh if self._in_place else snapshot.copies.get(key, fresh)
+            if self._in_place:
+                return lambda: fresh
+            return lambda: self._apart(snapshot.copies.get(key, fresh))
         if fresh is not None and identity(fresh) in snapshot.filled:
             snapshot.keep_copy(identity(fresh), fresh)
         made = _leaves.allocate(node, shape, dtype, fresh, self._index)
@@ -197,6 +202,12 @@ class Restore:
             return lambda: _leaves.dress(node, filled())
         snapshot.filled[identity(fresh)] = fresh
         return lambda: _leaves.become(fresh, filled())
+
+    def _apart(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A `load_state_dict` may reset its own tensors before it reads the saved ones."""
+        small = type(tensor) is torch.Tensor and tensor.nbytes <= _COPIED_BYTES
+        shared = tensor.requires_grad or self._index.names(tensor) or self._index.is_trained(tensor)
+        return tensor.clone() if small and not shared else tensor
 
     def _is_free(self, node: Node, fresh: torch.Tensor) -> bool:
         """Whether `fresh` may be written. It may be a stand-in that has another's memory."""

@@ -282,6 +282,13 @@ def test_a_finished_job_goes_on_if_the_script_asks_for_more(cluster, python, tmp
 
 
 @slow
+def test_a_number_of_steps_that_follows_the_ranks_gets_a_warning(cluster, python, tmp_path):
+    script = runs.command(python, steps_of_all_ranks=6)
+    run = rig.run_elastic(cluster, script, tmp_path, [Rescale(1, ONE)])
+    assert "was to train for 3 steps, and the script now asks for 6" in run.output
+
+
+@slow
 def test_a_job_starts_from_imported_weights(cluster, python, tmp_path):
     """They are those of seed 0, and the job's script would make others."""
     args = {"output_dir": str(cluster.data / "fresh"), "max_steps": 1, "learning_rate": 0.0}

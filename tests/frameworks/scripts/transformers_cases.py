@@ -120,6 +120,8 @@ settings = {
     "include_num_input_tokens_seen": "all",
     "disable_tqdm": True,
 } | choices.get("args", {})
+if total := choices.get("steps_of_all_ranks"):
+    settings["max_steps"] = total // int(os.environ["WORLD_SIZE"])
 if "deepspeed" in settings:
     allow_deepspeed_on_cpu()
 

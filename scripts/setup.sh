@@ -81,6 +81,8 @@ install_python() {
     cp "$file" "$stamp"
   done
   echo "$PWD/client/python" >"$("$python" -c 'import site; print(site.getsitepackages()[0])')/ptc.pth"
+  # Where Python may not write bytecode, every worker would compile the package again.
+  "$python" -m compileall -q client/python
 }
 
 # helm and promtool, for the tests of deploy/. Those skip if this cannot download them.

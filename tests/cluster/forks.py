@@ -5,6 +5,7 @@ process: it lends it its environment and output, shares its status, and takes it
 The variable PRELOAD lists further modules for the server to import.
 """
 
+import contextlib
 import gc
 import importlib
 import json
@@ -55,7 +56,8 @@ def serve(path):
 def supervise(script, caller):
     def kill_with_caller():
         caller.recv(1)
-        os.kill(script, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(script, signal.SIGKILL)
 
     threading.Thread(target=kill_with_caller).start()
     try:

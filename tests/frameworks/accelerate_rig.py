@@ -6,6 +6,15 @@ import pytest
 
 from tests.frameworks import rig
 
+# Accelerate imports the others in every worker, if they are installed.
+PRELOAD = (
+    "ptc.integrations.accelerate",
+    "datasets",
+    "deepspeed",
+    "torchao",
+    "torchdata.stateful_dataloader",
+)
+
 # Four steps in an epoch. A test's loop follows it.
 SETUP = """
 import itertools, os, torch
@@ -39,7 +48,7 @@ def train(batch, loss_of=torch.mean):
 
 @pytest.fixture(scope="module")
 def python():
-    with rig.forking_python("ptc.integrations.accelerate") as python:
+    with rig.forking_python(*PRELOAD) as python:
         yield python
 
 

@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.frameworks import rig
+from tests.frameworks.accelerate_rig import PRELOAD
 from tests.frameworks.rig import Crash, Rescale
 
 slow = pytest.mark.slow
@@ -14,7 +15,7 @@ slow = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def python():
-    with rig.forking_python("ptc.integrations.accelerate") as python:
+    with rig.forking_python(*PRELOAD) as python:
         yield python
 
 
@@ -69,7 +70,7 @@ def test_trains_as_the_unchanged_script_on_two_three_and_one_ranks(
 @slow
 @pytest.mark.parametrize("flags", ["--zero 1", "--zero 3 --configured --batch 2 --accumulation 2"])
 def test_deepspeed_trains_as_in_the_unchanged_script(cluster, tmp_path, flags):
-    modules = "ptc.integrations.accelerate", "ptc.integrations.deepspeed"
+    modules = *PRELOAD, "tests.frameworks.deepspeed_preload"
     with rig.forking_python(*modules, DS_ACCELERATOR="cpu") as python:
         command = [*python, rig.SCRIPTS / "accelerate_loop.py", *flags.split()]
         unchanged = rig.run_unchanged(command, tmp_path / "unchanged")
@@ -79,7 +80,7 @@ def test_deepspeed_trains_as_in_the_unchanged_script(cluster, tmp_path, flags):
 
 @slow
 def test_gpt2_on_padded_texts_of_a_shuffled_stream_has_the_same_losses(cluster, tmp_path):
-    modules = "ptc.integrations.accelerate", "datasets", "transformers.models.gpt2.modeling_gpt2"
+    modules = *PRELOAD, "transformers.models.gpt2.modeling_gpt2"
     with rig.forking_python(*modules) as python:
         command = [*python, rig.SCRIPTS / "accelerate_gpt2.py"]
         unchanged = rig.run_unchanged(command, tmp_path / "unchanged")

@@ -13,7 +13,7 @@ EVERY_STEP = {"PTC_SAVE_STEPS": "1"}
 
 @pytest.fixture(scope="module")
 def python():
-    with rig.forking_python("ptc.integrations.deepspeed", DS_ACCELERATOR="cpu") as command:
+    with rig.forking_python("tests.frameworks.deepspeed_preload", DS_ACCELERATOR="cpu") as command:
         yield command
 
 
@@ -158,7 +158,7 @@ def test_whole_batches_keep_a_loss_over_tokens_and_the_export_opens(cluster, tmp
     import torch
     from transformers import GPT2LMHeadModel
 
-    modules = ("ptc.integrations.deepspeed", "transformers.models.gpt2.modeling_gpt2")
+    modules = ("tests.frameworks.deepspeed_preload", "transformers.models.gpt2.modeling_gpt2")
     with rig.forking_python(*modules, DS_ACCELERATOR="cpu") as python:
         command = [*python, rig.SCRIPTS / "deepspeed_gpt2.py"]
         unchanged = rig.run_unchanged(command, tmp_path / "unchanged")

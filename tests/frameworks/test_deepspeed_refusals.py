@@ -10,7 +10,7 @@ slow = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def mistakes():
-    with rig.forking_python("ptc.integrations.deepspeed", DS_ACCELERATOR="cpu") as python:
+    with rig.forking_python("tests.frameworks.deepspeed_preload", DS_ACCELERATOR="cpu") as python:
         yield [*python, rig.SCRIPTS / "deepspeed_mistakes.py"]
 
 

@@ -10,7 +10,7 @@ from tests.frameworks import rig
 
 @pytest.fixture(scope="module")
 def python():
-    with rig.forking_python("ptc.integrations.deepspeed", DS_ACCELERATOR="cpu") as command:
+    with rig.forking_python("tests.frameworks.deepspeed_preload", DS_ACCELERATOR="cpu") as command:
         yield command
 
 

@@ -8,6 +8,7 @@ from tests.frameworks import rig
 
 PRELOAD = (
     "ptc.integrations.transformers",
+    "tests.frameworks.deepspeed_preload",
     "datasets",
     "peft",
     "trl.trainer.sft_trainer",

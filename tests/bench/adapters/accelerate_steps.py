@@ -1,13 +1,12 @@
 """DDP steps of a small model, for `overhead.py`: accelerate_steps.py stock|ptc STEPS."""
 
 import sys
-import time
 
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from tests.frameworks import probe
+from tests.bench.adapters import clock
 
 if sys.argv[1] == "ptc":
     from ptc.integrations.accelerate import Accelerator
@@ -36,5 +35,5 @@ for batch in loader:
         optimizer.zero_grad()
     if accelerator.sync_gradients:
         step += 1
-        probe.record(step, time=time.perf_counter())
+        clock.tick(step)
 accelerator.end_training()

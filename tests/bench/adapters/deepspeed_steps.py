@@ -2,13 +2,12 @@
 
 import os
 import sys
-import time
 
 import deepspeed
 import torch
 from torch import nn
 
-from tests.frameworks import probe
+from tests.bench.adapters import clock
 
 if sys.argv[1] == "ptc":
     from ptc.integrations.deepspeed import initialize
@@ -34,4 +33,4 @@ for batch in loader:
     logits = engine(batch[:, :-1])
     engine.backward(nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten()))
     engine.step()
-    probe.record(engine.global_steps, time=time.perf_counter())
+    clock.tick(engine.global_steps)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import sys
-import time
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ import optax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from tests.frameworks import probe
+from tests.bench.adapters import clock
 
 MODE, STEPS = sys.argv[1], int(sys.argv[2])
 LAYERS, WIDTH, BATCH = 12, 384, 384
@@ -62,12 +61,9 @@ with contextlib.ExitStack() as stack:
         batches = training.batches(DATA.__getitem__, rows, len(DATA), global_batch=BATCH)
     else:
         batches = stock_batches(rows)
-    previous = None
     for number, (batch, weights) in enumerate(batches, 1):
         state, loss = step(state, batch, weights)
-        # As in a loop that logs, the host stays one step ahead of the device.
-        jax.block_until_ready(previous)
-        previous = loss
-        probe.record(number, time=time.perf_counter())
+        jax.block_until_ready((state, loss))
+        clock.tick(number)
         if MODE == "ptc":
             training.end_step(state)

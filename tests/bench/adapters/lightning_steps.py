@@ -2,13 +2,13 @@
 
 import os
 import sys
-import time
 
 import lightning
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from tests.bench.adapters import clock
 from tests.frameworks import probe
 
 if sys.argv[1] == "ptc":
@@ -26,7 +26,7 @@ class Model(lightning.LightningModule):
         self.net = nn.Sequential(nn.Embedding(256, WIDTH), *layers, nn.Linear(WIDTH, 256))
 
     def training_step(self, batch):
-        probe.record(self.global_step + 1, time=time.perf_counter())
+        clock.tick(self.global_step + 1)
         logits = self.net(batch[:, :-1])
         loss = nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
         self.log("loss", loss)

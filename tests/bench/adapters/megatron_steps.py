@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import sys
-import time
 
 import torch
 import torch.distributed as dist
@@ -22,7 +21,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
 
-from tests.frameworks import probe
+from tests.bench.adapters import clock
 
 MODE, STEPS = sys.argv[1], int(sys.argv[2])
 GLOBAL_BATCH, MICRO_BATCH, LENGTH, VOCABULARY = 8, 4, 64, 512
@@ -81,6 +80,6 @@ with contextlib.ExitStack() as stack:
         optimizer.zero_grad()
         forward_backward(forward_step_func=forward_step, model=model, seq_length=LENGTH)
         optimizer.step()
-        probe.record(number, time=time.perf_counter())
+        clock.tick(number)
         if MODE == "ptc":
             training.end_step()

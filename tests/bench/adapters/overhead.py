@@ -6,39 +6,48 @@ Run it from the repository's root: python -m tests.bench.adapters.overhead [ADAP
 import argparse
 import contextlib
 import io
-import itertools
 import statistics
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tests.bench.adapters import clock
 from tests.cluster.harness import Cluster
 from tests.frameworks import rig
 
 HERE = Path(__file__).parent
 # The first steps warm up, and the job saves its first.
 WARM_UP_STEPS = 5
-
-
-def step_seconds(run):
-    times = list(run.numbers("time").values())[WARM_UP_STEPS:]
-    return [end - begin for begin, end in itertools.pairwise(times)]
+# Otherwise the page faults of freed and reused tensors make one process 5% slower than the next.
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 
 
 def measure(cluster, python, adapter, options):
-    """The median step of each run. The two kinds of run take turns, as the machine drifts."""
-    command = [*python, HERE / f"{adapter}_steps.py"]
-    devices, mesh = f"n0:0-{options.ranks - 1}", f"dp={options.ranks}"
-    medians = {"stock": [], "ptc": []}
-    for turn in range(options.rounds):
-        for mode in sorted(medians, reverse=turn % 2):
-            arguments = [*command, mode, str(options.steps)]
-            with tempfile.TemporaryDirectory() as name:
-                if mode == "stock":
-                    run = rig.run_unchanged(arguments, Path(name), options.ranks)
-                else:
-                    run = rig.run_elastic(cluster, arguments, Path(name), [], devices, mesh)
-            medians[mode].append(statistics.median(step_seconds(run)))
-    return medians
+    """The seconds of each step of a stock run, and of a job."""
+    stock, ours = (
+        [*python, HERE / f"{adapter}_steps.py", kind, str(options.steps)] for kind in clock.KINDS
+    )
+    place = f"n0:0-{options.ranks - 1}", f"dp={options.ranks}"
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as threads:
+        clock.make_pipes(folder, options.ranks)
+        runs = [
+            threads.submit(rig.run_unchanged, stock, Path(folder, "stock"), options.ranks),
+            threads.submit(rig.run_elastic, cluster, ours, Path(folder, "ptc"), [], *place),
+        ]
+        return [list(run.result().numbers("seconds").values())[WARM_UP_STEPS:] for run in runs]
+
+
+def report(adapter, rounds):
+    ratios = [
+        statistics.median(ours / stock for stock, ours in zip(*steps, strict=True))
+        for steps in rounds
+    ]
+    stock = statistics.median(seconds for steps, _ in rounds for seconds in steps)
+    print(
+        f"{adapter}: stock step {1000 * stock:.0f} ms, ratio {statistics.median(ratios):.3f} "
+        f"({min(ratios):.3f} to {max(ratios):.3f})",
+        flush=True,
+    )
 
 
 def main():
@@ -46,21 +55,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("adapters", nargs="*", default=[a for a in adapters if a != "torchtitan"])
     parser.add_argument("--ranks", type=int, default=1)
-    parser.add_argument("--steps", type=int, default=30)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     cluster = Cluster(nodes=1)
     try:
-        with rig.forking_python() as python:
-            for adapter in options.adapters:
-                medians = measure(cluster, python, adapter, options)
-                ratios = [ours / stock for stock, ours in zip(*medians.values(), strict=True)]
-                stock, ours = (1000 * statistics.median(runs) for runs in medians.values())
-                print(
-                    f"{adapter}: stock {stock:.1f} ms, ptc {ours:.1f} ms, ratio "
-                    f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})",
-                    flush=True,
-                )
+        for adapter in options.adapters:
+            with rig.forking_python(f"ptc.integrations.{adapter}", **KEEP_MEMORY) as python:
+                rounds = [measure(cluster, python, adapter, options) for _ in range(options.rounds)]
+            report(adapter, rounds)
     finally:
         with contextlib.redirect_stdout(io.StringIO()):  # It prints the daemon's log.
             cluster.close()

@@ -7,9 +7,9 @@ needs build/envs/newest of scripts/test-frameworks.sh.
 import os
 import sys
 import tempfile
-import time
 from pathlib import Path
 
+from tests.bench.adapters import clock
 from tests.frameworks import probe
 
 
@@ -29,7 +29,7 @@ def main(mode, steps):
         engine, optim_step = trainer.engine, trainer.engine.optim_step
 
         def timed():
-            probe.record(engine.num_completed_steps + 1, time=time.perf_counter())
+            clock.tick(engine.num_completed_steps + 1)
             return optim_step()
 
         engine.optim_step = timed

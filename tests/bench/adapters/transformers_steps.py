@@ -1,11 +1,11 @@
 """Steps of a small language model under the Trainer: transformers_steps.py stock|ptc STEPS."""
 
 import sys
-import time
 
 import torch
 import transformers
 
+from tests.bench.adapters import clock
 from tests.frameworks import probe
 
 mode, steps = sys.argv[1], int(sys.argv[2])
@@ -17,7 +17,7 @@ else:
 
 class Clock(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, **_):
-        probe.record(state.global_step, time=time.perf_counter())
+        clock.tick(state.global_step)
 
 
 transformers.set_seed(0)

@@ -278,7 +278,7 @@ class Feed:
             f"{self._place[1]} ranks cannot share this step's micro-batches of "
             f"{self._batching.micro_batch} as they are, so such steps are cut again and weighted "
             "by samples. A loss that is a mean over samples stays the same. One that is a mean "
-            "over tokens of samples with unequal lengths, or that compares samples, changes a little",
+            "over tokens of unequal samples, or that compares samples, changes a little",
             RuntimeWarning,
             stacklevel=2,
         )

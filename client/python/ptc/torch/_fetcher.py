@@ -38,10 +38,7 @@ class Fetcher(data.Dataset[Any]):
 
     def __getitems__(self, request: Sequence[Any]) -> Any:
         if isinstance(request, Request):
-            with _random.preserved() as before:
-                samples = self._ptc_read(request, before)
-                _random.seed_all((*request.keys[0], 0))
-                return self._ptc_collate(samples)
+            return self._ptc_batch(request)
         if request and isinstance(request[0], MicroBatch):
             return [MicroBatch(self.__getitems__(part), weight) for part, weight in request]
         return self._ptc_collate(self._ptc_read_together(request))
@@ -60,18 +57,25 @@ class Fetcher(data.Dataset[Any]):
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self._ptc_dataset, name, value)
 
-    def _ptc_read(self, request: Request, before: _random.States) -> Any:
+    def _ptc_batch(self, request: Request) -> Any:
         """Seeding costs more than many a read, so it begins once the dataset is seen to draw."""
+        before = _random.states(_random.CPU)
         if not self._ptc_draws:
             samples = self._ptc_read_together(list(request))
-            if not _random.drawn_since(before):
-                return samples
-            vars(self)["_ptc_draws"] = True
-        samples = []
-        for index, key in zip(request, request.keys, strict=True):
-            _random.seed_all(key)
-            samples.append(self._ptc_dataset[index])
-        return samples
+            vars(self)["_ptc_draws"] = _random.drawn_since(before)
+            if not self._ptc_draws and self._ptc_collate is data.default_collate:
+                return data.default_collate(samples)  # It draws nothing either.
+        try:
+            if self._ptc_draws:
+                samples = list(map(self._ptc_read_seeded, request, request.keys))
+            _random.seed_all((*request.keys[0], 0))
+            return self._ptc_collate(samples)
+        finally:
+            _random.resume(_random.CPU, before)
+
+    def _ptc_read_seeded(self, index: Any, key: Key) -> Any:
+        _random.seed_all(key)
+        return self._ptc_dataset[index]
 
     def _ptc_read_together(self, indices: Sequence[Any]) -> Any:
         if together := getattr(self._ptc_dataset, "__getitems__", None):

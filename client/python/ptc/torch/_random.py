@@ -15,7 +15,7 @@ from ptc.torch._ranks import Ranks
 
 States = dict[str, Any]
 
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
 
 
 class _Generator(NamedTuple):
@@ -70,16 +70,16 @@ def seed_of(key: tuple[int, ...]) -> int:
 @contextlib.contextmanager
 def preserved() -> Iterator[States]:
     """What the block draws from the CPU's generators, or does to them, leaves no trace."""
-    before = states(_CPU)
+    before = states(CPU)
     try:
         yield before
     finally:
-        resume(_CPU, before)
+        resume(CPU, before)
 
 
 def drawn_since(before: States) -> bool:
-    """Whether a generator of the CPU has left the state that `preserved` gave."""
-    now = states(_CPU)
+    """Whether a generator of the CPU has left the state `before`."""
+    now = states(CPU)
     return not (
         now["python"] == before["python"]
         and torch.equal(now["torch"], before["torch"])

@@ -16,6 +16,8 @@ import socket
 import sys
 import threading
 
+from openmp import remove_openmp_files
+
 PRELOADED = ("ptc.torch", "torch._dynamo")
 
 
@@ -62,8 +64,10 @@ def supervise(script, caller):
     threading.Thread(target=kill_with_caller).start()
     try:
         status = os.waitstatus_to_exitcode(os.waitpid(script, 0)[1])
+        remove_openmp_files(script)
         caller.send(b"%d" % (status if status >= 0 else 128 - status))
     finally:
+        remove_openmp_files(os.getpid())
         os._exit(0)
 
 

@@ -13,7 +13,7 @@ if sys.argv[1] == "ptc":
 else:
     from accelerate import Accelerator
 
-STEPS, BATCH, WIDTH = int(sys.argv[2]), 16, 512
+STEPS, BATCH, WIDTH = int(sys.argv[2]), 16 * clock.SCALE, 512
 
 accelerator = Accelerator(cpu=True)
 torch.manual_seed(0)

@@ -8,6 +8,8 @@ from pathlib import Path
 from tests.frameworks import probe
 
 KINDS = ("stock", "ptc")
+# By which the scripts multiply their batch.
+SCALE = int(os.environ.get("BATCH_SCALE", 1))
 
 _began = None
 

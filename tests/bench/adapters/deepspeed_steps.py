@@ -17,7 +17,7 @@ else:
 # Optional, and minutes to compile.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
-STEPS, BATCH, WIDTH = int(sys.argv[2]), 16, 512
+STEPS, BATCH, WIDTH = int(sys.argv[2]), 16 * clock.SCALE, 512
 CONFIG = {
     "train_micro_batch_size_per_gpu": BATCH,
     "zero_optimization": {"stage": 2, "reduce_bucket_size": 10**7},

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 from tests.bench.adapters import clock
 
 MODE, STEPS = sys.argv[1], int(sys.argv[2])
-LAYERS, WIDTH, BATCH = 12, 384, 384
+LAYERS, WIDTH, BATCH = 12, 384, 384 * clock.SCALE
 DATA = np.random.default_rng(0).normal(size=(STEPS * BATCH, WIDTH)).astype(np.float32)
 optimizer = optax.adamw(1e-3)
 

@@ -16,7 +16,7 @@ if sys.argv[1] == "ptc":
 else:
     from lightning import Trainer
 
-STEPS, BATCH, WIDTH, RANKS = int(sys.argv[2]), 16, 512, int(os.environ["WORLD_SIZE"])
+STEPS, BATCH, WIDTH, RANKS = int(sys.argv[2]), 16 * clock.SCALE, 512, int(os.environ["WORLD_SIZE"])
 
 
 class Model(lightning.LightningModule):

@@ -24,7 +24,7 @@ from megatron.core.transformer import TransformerConfig
 from tests.bench.adapters import clock
 
 MODE, STEPS = sys.argv[1], int(sys.argv[2])
-GLOBAL_BATCH, MICRO_BATCH, LENGTH, VOCABULARY = 8, 4, 64, 512
+GLOBAL_BATCH, MICRO_BATCH, LENGTH, VOCABULARY = 8 * clock.SCALE, 4 * clock.SCALE, 64, 512
 dataset = (torch.arange(STEPS * GLOBAL_BATCH)[:, None] + torch.arange(LENGTH + 1)) % VOCABULARY
 
 

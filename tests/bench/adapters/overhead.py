@@ -55,13 +55,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("adapters", nargs="*", default=[a for a in adapters if a != "torchtitan"])
     parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--scale", default="1", help="multiplies the batch")
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     cluster = Cluster(nodes=1)
     try:
         for adapter in options.adapters:
-            with rig.forking_python(f"ptc.integrations.{adapter}", **KEEP_MEMORY) as python:
+            # Without a GPU, torchtitan must be imported after the script's stand-ins.
+            preload = [] if adapter == "torchtitan" else [f"ptc.integrations.{adapter}"]
+            with rig.forking_python(*preload, BATCH_SCALE=options.scale, **KEEP_MEMORY) as python:
                 rounds = [measure(cluster, python, adapter, options) for _ in range(options.rounds)]
             report(adapter, rounds)
     finally:

@@ -23,7 +23,7 @@ def main(mode, steps):
         example.write_assets(Path(assets))
         config = example.recipe(Path(assets), int(steps), str(probe.folder()))
         config.training.num_tokens_per_train_step = -1
-        config.training.num_tokens_per_microbatch_per_dp_rank = 2 * example.TOKENS
+        config.training.num_tokens_per_microbatch_per_dp_rank = 2 * clock.SCALE * example.TOKENS
         config.metrics = type(config.metrics)()
         trainer = config.build()
         engine, optim_step = trainer.engine, trainer.engine.optim_step

@@ -32,6 +32,7 @@ args = transformers.TrainingArguments(
     output_dir=str(probe.folder() / "output"),
     use_cpu=True,
     max_steps=steps,
+    per_device_train_batch_size=8 * clock.SCALE,
     save_strategy="no",
     disable_tqdm=True,
 )

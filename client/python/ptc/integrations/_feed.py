@@ -13,6 +13,7 @@ from torch.utils import data
 
 from ptc._errors import Error
 from ptc.integrations._batching import Batching
+from ptc.integrations._readers import EpochBatches, index_reader
 from ptc.integrations._streams import Arrange, Stream
 from ptc.torch import _random, _values
 from ptc.torch._fetcher import Fetcher, Request, unchanged
@@ -117,7 +118,7 @@ class Feed:
         self._warn = not exact and batching.regular and ranks.rank == 0
         self._checked = False
         self.whole = False
-        self._requests = _Requests()
+        self._requests = EpochBatches()
         self._reader: data.DataLoader[Any] | None = None
 
     def indexed(
@@ -255,21 +256,9 @@ class Feed:
         """One for all epochs, so that persistent workers stay."""
         if self._reader is None:
             loader = self._loader
-            self._reader = data.DataLoader(
-                Fetcher(loader.dataset, loader.collate_fn),
-                batch_sampler=self._requests,
-                collate_fn=unchanged,
-                num_workers=loader.num_workers,
-                pin_memory=loader.pin_memory,
-                timeout=loader.timeout,
-                worker_init_fn=loader.worker_init_fn,
-                multiprocessing_context=loader.multiprocessing_context,
-                prefetch_factor=loader.prefetch_factor,
-                persistent_workers=loader.persistent_workers,
-                generator=torch.Generator().manual_seed(
-                    _random.seed_of((self._seed, self._place[0]))
-                ),
-            )
+            fetcher = Fetcher(loader.dataset, loader.collate_fn)
+            generator = torch.Generator().manual_seed(_random.seed_of((self._seed, self._place[0])))
+            self._reader = index_reader(loader, fetcher, self._requests, unchanged, generator)
         return self._reader
 
     def _warn_of_cut(self) -> None:
@@ -282,16 +271,6 @@ class Feed:
             RuntimeWarning,
             stacklevel=2,
         )
-
-
-class _Requests:
-    """A batch sampler that is given its batches anew for each epoch."""
-
-    def __init__(self) -> None:
-        self.source: Iterator[Request] = iter(())
-
-    def __iter__(self) -> Iterator[list[Any]]:
-        return self.source
 
 
 def _is_at(cursor: Cursor, epoch: int, steps: int) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.utils import data
 
+from ptc.integrations._readers import worker_options
 from ptc.torch import _random
 from ptc.torch._fetcher import unchanged
 
@@ -45,10 +46,6 @@ class Stream:
             self._batch_size,
             drop_last=loader.drop_last,
             collate_fn=unchanged,
-            num_workers=loader.num_workers,
-            timeout=loader.timeout,
-            worker_init_fn=loader.worker_init_fn,
-            multiprocessing_context=loader.multiprocessing_context,
-            prefetch_factor=loader.prefetch_factor,
             generator=torch.Generator().manual_seed(_random.seed_of((self._seed, epoch))),
+            **worker_options(loader),
         )

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from ptc.integrations._readers import EpochBatches, index_reader
 from ptc.integrations._streams import Stream
 from ptc.integrations.accelerate import _order
 from ptc.integrations.accelerate._metrics import Share
@@ -27,7 +28,7 @@ class Evaluation:
     def __init__(self, source: Source, ranks: Ranks) -> None:
         self._source = source
         self._ranks = ranks
-        self._indices = _Indices()
+        self._indices = EpochBatches()
         self._reader: data.DataLoader[Any] | None = None
         self._generator = torch.Generator()
         # A script that turns padding off expects some ranks to end sooner.
@@ -91,27 +92,7 @@ class Evaluation:
         """One for all epochs, so that persistent workers stay."""
         if self._reader is None:
             loader = self._source.loader
-            self._reader = data.DataLoader(
-                loader.dataset,
-                batch_sampler=self._indices,
-                collate_fn=loader.collate_fn,
-                num_workers=loader.num_workers,
-                pin_memory=loader.pin_memory,
-                timeout=loader.timeout,
-                worker_init_fn=loader.worker_init_fn,
-                multiprocessing_context=loader.multiprocessing_context,
-                prefetch_factor=loader.prefetch_factor,
-                persistent_workers=loader.persistent_workers,
-                generator=self._generator,
+            self._reader = index_reader(
+                loader, loader.dataset, self._indices, loader.collate_fn, self._generator
             )
         return self._reader
-
-
-class _Indices:
-    """A batch sampler that is given its batches anew for each epoch."""
-
-    def __init__(self) -> None:
-        self.source: Iterator[list[Any]] = iter(())
-
-    def __iter__(self) -> Iterator[list[Any]]:
-        return self.source

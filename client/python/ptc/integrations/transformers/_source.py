@@ -11,13 +11,12 @@ from accelerate.utils import DataLoaderConfiguration
 from torch.utils import data
 
 from ptc.integrations._feed import Cursor, Feed
+from ptc.integrations._readers import worker_options
 from ptc.integrations._streams import Stream
 from ptc.integrations.accelerate._order import StockOrder, dispatched_passes, streamed_passes
 from ptc.integrations.transformers._dealing import Dealing, Step
 from ptc.torch import _random
 from ptc.torch._ranks import Ranks
-
-_CPU = torch.device("cpu")
 
 Batches = list[list[Any]]
 
@@ -110,7 +109,7 @@ class Source:
             self.memory["generators"] = self._ranks.broadcast(own)
         as_it_is = not resumed and not _random.drawn_since(self.memory["generators"])
         with contextlib.nullcontext() if as_it_is else _random.preserved():
-            _random.resume(_CPU, self.memory["generators"])
+            _random.resume(_random.CPU, self.memory["generators"])
             return list(read(epoch))
 
     def _stream(self) -> Stream:
@@ -166,11 +165,7 @@ class Source:
                 shard.set_epoch(epoch)
         outer = data.DataLoader(
             _Passes(loader, shards, dealing.ranks, dealing.micro_batch),
-            num_workers=loader.num_workers,
-            timeout=loader.timeout,
-            worker_init_fn=loader.worker_init_fn,
-            multiprocessing_context=loader.multiprocessing_context,
-            prefetch_factor=loader.prefetch_factor,
+            **worker_options(loader),
         )
         for (one,) in Stream(outer, 1, self._seed).batches(epoch):
             yield from one

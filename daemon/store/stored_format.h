@@ -8,11 +8,15 @@
 
 namespace ptc {
 
-inline constexpr int kRecordVersion = 1;
+// The newest format of each kind of record, which is also the one that is written. Older daemons
+// refuse a record whose version has risen, so raise it only if they would do harm by ignoring a new
+// field, and only for that record, by a specialization in this file.
+template <typename Record>
+inline constexpr int kFormatVersion = 1;
 
 template <typename Record>
 std::string Encode(Record record) {
-  record.set_version(kRecordVersion);
+  record.set_version(kFormatVersion<Record>);
   return record.SerializeAsString();
 }
 
@@ -23,10 +27,10 @@ absl::StatusOr<Record> Decode(const std::string& text, const std::string& what) 
   if (!record.ParseFromString(text) || record.version() < 1) {
     return absl::DataLossError(absl::StrCat(what, " is damaged"));
   }
-  if (record.version() > kRecordVersion) {
+  if (record.version() > kFormatVersion<Record>) {
     return absl::FailedPreconditionError(
         absl::StrCat(what, " has format version ", record.version(), ", and this ptcd reads up to ",
-                     kRecordVersion, "; upgrade it"));
+                     kFormatVersion<Record>, "; upgrade it"));
   }
   return record;
 }

@@ -1,4 +1,5 @@
 # Each folder may link only to those above it.
+add_subdirectory(base)
 add_subdirectory(store)
 add_subdirectory(access)
 add_subdirectory(catalog)

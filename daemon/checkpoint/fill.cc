@@ -1,6 +1,7 @@
 #include "daemon/checkpoint/fill.h"
 
 #include "absl/strings/str_format.h"
+#include "daemon/base/fault_point.h"
 #include "daemon/checkpoint/peer_tasks.h"
 #include "daemon/store/arena.h"
 #include "daemon/store/checksum.h"
@@ -126,6 +127,7 @@ absl::Status Fill(JobTable& jobs, const UserFiles& files, const v1::FillRequest&
                   .contents = std::make_shared<Contents>(std::move(pieces))};
   PTC_ASSIGN_OR_RETURN(part.block, jobs.node().arena.Take(snapshot.job().uid(), block_bytes));
 
+  FaultPoint("restore.fill");
   const Filler filler(jobs.node(), files, request, *part.contents, part.block->data());
   PTC_RETURN_IF_ERROR(
       ForEachExtent(request.extents_size(), [&](size_t index, std::byte* buffer) -> absl::Status {

@@ -5,6 +5,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
+#include "daemon/base/fault_point.h"
 #include "daemon/checkpoint/durable_folder.h"
 #include "daemon/checkpoint/peer_tasks.h"
 #include "daemon/checkpoint/snapshot_reader.h"
@@ -153,7 +154,9 @@ absl::Status Persist(const Node& node, const UserFiles& roots, LocalJob& job,
 
   PTC_RETURN_IF_ERROR(job.Update(check_office));
   PTC_RETURN_IF_ERROR(CheckOwner(files, folder, *record));
+  FaultPoint("persist.commit");
   PTC_RETURN_IF_ERROR(draft->Commit(std::move(manifest)));
+  FaultPoint("persist.record");
   const absl::Status pruned = Prune(folder, record->policy().durable_keep());
   return job.Update([&](JobCatalog::Edit& edit) {
     v1::DurableRecord& durable = *edit.record.mutable_durable();

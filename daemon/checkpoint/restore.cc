@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "daemon/base/fault_point.h"
 #include "daemon/checkpoint/durable_folder.h"
 #include "daemon/dataset/partition.h"
 #include "daemon/job/administration.h"
@@ -135,6 +136,7 @@ class Creation {
         const std::unique_ptr<Pin> loaded,
         LoadFromFiles(node, job, start.snapshot.files, spec, target, patience_, progress));
     PTC_RETURN_IF_ERROR(TakeOverFolder(*record));
+    FaultPoint("restore.commit");
     std::string story = absl::StrFormat("restored step %d of job '%s' from %s", manifest.step(),
                                         manifest.job(), request_.from_dir());
     if (!start.skipped.empty())

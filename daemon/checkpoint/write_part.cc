@@ -1,6 +1,7 @@
 #include "daemon/checkpoint/write_part.h"
 
 #include "absl/strings/str_format.h"
+#include "daemon/base/fault_point.h"
 #include "daemon/checkpoint/peer_tasks.h"
 #include "daemon/checkpoint/safetensors.h"
 #include "daemon/store/checksum.h"
@@ -61,6 +62,7 @@ absl::StatusOr<v1::TaskProgress> WritePart(JobTable& jobs, const UserFiles& file
   PTC_RETURN_IF_ERROR(folder.status());
   PTC_ASSIGN_OR_RETURN(const auto file, NewFile::Create(*folder, request.file()));
   PTC_RETURN_IF_ERROR(file->WriteAt(0, header.bytes));
+  FaultPoint("persist.part");
   std::vector<uint64_t> checksums(boxes.size());
   PTC_RETURN_IF_ERROR(ForEachExtent(boxes.size(), [&](size_t index, std::byte* buffer) {
     PTC_RETURN_IF_ERROR(patience.Check("the disk"));

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "daemon/base/fault_point.h"
 #include "daemon/job/pin.h"
 #include "daemon/job/safety.h"
 #include "daemon/job/transitions.h"
@@ -209,6 +210,7 @@ absl::StatusOr<Attachment::Reservation> Attachment::Reserve(int64_t step,
 
 absl::Status Attachment::Seal() {
   if (!reserved_) return absl::FailedPreconditionError("nothing is reserved");
+  FaultPoint("save.seal");
   StoredPart part = *std::exchange(reserved_, std::nullopt);
   if (part.block->OnLoan()) return absl::FailedPreconditionError("the block is still locked");
   const JobView::Record record = job_->view().record();
@@ -300,6 +302,7 @@ absl::StatusOr<std::optional<Attachment::Load>> Attachment::Find(std::optional<i
     PTC_ASSIGN_OR_RETURN(
         load.list,
         job_->loader().Load({record, snapshot, *manifest, load.shards, rank_}, patience));
+    FaultPoint("load.reply");
     load.manifest = std::move(manifest);
     found = std::move(load);
     return absl::OkStatus();

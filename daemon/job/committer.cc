@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "daemon/base/fault_point.h"
 #include "daemon/job/part_layout.h"
 #include "daemon/job/probes.h"
 #include "daemon/job/transitions.h"
@@ -149,7 +150,10 @@ absl::Status Committer::Commit(int64_t step, const Seals& seals) {
     if (stored) return absl::OkStatus();
     return node_.catalog.PutBlob(job->uid(), *assembly.manifest).status();
   };
-  return node_.catalog.Update(*job, commit, state_.term).status();
+  FaultPoint("commit.before");
+  PTC_RETURN_IF_ERROR(node_.catalog.Update(*job, commit, state_.term).status());
+  FaultPoint("commit.after");
+  return absl::OkStatus();
 }
 
 }  // namespace ptc

@@ -2,6 +2,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_join.h"
+#include "daemon/base/fault_point.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/job/fan_out.h"
 #include "daemon/transport/peer_client.h"
@@ -44,6 +45,7 @@ v1::InventoryReply ServeInventory(Store& store, const v1::InventoryRequest& requ
   const SnapshotId snapshot{request.snapshot().generation(), request.snapshot().step()};
   if (request.verify()) {
     for (const StoredPart& part : store.Parts(snapshot)) {
+      FaultPoint("verify.part");
       store.Verify(part, PiecesAskedFor(part, keys));
     }
   }

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "daemon/base/fault_point.h"
 #include "daemon/job/safety.h"
 #include "daemon/job/transitions.h"
 #include "daemon/store/arena.h"
@@ -90,6 +91,10 @@ absl::StatusOr<v1::WorkersReply> LocalJob::Workers(const v1::WorkersRequest& req
 }
 
 void LocalJob::Apply(JobCatalog::Stored stored) {
+  if (const JobView::Record known = view_.record();
+      known->has_rescale() && stored.record.generation().number() > known->generation().number()) {
+    FaultPoint("rescale.release");
+  }
   view_.Set(std::move(stored), [this](const v1::JobRecord& job) {
     gate_.Update(job);
     Tidy(&job);

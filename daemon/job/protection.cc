@@ -1,6 +1,7 @@
 #include "daemon/job/protection.h"
 
 #include "absl/strings/str_format.h"
+#include "daemon/base/fault_point.h"
 #include "daemon/job/delivery.h"
 #include "daemon/job/inventory.h"
 #include "daemon/job/pin.h"
@@ -36,12 +37,14 @@ class Copying {
       PTC_ASSIGN_OR_RETURN(plan, PlanCopies(*manifest, inventory_.holdings, sites_, copies));
     }
 
+    FaultPoint("copy.begin");
     v1::PrefetchRequest purpose;
     *purpose.mutable_snapshot() = RefOf(*record_, pin_.snapshot());
     purpose.set_pin(pin_.id());
     PTC_RETURN_IF_ERROR(Delivery(node_, purpose, *manifest, plan.nodes, plan.transfers).Run([&] {
       return HasPin(*job_.view().record(), pin_.id()) ? patience.Check("copies") : Overtaken();
     }));
+    FaultPoint("copy.record");
     return Record(copies, shortage);
   }
 

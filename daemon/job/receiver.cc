@@ -1,5 +1,6 @@
 #include "daemon/job/receiver.h"
 
+#include "daemon/base/fault_point.h"
 #include "daemon/job/source_check.h"
 #include "daemon/job/transitions.h"
 #include "daemon/store/arena.h"
@@ -123,6 +124,7 @@ void Receiver::Run(const Purpose& purpose, const Fetch& fetch) {
   received_bytes_ += moved_bytes_;
   absl::Status status = part.status();
   if (part.ok()) {
+    FaultPoint(purpose.pin.empty() ? "move.received" : "copy.received");
     part->brought_by = purpose.operation;
     view_.WhileUnchanged([&](const v1::JobRecord* job) {
       status = purpose.StillHolds(job) ? store_.Add(*part) : Ended();

@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "daemon/base/fault_point.h"
 #include "daemon/job/fan_out.h"
 #include "daemon/job/inventory.h"
 #include "daemon/job/safety.h"
@@ -114,6 +115,7 @@ absl::StatusOr<bool> RestartJob(const Node& node, LocalJob& job, int64_t term, b
       return true;
     }
   }
+  FaultPoint("restart.commit");
   PTC_ASSIGN_OR_RETURN(const bool false_start, node.catalog.IsFalseStart(*seen));
   PTC_RETURN_IF_ERROR(UpdateIfIdle(job, *seen, term, [&](JobCatalog::Edit& edit) {
     const v1::SnapshotRecord* latest = FindSnapshot(edit.record);

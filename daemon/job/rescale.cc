@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
+#include "daemon/base/fault_point.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/job/fan_out.h"
 #include "daemon/job/safety.h"
@@ -100,6 +101,7 @@ absl::Status Rescale::Drive() {
     return absl::OkStatus();
   }));
 
+  FaultPoint("rescale.move");
   Switchover::Options options;
   if (request_.has_step()) options.step = request_.step();
   // Workers that have stopped lose less by training on than by going back.
@@ -123,6 +125,7 @@ absl::Status Rescale::Commit(const Mesh& mesh, const StopVerdict& verdict,
                              const Switchover::Result& moved) {
   const Plan& plan = moved.planned.plan;
   const std::vector<std::string> nodes = NodesOf(plan.ranks);
+  FaultPoint("rescale.commit");
   PTC_RETURN_IF_ERROR(node_.membership.CheckAlive(nodes));
   PTC_RETURN_IF_ERROR(Update([&](JobCatalog::Edit& edit) {
     if (moved.restored && !HasPin(edit.record, moved.restored->id())) {
@@ -148,6 +151,7 @@ absl::Status Rescale::Commit(const Mesh& mesh, const StopVerdict& verdict,
     edit.resign = std::ranges::count(nodes, node_.name) == 0;
     return absl::OkStatus();
   }));
+  FaultPoint("rescale.committed");
   spdlog::info("job '{}' is now {} on {}; {} bytes moved", request_.job(), request_.mesh(),
                ToString(plan.ranks), moved.moved_bytes);
   if (!moved.fallback.empty()) spdlog::warn("job '{}' {}", request_.job(), moved.fallback);
@@ -173,6 +177,7 @@ absl::Status Rescale::Prepare(Planning& planning) {
       return absl::OkStatus();
     }));
   }
+  FaultPoint("rescale.prepare");
   AwaitReadiness(*forecast);
   return absl::OkStatus();
 }
@@ -261,6 +266,7 @@ absl::StatusOr<StopVerdict> Rescale::StopWorkers(Planning& planning) {
       PTC_RETURN_IF_ERROR(Prepare(planning));
       phase = Phase::kHolding;
     } else {
+      FaultPoint("rescale.agree");
       PTC_RETURN_IF_ERROR(Update([&](JobCatalog::Edit& edit) {
         // The stop must reach every node while it still holds its ranks.
         if (absl::Now() > *held + StopGate::kHoldLimit / 2) {
@@ -270,6 +276,7 @@ absl::StatusOr<StopVerdict> Rescale::StopWorkers(Planning& planning) {
         return absl::OkStatus();
       }));
       phase = Phase::kAgreed;
+      FaultPoint("rescale.stop");
     }
   }
 }

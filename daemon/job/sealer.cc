@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "daemon/base/fault_point.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/job/transitions.h"
 #include "daemon/transport/peer_client.h"
@@ -84,6 +85,7 @@ absl::Status Sealer::Report(const v1::JobRecord& job, std::list<Seal>& seals) {
   }
   if (sent.empty()) return absl::OkStatus();
 
+  FaultPoint("save.report");
   PTC_ASSIGN_OR_RETURN(const v1::ReportReply reply, node_.peers.Call(coordinator.node, request));
   if (reply.need_layouts()) {
     absl::flat_hash_set<std::string> included;

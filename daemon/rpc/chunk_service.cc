@@ -1,3 +1,4 @@
+#include "daemon/base/fault_point.h"
 #include "daemon/rpc/services.h"
 #include "daemon/transport/grpc_transport.h"
 #include "grpcpp/impl/codegen/proto_utils.h"
@@ -26,6 +27,9 @@ class ChunkService : public grpc::Service {
       PTC_ASSIGN_OR_RETURN(
           const std::shared_ptr<LocalJob> job,
           jobs_.Find(request->snapshot().job(), [](const v1::JobRecord&) { return true; }));
+      const bool moving =
+          job->view().record()->rescale().operation().state() == v1::Operation::MOVING;
+      FaultPoint(moving ? "move.serve" : "copy.serve");
       return ServeChunk(job->store(), job->receiver().inbox(), *request, *reply);
     });
   }

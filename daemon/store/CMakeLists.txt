@@ -8,4 +8,4 @@ add_library(ptc_store STATIC
   store.cc
   truncation_guard.cc
 )
-target_link_libraries(ptc_store PUBLIC ptc_core ptc_daemon_proto PRIVATE PkgConfig::XXHASH)
+target_link_libraries(ptc_store PUBLIC ptc_base ptc_core ptc_daemon_proto PRIVATE PkgConfig::XXHASH)

@@ -11,6 +11,7 @@
 #include "absl/strings/cord.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "daemon/base/fault_point.h"
 #include "daemon/transport/chunk.h"
 #include "ptc/byte_size.h"
 #include "ptc/status.h"
@@ -188,6 +189,7 @@ class Puller {
       const int64_t size_bytes = SizeBytes(arrived, arrived.size());
       chunk.offset_bytes += size_bytes;
       if (fetch_.moved_bytes != nullptr) *fetch_.moved_bytes += size_bytes;
+      FaultPoint(fetch_.inbox != nullptr ? "move.pull" : "copy.pull");
       if (pulled->over_nccl) nccl_bytes_ += size_bytes;
       chunk.slices.erase(chunk.slices.begin(), chunk.slices.begin() + pulled->count);
       absl::MutexLock lock(&mutex_);

@@ -83,7 +83,7 @@ class Etcd:
 class Cluster:
     """Nodes n0, n1, ... with one catalog. Files for datasets go under `data`."""
 
-    def __init__(self, nodes=1, catalog="sqlite", mount=False, flags=()):
+    def __init__(self, nodes=1, catalog="sqlite", mount=False, flags=(), fault_points=False):
         self.dir = Path(tempfile.mkdtemp(prefix="ptc-"))
         self.shm = Path(tempfile.mkdtemp(prefix="ptc-", dir="/dev/shm"))
         self.data = self.dir / "data"
@@ -92,6 +92,7 @@ class Cluster:
         self.etcd = None
         self._mount = mount
         self._flags = flags
+        self._fault_points = fault_points
         try:
             if catalog == "etcd":
                 self.etcd = Etcd(self.dir)
@@ -112,10 +113,17 @@ class Cluster:
     def log(self, node):
         return (self.dir / f"{node}.log").read_text()
 
-    def start(self, node, *flags):
+    def points(self, node):
+        """The folder of the node's fault points; see fault_points.py."""
+        assert self._fault_points, "the cluster needs fault_points=True"
+        folder = self.dir / f"points-{node}"
+        folder.mkdir(exist_ok=True)
+        return folder
+
+    def start(self, node, *flags, ptcd=PTCD):
         """Starts a node, or starts it again, and waits until it serves."""
         command = [
-            PTCD,
+            ptcd,
             f"--node={node}",
             f"--dir={self.dir / node}",
             f"--catalog={self.catalog}",
@@ -126,8 +134,10 @@ class Cluster:
             *self._flags,
             *flags,
         ]
+        env = os.environ | ({"PTC_FAULT_POINTS": self.points(node)} if self._fault_points else {})
         with open(self.dir / f"{node}.log", "a") as log:
-            process = self.daemons[node] = subprocess.Popen(command, stdout=log, stderr=log)
+            process = subprocess.Popen(command, stdout=log, stderr=log, env=env)
+        self.daemons[node] = process
 
         def serving():
             if process.poll() is not None:

@@ -41,7 +41,7 @@ ptc_add_proto(ptc_checkpoint_peer_proto FILES ptc/v1/checkpoint_peer.proto ptc/v
   LINKS ptc_daemon_proto)
 ptc_add_proto(ptc_checkpoint_peer_grpc GRPC FILES ptc/v1/checkpoint_peer.proto
   LINKS ptc_checkpoint_peer_proto)
-ptc_add_proto(ptc_inspection_proto FILES ptc/v1/inspection.proto)
+ptc_add_proto(ptc_inspection_proto FILES ptc/v1/inspection.proto LINKS ptc_scheduler_proto)
 ptc_add_proto(ptc_inspection_grpc GRPC FILES ptc/v1/inspection.proto LINKS ptc_inspection_proto)
 ptc_add_proto(ptc_etcd_proto FILES etcd/etcd.proto)
 ptc_add_proto(ptc_etcd_grpc GRPC FILES etcd/etcd.proto LINKS ptc_etcd_proto)

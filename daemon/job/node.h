@@ -8,6 +8,7 @@ class Arena;
 class DurableSource;
 class JobCatalog;
 class Membership;
+class Monitor;
 class PeerClient;
 class Transport;
 
@@ -21,6 +22,7 @@ struct Node {
   Transport& transport;
   // Set before the node joins the cluster.
   DurableSource* durable = nullptr;
+  Monitor* monitor = nullptr;
 };
 
 }  // namespace ptc

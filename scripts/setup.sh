@@ -18,7 +18,8 @@ cmake_flags=()
 case "${1:-}" in
   "" | --no-python) ;;
   --dev)
-    packages+=(clang-format-22 clang-tidy-22 etcd-server git libgmock-dev libgtest-dev shellcheck)
+    packages+=(clang-format-22 clang-tidy-22 etcd-client etcd-server git)
+    packages+=(libgmock-dev libgtest-dev shellcheck)
     requirements+=(scripts/requirements-dev.txt)
     cmake_flags+=(-DPTC_BUILD_TESTS=ON)
     ;;

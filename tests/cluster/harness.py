@@ -42,10 +42,14 @@ class CtlError(Exception):
 
 
 class Etcd:
-    """One etcd member with its files in `folder`. With a `tls_dir`, callers need certificates."""
+    """One etcd member with its files in `folder`. With a `tls_dir`, callers need certificates.
 
-    def __init__(self, folder, tls_dir=None):
+    It runs the first `etcd` on PATH, so that is how to test another version.
+    """
+
+    def __init__(self, folder, tls_dir=None, flags=()):
         self.folder = folder
+        self.flags = flags
         self.tls_dir = tls_dir
         self.port, self.peer_port = free_port(), free_port()
         self.url = f"etcd://127.0.0.1:{self.port}"
@@ -69,6 +73,7 @@ class Etcd:
                     f"--initial-advertise-peer-urls={peer}",
                     f"--initial-cluster=default={peer}",
                     *tls,
+                    *self.flags,
                 ],
                 stdout=log,
                 stderr=log,
@@ -79,11 +84,18 @@ class Etcd:
         self.process.kill()
         self.process.wait()
 
+    def ctl(self, *arguments):
+        """Runs etcdctl, and returns its output."""
+        command = ["etcdctl", f"--endpoints=127.0.0.1:{self.port}", *map(str, arguments)]
+        return subprocess.run(command, check=True, stdout=subprocess.PIPE, timeout=60).stdout
+
 
 class Cluster:
     """Nodes n0, n1, ... with one catalog. Files for datasets go under `data`."""
 
-    def __init__(self, nodes=1, catalog="sqlite", mount=False, flags=(), fault_points=False):
+    def __init__(
+        self, nodes=1, catalog="sqlite", mount=False, flags=(), fault_points=False, etcd_flags=()
+    ):
         self.dir = Path(tempfile.mkdtemp(prefix="ptc-"))
         self.shm = Path(tempfile.mkdtemp(prefix="ptc-", dir="/dev/shm"))
         self.data = self.dir / "data"
@@ -95,7 +107,7 @@ class Cluster:
         self._fault_points = fault_points
         try:
             if catalog == "etcd":
-                self.etcd = Etcd(self.dir)
+                self.etcd = Etcd(self.dir, flags=etcd_flags)
                 self._flags = [f"--token-file={self.dir}/token", *flags]
             self.catalog = self.etcd.url if self.etcd else f"sqlite:{self.dir}/catalog.db"
             for index in range(nodes):

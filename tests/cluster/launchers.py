@@ -12,12 +12,15 @@ ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 class Launchers:
     """One for each node. They end with the `with` block, which prints their output if it fails."""
 
-    def __init__(self, cluster, job, command, max_restarts=0, nodes=None, environment=None):
+    def __init__(
+        self, cluster, job, command, max_restarts=0, nodes=None, environment=None, ptcctl=PTCCTL
+    ):
         self._environment = os.environ | ENVIRONMENT | (environment or {})
         self._cluster = cluster
         self._logs = {}
         self._processes = {}
         self._job = job
+        self._ptcctl = ptcctl
         self._arguments = ["run", job, f"--max-restarts={max_restarts}", "--", *command]
         for node in cluster.daemons if nodes is None else nodes:
             self.start(node)
@@ -26,7 +29,7 @@ class Launchers:
         self._logs[node] = self._cluster.dir / f"run-{self._job}-{node}.txt"
         with self._logs[node].open("a") as log:
             self._processes[node] = subprocess.Popen(
-                [PTCCTL, "--endpoint", self._cluster.endpoint(node), *self._arguments],
+                [self._ptcctl, "--endpoint", self._cluster.endpoint(node), *self._arguments],
                 stdout=log,
                 stderr=log,
                 cwd=ROOT,

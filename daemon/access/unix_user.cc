@@ -39,14 +39,18 @@ std::optional<Account> FindAccount(Lookup lookup, Key key) {
   return Account{entry.pw_name, entry.pw_uid, entry.pw_gid};
 }
 
-std::vector<gid_t> GroupsOf(const Account& account) {
+// The primary group first.
+std::vector<gid_t> LookUpGroups(uid_t uid) {
+  const std::optional<Account> account = FindAccount(getpwuid_r, uid);
+  if (!account) return {kNoGroup};
   std::vector<gid_t> groups;
   int count = 0;
-  while (getgrouplist(account.name.c_str(), account.gid, groups.data(), &count) < 0 &&
+  while (getgrouplist(account->name.c_str(), account->gid, groups.data(), &count) < 0 &&
          count > std::ssize(groups)) {
     groups.resize(count);
   }
   groups.resize(std::min<size_t>(count, groups.size()));
+  groups.insert(groups.begin(), account->gid);
   return groups;
 }
 
@@ -85,13 +89,14 @@ std::string DescribeUser(uid_t uid) {
 
 UnixUser::UnixUser() : uid_(geteuid()), gid_(getegid()) {}
 
-absl::StatusOr<UnixUser> UnixUser::Of(uid_t uid) {
+absl::StatusOr<UnixUser> UnixUser::Of(const Credentials& credentials) {
+  const uid_t uid = credentials.uid;
   UnixUser user;
   if (uid == user.uid_ || uid == 0) return user;
-  const std::optional<Account> account = FindAccount(getpwuid_r, uid);
+  const std::vector<gid_t> gids = credentials.gids.empty() ? LookUpGroups(uid) : credentials.gids;
   user.uid_ = uid;
-  user.gid_ = account ? account->gid : kNoGroup;
-  if (account) user.groups_ = GroupsOf(*account);
+  user.gid_ = gids.front();
+  user.groups_.assign(gids.begin() + 1, gids.end());
   bool able = false;
   std::jthread([&] { able = SwitchThread(user.uid_, user.gid_, user.groups_); }).join();
   if (able) return user;

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "daemon/access/credentials.h"
 
 namespace ptc {
 
@@ -37,9 +38,9 @@ class UnixUser {
 
   // The daemon's own user.
   UnixUser();
-  // With the groups that the user has now. Only root can act for others, so this may fail with
-  // PermissionDenied. For root itself, any daemon acts with its own rights.
-  static absl::StatusOr<UnixUser> Of(uid_t uid);
+  // Only root can act for others, so this may fail with PermissionDenied. For root itself, any
+  // daemon acts with its own rights.
+  static absl::StatusOr<UnixUser> Of(const Credentials& credentials);
 
   uid_t uid() const { return uid_; }
 

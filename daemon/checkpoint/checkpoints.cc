@@ -9,6 +9,7 @@
 #include "daemon/checkpoint/restore.h"
 #include "daemon/checkpoint/state_tree.h"
 #include "daemon/checkpoint/write_part.h"
+#include "daemon/job/owner.h"
 #include "ptc/status.h"
 
 namespace ptc {
@@ -21,11 +22,11 @@ struct Checkpoints::State {
 
   absl::StatusOr<checkpoint::UserFiles> FilesOf(const std::string& name) const {
     PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, jobs.Refresh(name));
-    return files.For(job->view().record()->owner_uid());
+    return files.For(OwnerOf(*job->view().record()));
   }
   absl::StatusOr<checkpoint::UserFiles> FilesOf(const v1::JobRef& ref) const {
     PTC_ASSIGN_OR_RETURN(const auto job, jobs.Find(ref, [](const v1::JobRecord&) { return true; }));
-    return files.For(job->view().record()->owner_uid());
+    return files.For(OwnerOf(*job->view().record()));
   }
 
   Node& node;
@@ -57,9 +58,9 @@ JobFolders Checkpoints::JobFolders() {
 }
 
 absl::StatusOr<v1::Job> Checkpoints::CreateJob(const v1::CreateJobRequest& request,
-                                               const Patience& patience) {
-  PTC_ASSIGN_OR_RETURN(const checkpoint::UserFiles files, state_->files.For(request.owner_uid()));
-  return checkpoint::CreateJob(state_->jobs, files, request, state_->UntilClosing(patience));
+                                               const Credentials& owner, const Patience& patience) {
+  PTC_ASSIGN_OR_RETURN(const checkpoint::UserFiles files, state_->files.For(owner));
+  return checkpoint::CreateJob(state_->jobs, files, request, owner, state_->UntilClosing(patience));
 }
 
 absl::StatusOr<v1::CheckpointSummary> Checkpoints::Import(const v1::ImportRequest& request,

@@ -31,7 +31,8 @@ class Checkpoints {
   ptc::JobFolders JobFolders();
 
   // Creates a job, with what its request says of durable folders.
-  absl::StatusOr<v1::Job> CreateJob(const v1::CreateJobRequest& request, const Patience& patience);
+  absl::StatusOr<v1::Job> CreateJob(const v1::CreateJobRequest& request, const Credentials& owner,
+                                    const Patience& patience);
   absl::StatusOr<v1::CheckpointSummary> Import(const v1::ImportRequest& request,
                                                const Patience& patience, Progress& progress);
   absl::StatusOr<v1::CheckpointSummary> Export(const v1::ExportRequest& request,

@@ -10,6 +10,7 @@
 #include "daemon/checkpoint/peer_tasks.h"
 #include "daemon/checkpoint/snapshot_reader.h"
 #include "daemon/cluster/membership.h"
+#include "daemon/job/owner.h"
 #include "daemon/job/transitions.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
@@ -145,7 +146,7 @@ absl::Status Persist(const Node& node, const UserFiles& roots, LocalJob& job,
     return absl::CancelledError("another node writes the folder");
   };
   PTC_RETURN_IF_ERROR(job.Update(check_office));
-  PTC_ASSIGN_OR_RETURN(const UserFiles files, roots.For(record->owner_uid()));
+  PTC_ASSIGN_OR_RETURN(const UserFiles files, roots.For(OwnerOf(*record)));
   PTC_ASSIGN_OR_RETURN(const Folder folder, files.MakeFolder(record->policy().durable_dir()));
   PTC_RETURN_IF_ERROR(CheckOwner(files, folder, *record));
   PTC_ASSIGN_OR_RETURN(const auto draft, Draft::Begin(folder, snapshot.ref().step()));

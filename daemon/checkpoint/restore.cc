@@ -8,6 +8,7 @@
 #include "daemon/checkpoint/durable_folder.h"
 #include "daemon/dataset/partition.h"
 #include "daemon/job/administration.h"
+#include "daemon/job/owner.h"
 #include "daemon/job/transitions.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
@@ -93,16 +94,16 @@ absl::Status AddDatasets(JobCatalog& catalog, const v1::DurableManifest& manifes
 // The steps of creating one job. Until the last, a job that is restored has no devices.
 class Creation {
  public:
-  Creation(JobTable& jobs, const v1::CreateJobRequest& request, const Folder* durable,
-           const Patience& patience)
-      : jobs_(jobs), request_(request), durable_(durable), patience_(patience) {}
+  Creation(JobTable& jobs, const v1::CreateJobRequest& request, const Credentials& owner,
+           const Folder* durable, const Patience& patience)
+      : jobs_(jobs), request_(request), owner_(owner), durable_(durable), patience_(patience) {}
 
   // `start` is null for a job that starts with nothing.
   absl::Status Run(const Candidate* start) const {
     v1::CreateJobRequest request = request_;
     if (start != nullptr && request.spec().empty())
       request.set_spec(start->snapshot.manifest.spec());
-    PTC_RETURN_IF_ERROR(ptc::CreateJob(jobs_, request).status());
+    PTC_RETURN_IF_ERROR(ptc::CreateJob(jobs_, request, owner_).status());
     const absl::Status status = Finish(start);
     if (!status.ok()) jobs_.node().catalog.Delete(request.job()).IgnoreError();
     return status;
@@ -157,6 +158,7 @@ class Creation {
 
   JobTable& jobs_;
   const v1::CreateJobRequest& request_;
+  const Credentials& owner_;
   // Null if the job is to have none.
   const Folder* const durable_;
   const Patience& patience_;
@@ -165,9 +167,11 @@ class Creation {
 }  // namespace
 
 absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, const UserFiles& files,
-                                  const v1::CreateJobRequest& request, const Patience& patience) {
+                                  const v1::CreateJobRequest& request, const Credentials& owner,
+                                  const Patience& patience) {
   const std::string& durable_dir = request.policy().durable_dir();
-  if (durable_dir.empty() && request.from_dir().empty()) return ptc::CreateJob(jobs, request);
+  if (durable_dir.empty() && request.from_dir().empty())
+    return ptc::CreateJob(jobs, request, owner);
 
   std::optional<Folder> from;
   if (!request.from_dir().empty()) {
@@ -178,7 +182,7 @@ absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, const UserFiles& files,
     PTC_ASSIGN_OR_RETURN(durable, files.MakeFolder(durable_dir));
     PTC_RETURN_IF_ERROR(CheckMayTakeOver(jobs, files, *durable, request));
   }
-  const Creation creation(jobs, request, durable ? &*durable : nullptr, patience);
+  const Creation creation(jobs, request, owner, durable ? &*durable : nullptr, patience);
   const auto start_from = [&](const Candidate& start) { return creation.Run(&start); };
   PTC_RETURN_IF_ERROR(from ? UseNewestWhole(files, *from, start_from) : creation.Run(nullptr));
   return GetJob(jobs, request.job());
@@ -191,7 +195,7 @@ absl::StatusOr<std::unique_ptr<Pin>> FolderSource::Restore(const std::shared_ptr
   const JobView::Record record = job->view().record();
   const std::string& path = record->policy().durable_dir();
   if (path.empty()) return absl::NotFoundError("the job has no durable folder");
-  PTC_ASSIGN_OR_RETURN(const UserFiles files, files_.For(record->owner_uid()));
+  PTC_ASSIGN_OR_RETURN(const UserFiles files, files_.For(OwnerOf(*record)));
   PTC_ASSIGN_OR_RETURN(const Folder folder, files.OpenFolder(path));
   const std::optional<v1::DurableOwner> owner = ReadOwner(files, folder).value_or(std::nullopt);
   if (owner && owner->job_uid() != record->uid()) {

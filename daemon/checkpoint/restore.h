@@ -12,7 +12,8 @@ namespace ptc::checkpoint {
 
 // Creates a job, with what its request says of durable folders. If that fails there is no job.
 absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, const UserFiles& files,
-                                  const v1::CreateJobRequest& request, const Patience& patience);
+                                  const v1::CreateJobRequest& request, const Credentials& owner,
+                                  const Patience& patience);
 
 class FolderSource : public DurableSource {
  public:

@@ -149,7 +149,7 @@ absl::Status NewFile::Commit(bool replace) {
   return folder_.Rename(hidden_name_, name_);
 }
 
-absl::StatusOr<UserFiles> UserFiles::For(uid_t owner) const {
+absl::StatusOr<UserFiles> UserFiles::For(const Credentials& owner) const {
   PTC_ASSIGN_OR_RETURN(dataset::DataRoots roots, roots_.For(owner));
   return UserFiles(std::move(roots));
 }

@@ -73,7 +73,7 @@ class UserFiles {
   explicit UserFiles(dataset::DataRoots roots) : roots_(std::move(roots)) {}
 
   // The same roots, with the rights of a job's owner.
-  absl::StatusOr<UserFiles> For(uid_t owner) const;
+  absl::StatusOr<UserFiles> For(const Credentials& owner) const;
 
   absl::StatusOr<std::shared_ptr<dataset::LocalFile>> OpenFile(const std::string& path) const;
   // All of a file, which must not be larger than `max_bytes`.

@@ -53,9 +53,9 @@ DataRoots::DataRoots(const std::vector<fs::path>& roots, const fs::path& mount)
   for (const fs::path& root : roots) roots_.push_back(Resolve(root));
 }
 
-absl::StatusOr<DataRoots> DataRoots::For(uid_t uid) const {
+absl::StatusOr<DataRoots> DataRoots::For(const Credentials& user) const {
   DataRoots roots = *this;
-  PTC_ASSIGN_OR_RETURN(roots.user_, UnixUser::Of(uid));
+  PTC_ASSIGN_OR_RETURN(roots.user_, UnixUser::Of(user));
   return roots;
 }
 

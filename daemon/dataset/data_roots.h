@@ -19,7 +19,7 @@ class DataRoots {
   DataRoots(const std::vector<std::filesystem::path>& roots, const std::filesystem::path& mount);
 
   // The same roots, where only what this user could use is used.
-  absl::StatusOr<DataRoots> For(uid_t uid) const;
+  absl::StatusOr<DataRoots> For(const Credentials& user) const;
   const UnixUser& user() const { return user_; }
   uid_t uid() const { return user_.uid(); }
   // To hold around any other system call on a user's path.

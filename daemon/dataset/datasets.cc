@@ -101,7 +101,7 @@ struct Datasets::State {
   }
 
   absl::StatusOr<v1::Sources> Index(const std::string& name, const v1::DatasetOptions& options,
-                                    uid_t owner, absl::FunctionRef<bool()> wanted) {
+                                    const Credentials& owner, absl::FunctionRef<bool()> wanted) {
     PTC_ASSIGN_OR_RETURN(const dataset::DataRoots owned, roots.For(owner));
     PTC_ASSIGN_OR_RETURN(const std::filesystem::path folder, storage.IndexFolder(owned));
     std::vector<std::string> paths;
@@ -184,7 +184,7 @@ absl::StatusOr<std::unique_ptr<Datasets>> Datasets::Start(Options options, JobDi
 absl::StatusOr<Datasets::Registration> Datasets::Register(const std::string& name,
                                                           const v1::DatasetOptions& options,
                                                           const std::function<bool()>& cancelled,
-                                                          uid_t owner) {
+                                                          const Credentials& owner) {
   v1::Dataset dataset;
   dataset.set_name(name);
   dataset.set_order_version(kSampleOrderVersion);

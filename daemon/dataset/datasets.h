@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "daemon/access/credentials.h"
 #include "fuse/tree.h"
 #include "ptc/v1/dataset.pb.h"
 #include "ptc/v1/dataset_peer.pb.h"
@@ -33,7 +34,7 @@ struct MountedJob {
   // The last few, ending with the current one. A generation never changes.
   std::vector<Generation> generations;
   std::vector<v1::Dataset> datasets;
-  uid_t owner = geteuid();
+  Credentials owner = {.uid = geteuid()};
 };
 
 // Where the mount learns of jobs. Thread-safe. Answers are fresh from the catalog, or the last
@@ -97,7 +98,7 @@ class Datasets {
   // is asked often, by one thread at a time; once it is true, this fails with Cancelled.
   absl::StatusOr<Registration> Register(const std::string& name, const v1::DatasetOptions& options,
                                         const std::function<bool()>& cancelled = nullptr,
-                                        uid_t owner = geteuid());
+                                        const Credentials& owner = {.uid = geteuid()});
   // Of a Register in progress with this name and these paths; zeros if there is none.
   v1::IndexingProgress Progress(const std::string& name, const v1::DatasetOptions& options) const;
 

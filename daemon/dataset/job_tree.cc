@@ -96,7 +96,7 @@ class RootDirectory : public fuse::Directory {
     if (!job) return fuse::NoSuchEntry();
     std::map<std::string, fuse::Node> children;
     for (const auto& [folder, make] : folders_) children[folder] = {make(*job)};
-    return fuse::Node{fuse::DirectoryOf(std::move(children)), job->uid, job->owner};
+    return fuse::Node{fuse::DirectoryOf(std::move(children)), job->uid, job->owner.uid};
   }
 
   absl::StatusOr<fuse::Listing> List() const override {

@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_format.h"
 #include "daemon/cluster/membership.h"
+#include "daemon/job/owner.h"
 #include "daemon/job/safety.h"
 #include "daemon/job/transitions.h"
 #include "proto/plan_message.h"
@@ -73,7 +74,8 @@ absl::Status CheckNewDataset(const v1::JobRecord& job, const std::string& name) 
 
 }  // namespace
 
-absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, const v1::CreateJobRequest& request) {
+absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, const v1::CreateJobRequest& request,
+                                  const Credentials& owner) {
   PTC_RETURN_IF_ERROR(CheckName("job", request.job()));
   const absl::StatusOr<Spec> spec = ParseSpec(request.spec());
   PTC_RETURN_IF_ERROR(WithContext(spec.status(), "the spec"));
@@ -83,7 +85,8 @@ absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, const v1::CreateJobRequest& re
   PTC_RETURN_IF_ERROR(jobs.node().membership.CheckAlive(NodesOf(devices)));
   v1::JobRecord record;
   record.set_name(request.job());
-  record.set_owner_uid(request.owner_uid());
+  record.set_owner_uid(owner.uid);
+  record.mutable_owner_gids()->Assign(owner.gids.begin(), owner.gids.end());
   PTC_ASSIGN_OR_RETURN(*record.mutable_policy(), Complete(request.policy()));
   record.set_uid(RandomId().substr(0, 16));
   // A job that is restored gets its devices with its snapshot, so no worker starts without it.
@@ -144,7 +147,7 @@ absl::StatusOr<v1::Dataset> AddDataset(JobTable& jobs, Datasets& datasets,
   }
   const auto cancelled = [&] { return !patience.Check("indexing").ok(); };
   PTC_ASSIGN_OR_RETURN(Datasets::Registration registered,
-                       datasets.Register(request.name(), options, cancelled, record->owner_uid()));
+                       datasets.Register(request.name(), options, cancelled, OwnerOf(*record)));
 
   JobCatalog& catalog = jobs.node().catalog;
   v1::Dataset& dataset = registered.dataset;

@@ -5,13 +5,15 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "daemon/access/credentials.h"
 #include "daemon/dataset/datasets.h"
 #include "daemon/job/job_table.h"
 #include "ptc/v1/scheduler.pb.h"
 
 namespace ptc {
 
-absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, const v1::CreateJobRequest& request);
+absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, const v1::CreateJobRequest& request,
+                                  const Credentials& owner);
 absl::StatusOr<v1::Job> GetJob(JobTable& jobs, const std::string& name);
 absl::StatusOr<v1::ListJobsReply> ListJobs(JobTable& jobs);
 absl::Status WatchJob(JobTable& jobs, const std::string& name, const Patience& patience,

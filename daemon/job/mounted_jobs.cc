@@ -1,5 +1,7 @@
 #include "daemon/job/mounted_jobs.h"
 
+#include "daemon/job/owner.h"
+
 namespace ptc {
 
 std::vector<std::string> MountedJobs::JobNames() {
@@ -16,7 +18,7 @@ std::optional<MountedJob> MountedJobs::FindJob(const std::string& name) {
   MountedJob mounted{.name = name,
                      .uid = record->uid(),
                      .datasets = {record->datasets().begin(), record->datasets().end()},
-                     .owner = record->owner_uid()};
+                     .owner = OwnerOf(*record)};
   const auto add = [&](const v1::GenerationRecord& generation) {
     mounted.generations.push_back(
         {generation.number(), generation.data_size(), generation.start_step()});

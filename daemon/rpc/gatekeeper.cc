@@ -42,10 +42,14 @@ absl::Status CheckMayUse(JobTable& jobs, const Caller& caller, const std::string
       "job '%s' belongs to %s, not to %s", job, DescribeUser(owner), DescribeUser(caller.uid)));
 }
 
-absl::StatusOr<uid_t> OwnerOfNewJob(const Caller& caller, std::optional<uid_t> wanted) {
-  const uid_t owner = wanted.value_or(caller.uid);
-  if (owner != caller.uid && !caller.admin)
+absl::StatusOr<Credentials> Gatekeeper::OwnerOfNewJob(const grpc::ServerContext& context,
+                                                      std::optional<uid_t> wanted) const {
+  PTC_ASSIGN_OR_RETURN(const Caller caller, Identify(context));
+  Credentials owner{.uid = wanted.value_or(caller.uid)};
+  if (owner.uid != caller.uid && !caller.admin) {
     return NotAdmin(caller, "create a job for another user");
+  }
+  if (door_.kind == Door::kUnixSocket && door_.user.uid == owner.uid) owner = door_.user;
   PTC_RETURN_IF_ERROR(UnixUser::Of(owner).status());
   return owner;
 }
@@ -69,7 +73,7 @@ Gatekeeper Gatekeeper::OrAnyUser() const {
 }
 
 absl::StatusOr<Caller> Gatekeeper::Identify(const grpc::ServerContext& context) const {
-  if (door_.kind == Door::kUnixSocket) return roles_.OfUser(door_.uid);
+  if (door_.kind == Door::kUnixSocket) return roles_.OfUser(door_.user.uid);
   if (door_.kind == Door::kCertificate) return roles_.OfCertificate(CommonName(context));
   if (door_.kind == Door::kOpen ||
       SecretsEqual(Header(context, kTokenHeader), "Bearer " + door_.token)) {

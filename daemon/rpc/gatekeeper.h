@@ -6,6 +6,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "daemon/access/credentials.h"
 #include "daemon/access/roles.h"
 #include "grpcpp/server_context.h"
 
@@ -21,7 +22,7 @@ class Gatekeeper {
     enum Kind { kUnixSocket, kCertificate, kToken, kOpen };
     Kind kind = kCertificate;
     // Of all callers at a Unix socket.
-    uid_t uid = -1;
+    Credentials user;
     std::string token;
   };
 
@@ -36,6 +37,10 @@ class Gatekeeper {
   Gatekeeper OrAnyUser() const;
 
   absl::StatusOr<Caller> Identify(const grpc::ServerContext& context) const;
+  // The owner of a job that the caller creates, for itself or for the `wanted` user. The groups
+  // are known only if the owner itself calls, at the Unix socket.
+  absl::StatusOr<Credentials> OwnerOfNewJob(const grpc::ServerContext& context,
+                                            std::optional<uid_t> wanted) const;
 
   // Runs `handler` if the caller is let in.
   grpc::Status Run(const grpc::ServerContext& context,
@@ -63,8 +68,5 @@ class Gatekeeper {
 
 // Fails unless the caller is an administrator or the job's owner.
 absl::Status CheckMayUse(JobTable& jobs, const Caller& caller, const std::string& job);
-
-// The owner of a job that `caller` creates, for itself or for the `wanted` user.
-absl::StatusOr<uid_t> OwnerOfNewJob(const Caller& caller, std::optional<uid_t> wanted);
 
 }  // namespace ptc

@@ -67,9 +67,10 @@ struct GrpcServer::State {
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor;
   std::unique_ptr<TcpListener> listener;
   absl::Mutex mutex;
-  // A server for each connected user. All that gRPC tells a handler of a socket is its number,
-  // which a later connection may have by then. Nor can one user take another's threads.
-  std::map<uid_t, std::weak_ptr<Entrance>> local ABSL_GUARDED_BY(mutex);
+  // A server for each connected user and set of groups. All that gRPC tells a handler of a socket
+  // is its number, which a later connection may have by then. Nor can one user take another's
+  // threads.
+  std::map<Credentials, std::weak_ptr<Entrance>> local ABSL_GUARDED_BY(mutex);
 };
 
 GrpcServer::GrpcServer(std::unique_ptr<State> state) : state_(std::move(state)) {}
@@ -114,16 +115,16 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const Options& opt
 
 int GrpcServer::port() const { return state_->listener->port(); }
 
-std::shared_ptr<void> GrpcServer::Adopt(UniqueFd socket, uid_t uid) {
+std::shared_ptr<void> GrpcServer::Adopt(UniqueFd socket, const Credentials& user) {
   const absl::MutexLock lock(&state_->mutex);
-  std::erase_if(state_->local, [](const auto& user) { return user.second.expired(); });
-  std::shared_ptr<Entrance> entrance = state_->local[uid].lock();
+  std::erase_if(state_->local, [](const auto& entry) { return entry.second.expired(); });
+  std::shared_ptr<Entrance> entrance = state_->local[user].lock();
   if (entrance == nullptr) {
-    entrance = state_->NewEntrance({.kind = Door::kUnixSocket, .uid = uid});
+    entrance = state_->NewEntrance({.kind = Door::kUnixSocket, .user = user});
     grpc::ServerBuilder builder;
-    entrance->Start(builder, state_->roles.IsAdmin(uid) ? kMaxCalls : kMaxCallsOfUser);
+    entrance->Start(builder, state_->roles.IsAdmin(user.uid) ? kMaxCalls : kMaxCallsOfUser);
     if (entrance->server == nullptr) return nullptr;
-    state_->local[uid] = entrance;
+    state_->local[user] = entrance;
   }
   grpc::AddInsecureChannelFromFd(entrance->server.get(), socket.Release());
   return entrance;

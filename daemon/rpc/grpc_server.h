@@ -4,6 +4,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "daemon/access/credentials.h"
 #include "daemon/access/roles.h"
 #include "daemon/checkpoint/checkpoints.h"
 #include "daemon/dataset/datasets.h"
@@ -32,9 +33,9 @@ class GrpcServer {
   ~GrpcServer();
 
   int port() const;
-  // Serves a non-blocking socket, at whose other end is the user `uid`, while the result is held.
+  // Serves a non-blocking socket, at whose other end is `user`, while the result is held.
   // That must not be for longer than this lives.
-  std::shared_ptr<void> Adopt(UniqueFd socket, uid_t uid);
+  std::shared_ptr<void> Adopt(UniqueFd socket, const Credentials& user);
 
  private:
   struct State;

@@ -8,6 +8,9 @@
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
+#include <optional>
+#include <vector>
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
@@ -32,6 +35,22 @@ void TurnAway(UniqueFd socket, const absl::Status& reason) {
   reply.mutable_error()->set_code(static_cast<int>(absl::StatusCode::kUnavailable));
   reply.mutable_error()->set_message(std::string(reason.message()));
   Connection(std::move(socket)).Send(reply, {}, absl::Now()).IgnoreError();
+}
+
+// Those that the caller had when it connected. Sets errno if it fails.
+std::optional<Credentials> CredentialsOfPeer(int socket) {
+  ucred peer{};
+  socklen_t size = sizeof(peer);
+  if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return std::nullopt;
+  Credentials user{.uid = peer.uid};
+  size = 0;
+  while (getsockopt(socket, SOL_SOCKET, SO_PEERGROUPS, user.gids.data(), &size) != 0) {
+    // Linux before 4.13, and some sandboxes, do not tell the groups.
+    if (errno != ERANGE) return Credentials{.uid = peer.uid};
+    user.gids.resize(size / sizeof(gid_t));
+  }
+  user.gids.insert(user.gids.begin(), peer.gid);
+  return user;
 }
 
 }  // namespace
@@ -79,7 +98,7 @@ LocalSocket::~LocalSocket() {
 absl::Status LocalSocket::CheckRoom(const std::list<Guest>& guests, uid_t uid) const {
   const bool admin = roles_.IsAdmin(uid);
   const int limit = admin ? kMaxOfAdmin : kMaxOfUser;
-  if (std::ranges::count(guests, uid, &Guest::uid) >= limit) {
+  if (std::ranges::count(guests, uid, [](const Guest& guest) { return guest.user.uid; }) >= limit) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "%s has %d connections to ptcd, which is the limit", DescribeUser(uid), limit));
   }
@@ -100,17 +119,15 @@ void LocalSocket::Accept() {
     if (!ready) continue;
     UniqueFd socket(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
     UniqueFd copy(socket.valid() ? fcntl(socket.get(), F_DUPFD_CLOEXEC, 0) : -1);
-    ucred peer{};
-    socklen_t size = sizeof(peer);
-    const bool known =
-        copy.valid() && getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0;
-    const absl::Status room = known ? CheckRoom(guests, peer.uid) : FileError("accept at", path_);
+    const std::optional<Credentials> peer =
+        copy.valid() ? CredentialsOfPeer(socket.get()) : std::nullopt;
+    const absl::Status room = peer ? CheckRoom(guests, peer->uid) : FileError("accept at", path_);
     if (!room.ok()) {
       if (absl::Now() > warned + kWarningPause) {
         spdlog::warn("refusing connections: {}", std::string(room.message()));
         warned = absl::Now();
       }
-      if (known) {
+      if (peer) {
         TurnAway(std::move(socket), room);
         shutdown(copy.get(), SHUT_WR);
         turned_away[turn++ % turned_away.size()] = std::move(copy);
@@ -119,7 +136,7 @@ void LocalSocket::Accept() {
       }
       continue;
     }
-    Guest& guest = guests.emplace_back(std::move(copy), peer.uid);
+    Guest& guest = guests.emplace_back(std::move(copy), *peer);
     guest.thread = std::jthread([this, &guest, socket = std::move(socket)]() mutable {
       Serve(std::move(socket), guest);
       guest.done = true;
@@ -136,7 +153,7 @@ void LocalSocket::Serve(UniqueFd socket, const Guest& guest) const {
   if (recv(socket.get(), greeting.data(), greeting.size(), MSG_PEEK) <= 0) return;
   if (std::string_view(greeting.data(), greeting.size()) != kWorkerGreeting) {
     fcntl(socket.get(), F_SETFL, O_NONBLOCK);
-    const std::shared_ptr<void> served = handlers_.grpc(std::move(socket), guest.uid);
+    const std::shared_ptr<void> served = handlers_.grpc(std::move(socket), guest.user);
     pollfd closed{.fd = guest.socket.get(), .events = POLLRDHUP};
     while (served != nullptr && poll(&closed, 1, -1) < 0 && errno == EINTR) {
     }
@@ -144,7 +161,7 @@ void LocalSocket::Serve(UniqueFd socket, const Guest& guest) const {
   }
   recv(socket.get(), greeting.data(), greeting.size(), 0);
   Connection connection(std::move(socket));
-  handlers_.worker(connection, guest.uid);
+  handlers_.worker(connection, guest.user.uid);
 }
 
 }  // namespace ptc

@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "absl/status/statusor.h"
+#include "daemon/access/credentials.h"
 #include "daemon/access/roles.h"
 #include "proto/connection.h"
 
@@ -21,7 +22,7 @@ class LocalSocket {
     // Runs in a thread of its own, and returns once the connection has closed.
     std::function<void(Connection&, uid_t)> worker;
     // The result is held until the connection has closed.
-    std::function<std::shared_ptr<void>(UniqueFd, uid_t)> grpc;
+    std::function<std::shared_ptr<void>(UniqueFd, const Credentials&)> grpc;
   };
 
   // Fails if the path is too long for a socket.
@@ -36,7 +37,7 @@ class LocalSocket {
   struct Guest {
     // Shares the socket with the handler, to shut it down.
     UniqueFd socket;
-    uid_t uid = -1;
+    Credentials user;
     std::atomic<bool> done = false;
     std::jthread thread;
   };

@@ -68,13 +68,10 @@ class SchedulerService : public v1::Scheduler::Service {
   grpc::Status CreateJob(grpc::ServerContext* context, const v1::CreateJobRequest* request,
                          v1::Job* reply) override {
     return gate_.OrAnyUser().Answer(*context, *reply, [&]() -> absl::StatusOr<v1::Job> {
-      PTC_ASSIGN_OR_RETURN(const Caller caller, gate_.Identify(*context));
       const auto wanted =
           request->has_owner_uid() ? std::optional(request->owner_uid()) : std::nullopt;
-      PTC_ASSIGN_OR_RETURN(const uid_t owner, OwnerOfNewJob(caller, wanted));
-      v1::CreateJobRequest owned = *request;
-      owned.set_owner_uid(owner);
-      return checkpoints_.CreateJob(owned, PatienceOf(*context));
+      PTC_ASSIGN_OR_RETURN(const Credentials owner, gate_.OwnerOfNewJob(*context, wanted));
+      return checkpoints_.CreateJob(*request, owner, PatienceOf(*context));
     });
   }
 

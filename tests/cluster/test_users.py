@@ -38,17 +38,17 @@ def being(uid):
         os.setgroups(groups)
 
 
-def start_as(uid, program, *arguments, **options):
+def start_as(uid, program, *arguments, groups=(), **options):
     # By descriptor, since the user may not be able to reach the build folder.
     with open(program) as file:
         command = [f"/proc/self/fd/{file.fileno()}", *map(str, arguments)]
-        ids = {"user": uid, "group": uid, "extra_groups": []}
+        ids = {"user": uid, "group": uid, "extra_groups": groups}
         return subprocess.Popen(command, pass_fds=[file.fileno()], cwd="/", **ids, **options)
 
 
-def ctl_at(endpoint, uid, *arguments):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with start_as(uid, PTCCTL, "--json", "--endpoint", endpoint, *arguments, **pipes) as process:
+def ctl_at(endpoint, uid, *arguments, **options):
+    options |= {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with start_as(uid, PTCCTL, "--json", "--endpoint", endpoint, *arguments, **options) as process:
         output, error = process.communicate()
     if process.returncode != 0:
         raise CtlError(error)
@@ -56,10 +56,11 @@ def ctl_at(endpoint, uid, *arguments):
 
 
 class AlicesJob:
-    def __init__(self, cluster):
+    def __init__(self, cluster, groups=()):
         self.cluster = cluster
         self.name = uuid.uuid4().hex
-        self.ctl(ALICE, "job", "create", self.name, "--mesh", "dp=1", "--devices", "n0:0")
+        create = ["job", "create", self.name, "--mesh", "dp=1", "--devices", "n0:0"]
+        ctl_at(cluster.endpoint(), ALICE, *create, groups=groups)
 
     def ctl(self, uid, *arguments, node="n0"):
         return ctl_at(self.cluster.endpoint(node), uid, *arguments)
@@ -125,6 +126,35 @@ def test_another_user_cannot_manage_a_job(job, command, node):
     with pytest.raises(CtlError, match=f"belongs to user {ALICE}, not to user {BOB}"):
         job.ctl(BOB, *command.format(job.name).split(), node=node)
     assert job.ctl(ALICE, "job", "show", job.name) == before
+
+
+def folder_of_group(job, gid):
+    folder = job.folder(BOB, 0o770)
+    os.chown(folder, BOB, gid)
+    return folder
+
+
+@pytest.mark.parametrize("gid", [ALICE, 50300], ids=["primary", "supplementary"])
+def test_every_node_uses_files_with_the_groups_of_the_jobs_creator(cluster, gid):
+    job = AlicesJob(cluster, groups=range(50000, 50301))
+    folder = folder_of_group(job, gid)
+    job.add(ADMIN, folder / "a.txt")
+    assert job.part("n1").read_text() == f"of {BOB}\n"
+    job.save()
+    job.ctl(ALICE, "export", job.name, folder / "out", node="n1")
+    assert {(f.stat().st_uid, f.stat().st_gid) for f in folder.glob("out/*")} == {(ALICE, ALICE)}
+
+
+def test_a_job_gets_no_groups_from_other_callers(cluster):
+    team = 50000
+    job = AlicesJob(cluster)
+    file = folder_of_group(job, team) / "a.txt"
+    create = ["job", "create", "given", "--mesh=dp=1", "--devices=n0:1", f"--owner={ALICE}"]
+    ctl_at(cluster.endpoint(), ADMIN, *create, groups=[team])
+    for name in (job.name, "given"):
+        add = ["dataset", "add", name, "d", file, "--global-batch=1"]
+        with pytest.raises(CtlError, match="Permission denied"):
+            ctl_at(cluster.endpoint(), ADMIN, *add, groups=[team])
 
 
 def test_the_owner_and_administrators_can(job):

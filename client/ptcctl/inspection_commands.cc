@@ -79,7 +79,7 @@ class Status final : public Command {
       const char* if_alive = answered ? "alive" : "silent";
       json[i]["used_bytes"] = ValueOrNull(answered, used_bytes);
       const std::string names = absl::StrJoin(tenants[node.name()], ", ");
-      table.push_back({node.name(), node.alive() ? if_alive : "dead",
+      table.push_back({node.name(), StateOf(node, if_alive),
                        answered ? FormatBytes(used_bytes) : "-", FormatBytes(node.memory_bytes()),
                        names.empty() ? "-" : names});
     }

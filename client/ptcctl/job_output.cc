@@ -96,16 +96,21 @@ Output DescribeJobs(const v1::ListJobsReply& reply) {
   return {jobs, jobs.empty() ? "There are no jobs.\n" : Format(table)};
 }
 
+std::string StateOf(const v1::Node& node, const std::string& if_alive) {
+  return (node.alive() ? if_alive : "dead") + (node.cordoned() ? ",cordoned" : "");
+}
+
 Output DescribeNodes(const v1::ListNodesReply& reply) {
   Json nodes = Json::array();
   Table table = {{"NODE", "STATE", "ADDRESS", "MEMORY", "RACK"}};
   for (const v1::Node& node : reply.nodes()) {
     nodes.push_back({{"name", node.name()},
                      {"alive", node.alive()},
+                     {"cordoned", node.cordoned()},
                      {"address", node.address()},
                      {"memory_bytes", node.memory_bytes()},
                      {"rack", TextOrNull(node.rack())}});
-    table.push_back({node.name(), node.alive() ? "alive" : "dead", node.address(),
+    table.push_back({node.name(), StateOf(node, "alive"), node.address(),
                      FormatBytes(node.memory_bytes()), node.rack().empty() ? "-" : node.rack()});
   }
   return {nodes, Format(table)};

@@ -11,6 +11,8 @@ namespace ptc::ctl {
 Output DescribeJob(const v1::Job& job);
 // Each has an array as its JSON.
 Output DescribeJobs(const v1::ListJobsReply& reply);
+// For a table's column, such as "dead" or "alive,cordoned".
+std::string StateOf(const v1::Node& node, const std::string& if_alive);
 Output DescribeNodes(const v1::ListNodesReply& reply);
 Output DescribeHistory(const google::protobuf::RepeatedPtrField<v1::Operation>& operations);
 

@@ -16,6 +16,26 @@ class ListNodes final : public Command {
   }
 };
 
+class CordonNode final : public Command {
+ public:
+  explicit CordonNode(bool uncordon) { request_.set_uncordon(uncordon); }
+
+  void Declare(Flags& flags) override { flags.Add("NODE", *request_.mutable_node(), "The node"); }
+
+  absl::StatusOr<Output> Run(const DaemonAddress& daemon) override {
+    PTC_ASSIGN_OR_RETURN(const auto client, SchedulerClient::Connect(daemon));
+    PTC_RETURN_IF_ERROR(client->CordonNode(request_));
+    const std::string& node = request_.node();
+    if (request_.uncordon()) {
+      return Output{{{"uncordoned", node}}, "Node " + node + " takes new ranks.\n"};
+    }
+    return Output{{{"cordoned", node}}, "Node " + node + " is cordoned; its jobs stay.\n"};
+  }
+
+ private:
+  v1::CordonNodeRequest request_;
+};
+
 class DrainNode final : public Command {
  public:
   void Declare(Flags& flags) override {
@@ -35,7 +55,8 @@ class DrainNode final : public Command {
     }
     return Output{
         {{"drained", request_.node()}, {"operations", DescribeHistory(reply.operations()).json}},
-        text + "Node " + request_.node() + " may be taken away.\n"};
+        text + "Node " + request_.node() + " may be taken away. It stays cordoned until " +
+            "`ptcctl node uncordon " + request_.node() + "`.\n"};
   }
 
  private:
@@ -63,7 +84,11 @@ void AddNodeCommand(CommandLine& line) {
   line.AddGroup("node", "The cluster's nodes");
   line.Add("node list", "List the nodes, dead ones too", "node list",
            std::make_unique<ListNodes>());
-  line.Add("node drain", "Move every job off a node, and wait until it may be taken away",
+  line.Add("node cordon", "Keep new ranks, and their state, off a node", "node cordon n3",
+           std::make_unique<CordonNode>(/*uncordon=*/false));
+  line.Add("node uncordon", "Let a cordoned or drained node be used again", "node uncordon n3",
+           std::make_unique<CordonNode>(/*uncordon=*/true));
+  line.Add("node drain", "Cordon a node, move every job off it, and wait until it may go",
            "node drain n3 --deadline 60s", std::make_unique<DrainNode>());
   line.Add("node remove", "Forget a dead node", "node remove n3", std::make_unique<RemoveNode>());
 }

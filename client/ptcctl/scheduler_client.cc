@@ -188,6 +188,10 @@ absl::StatusOr<v1::DrainNodeReply> SchedulerClient::DrainNode(const v1::DrainNod
   return channel_->Call(&Stub::DrainNode, request, kFilesTimeout);
 }
 
+absl::Status SchedulerClient::CordonNode(const v1::CordonNodeRequest& request) {
+  return channel_->Call(&Stub::CordonNode, request).status();
+}
+
 absl::Status SchedulerClient::RemoveNode(const std::string& node) {
   v1::RemoveNodeRequest request;
   request.set_node(node);

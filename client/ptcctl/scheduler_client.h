@@ -28,6 +28,7 @@ class SchedulerClient {
 
   absl::StatusOr<v1::ListNodesReply> ListNodes();
   absl::StatusOr<v1::DrainNodeReply> DrainNode(const v1::DrainNodeRequest& request);
+  absl::Status CordonNode(const v1::CordonNodeRequest& request);
   absl::Status RemoveNode(const std::string& node);
   absl::StatusOr<v1::Job> CreateJob(const v1::CreateJobRequest& request);
   absl::StatusOr<v1::Job> GetJob(const std::string& job);

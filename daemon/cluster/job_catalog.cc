@@ -16,6 +16,7 @@ namespace {
 
 constexpr char kJobsPrefix[] = "ptc/jobs/";
 constexpr char kClaimsKey[] = "ptc/claims";
+constexpr char kCordonsPrefix[] = "ptc/cordons/";
 constexpr size_t kBlobPieceBytes = 1 << 20;
 constexpr int kHistoryLength = 256;
 
@@ -25,6 +26,10 @@ std::string AttachedKey(const std::string& uid, const std::string& node) {
   return DataPrefix(uid) + "attached/" + node;
 }
 std::string FalseStartKey(const std::string& uid) { return DataPrefix(uid) + "false-start"; }
+std::string ReadersPrefix(const std::string& uid, const std::string& pin) {
+  return DataPrefix(uid) + "readers/" + pin + "/";
+}
+std::string LastReaderKey(const std::string& uid) { return DataPrefix(uid) + "last-reader"; }
 std::string HistoryKey(const std::string& uid, int64_t number) {
   return absl::StrFormat("%shistory/%012d", DataPrefix(uid), number);
 }
@@ -74,7 +79,32 @@ void AddEffects(const v1::JobRecord& before, const JobCatalog::Edit& edit,
   }
 }
 
+// Fails if a job that has the devices `own` would get another one on a cordoned node.
+absl::Status CheckCordons(const std::set<std::string>& cordoned, const std::vector<Device>& wanted,
+                          const std::vector<Device>& own) {
+  for (const Device& device : wanted) {
+    if (!cordoned.contains(device.node) || std::ranges::count(own, device) > 0) continue;
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "node '%s' is cordoned, and takes no new ranks; choose other devices, or have an "
+        "administrator run `ptcctl node uncordon %s`",
+        device.node, device.node));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
+
+Catalog::Transaction CordonWrites(const std::string& node, bool cordoned) {
+  if (!cordoned) return {.deletes = {{kCordonsPrefix + node}}};
+  return {.puts = {{kCordonsPrefix + node, node}, {kClaimsKey, node}}};
+}
+
+absl::StatusOr<std::set<std::string>> ReadCordons(Catalog& catalog) {
+  PTC_ASSIGN_OR_RETURN(const Catalog::Listing listing, catalog.List(kCordonsPrefix));
+  std::set<std::string> nodes;
+  for (const Catalog::Entry& entry : listing.entries) nodes.insert(entry.value);
+  return nodes;
+}
 
 absl::Status NoSuchJob(const std::string& name) {
   return absl::NotFoundError(
@@ -119,9 +149,13 @@ absl::Status JobCatalog::CheckFree(const std::string& job, const std::string& de
   PTC_ASSIGN_OR_RETURN(std::vector<Device> wanted, ParseDevices(devices));
   std::ranges::sort(wanted);
   PTC_ASSIGN_OR_RETURN(const Listing listing, List());
+  std::vector<Device> own;
   for (const auto& [other, revision] : listing.jobs) {
-    if (other.name() == job) continue;
     const std::string held = HasEnded(other) ? "" : other.generation().devices();
+    if (other.name() == job) {
+      own = ParseDevices(held).value_or(std::vector<Device>());
+      continue;
+    }
     for (const auto& text : {held, other.rescale().request().devices()}) {
       if (text.empty()) continue;
       PTC_ASSIGN_OR_RETURN(const std::vector<Device> used, ParseDevices(text));
@@ -132,7 +166,8 @@ absl::Status JobCatalog::CheckFree(const std::string& job, const std::string& de
       }
     }
   }
-  return absl::OkStatus();
+  PTC_ASSIGN_OR_RETURN(const std::set<std::string> cordoned, ReadCordons(catalog_));
+  return CheckCordons(cordoned, wanted, own);
 }
 
 absl::Status JobCatalog::Create(v1::JobRecord record, const std::string& spec) {
@@ -156,11 +191,12 @@ absl::Status JobCatalog::Create(v1::JobRecord record, const std::string& spec) {
   return created.status();
 }
 
-absl::Status JobCatalog::Delete(const std::string& name) {
+absl::Status JobCatalog::Delete(const std::string& name,
+                                const std::function<bool(const v1::JobRecord&)>& matches) {
   using Attempt = absl::StatusOr<std::optional<Catalog::Revision>>;
   return UntilFirst<Catalog::Revision>([&]() -> Attempt {
            PTC_ASSIGN_OR_RETURN(const auto stored, Get(name));
-           if (!stored) return NoSuchJob(name);
+           if (!stored || (matches && !matches(stored->record))) return NoSuchJob(name);
            const std::string key = kJobsPrefix + name;
            return catalog_.Commit(
                {.conditions = {{key, stored->revision}},
@@ -178,16 +214,18 @@ absl::StatusOr<JobCatalog::Stored> JobCatalog::Update(const v1::JobRecord& job,
     Edit edit{.record = stored->record};
     PTC_RETURN_IF_ERROR(change(edit));
     const std::string key = kJobsPrefix + job.name();
-    Catalog::Transaction transaction{.conditions = {{key, stored->revision}},
-                                     .puts = {{key, Encode(edit.record)}}};
-    if (transaction.puts[0].value == Encode(stored->record)) return stored;
+    Catalog::Transaction transaction = std::move(edit.other_keys);
+    transaction.conditions.push_back({key, stored->revision});
+    const bool changed = Encode(edit.record) != Encode(stored->record);
+    if (changed) transaction.puts.push_back({key, Encode(edit.record)});
+    if (transaction.puts.empty() && transaction.deletes.empty()) return stored;
     if (term != 0) transaction.conditions.push_back({CoordinatorKey(job.uid()), term});
     if (!edit.claimed_devices.empty()) {
       PTC_RETURN_IF_ERROR(Claim(job.name(), edit.claimed_devices, transaction));
     }
     AddEffects(stored->record, edit, transaction);
     PTC_ASSIGN_OR_RETURN(const auto revision, catalog_.Commit(transaction));
-    if (revision) return Stored{std::move(edit.record), *revision};
+    if (revision) return Stored{std::move(edit.record), changed ? *revision : stored->revision};
     if (term != 0) {
       PTC_ASSIGN_OR_RETURN(const auto office, catalog_.Get(CoordinatorKey(job.uid())));
       if (!office || office->revision != term) {
@@ -226,6 +264,34 @@ absl::Status JobCatalog::Depose(const v1::JobRecord& job, int64_t term) {
       .Commit({.conditions = {{key, term}, {kJobsPrefix + job.name(), stored->revision}},
                .deletes = {{key}}})
       .status();
+}
+
+void JobCatalog::AddReader(Edit& edit, const std::string& pin, const std::string& node,
+                           Catalog::LeaseId lease) {
+  const std::string& uid = edit.record.uid();
+  edit.other_keys.puts.push_back({ReadersPrefix(uid, pin) + node, node, lease});
+  edit.other_keys.puts.push_back({LastReaderKey(uid), node});
+}
+
+absl::Status JobCatalog::RemoveReader(Edit& edit, const std::string& pin, const std::string& node) {
+  const std::string key = ReadersPrefix(edit.record.uid(), pin) + node;
+  PTC_ASSIGN_OR_RETURN(const auto entry, catalog_.Get(key));
+  edit.other_keys.conditions.push_back({key, entry ? entry->revision : 0});
+  if (entry) edit.other_keys.deletes.push_back({key});
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::optional<std::string>> JobCatalog::FindReader(Edit& edit,
+                                                                  const std::string& pin,
+                                                                  const std::string& except) {
+  const std::string& uid = edit.record.uid();
+  PTC_ASSIGN_OR_RETURN(const auto last, catalog_.Get(LastReaderKey(uid)));
+  PTC_ASSIGN_OR_RETURN(const Catalog::Listing readers, catalog_.List(ReadersPrefix(uid, pin)));
+  for (const Catalog::Entry& reader : readers.entries) {
+    if (reader.value != except) return reader.value;
+  }
+  edit.other_keys.conditions.push_back({LastReaderKey(uid), last ? last->revision : 0});
+  return std::nullopt;
 }
 
 absl::StatusOr<bool> JobCatalog::HasAttached(const v1::JobRecord& job, const std::string& node) {

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -14,10 +16,13 @@ namespace ptc {
 // What the catalog holds of jobs. Thread-safe.
 //
 //   ptc/jobs/NAME                      the JobRecord; every decision is one write of it
-//   ptc/claims                         rewritten with each claim of devices, to order them
+//   ptc/claims                         rewritten with each claim and cordon, to order them
+//   ptc/cordons/NODE                   there while the node takes no new ranks
 //   ptc/job-data/UID/coordinator       a node's name, under its lease; the revision is its term
 //   ptc/job-data/UID/attached/NODE     an AttachedRecord
 //   ptc/job-data/UID/false-start       the last generation that a rank left without saving
+//   ptc/job-data/UID/readers/PIN/NODE  there, under its lease, while a node uses a shared pin
+//   ptc/job-data/UID/last-reader       written with each of those, to order them with a pin's end
 //   ptc/job-data/UID/history/NUMBER    a HistoryRecord
 //   ptc/job-data/UID/blobs/HASH/INDEX  pieces of a spec, a manifest or a dataset's source list
 class JobCatalog {
@@ -43,6 +48,8 @@ class JobCatalog {
     std::optional<v1::RescaleRecord> finished;
     // Lets another node become the coordinator.
     bool resign = false;
+    // Conditions and writes of other keys. They are part of the edit's one commit.
+    Catalog::Transaction other_keys;
   };
 
   explicit JobCatalog(Catalog& catalog) : catalog_(catalog) {}
@@ -52,12 +59,15 @@ class JobCatalog {
   // The names of jobs whose records changed, as Catalog::Watch.
   absl::StatusOr<Catalog::Changes> Watch(Catalog::Revision after, absl::Duration timeout);
 
-  // Fails if a job other than `job` has or wants one of the devices.
+  // Fails if a job other than `job` has or wants one of the devices, or if one that `job` does not
+  // have yet is on a cordoned node.
   absl::Status CheckFree(const std::string& job, const std::string& devices);
 
   // Claims the devices of the record's generation, and stores the spec.
   absl::Status Create(v1::JobRecord record, const std::string& spec);
-  absl::Status Delete(const std::string& name);
+  // With `matches`, a job whose current record does not match counts as missing.
+  absl::Status Delete(const std::string& name,
+                      const std::function<bool(const v1::JobRecord&)>& matches = nullptr);
 
   // Lets `change` edit the current record, again if another write came first, and returns the
   // result. `job` gives the name and uid. Writes nothing if `change` fails or changes nothing.
@@ -71,6 +81,16 @@ class JobCatalog {
 
   // Ends that coordinator's term, unless the job has a rescale under way.
   absl::Status Depose(const v1::JobRecord& job, int64_t term);
+
+  // Makes `edit` note that `node` uses a shared pin, for no longer than `lease` lasts.
+  static void AddReader(Edit& edit, const std::string& pin, const std::string& node,
+                        Catalog::LeaseId lease);
+  // Makes `edit` undo that, unless the node is added again before the edit commits.
+  absl::Status RemoveReader(Edit& edit, const std::string& pin, const std::string& node);
+  // A node other than `except` that uses the pin. If there is none, `edit` commits only while that
+  // is still so.
+  absl::StatusOr<std::optional<std::string>> FindReader(Edit& edit, const std::string& pin,
+                                                        const std::string& except);
 
   // Whether any rank has attached on that node in the record's generation.
   absl::StatusOr<bool> HasAttached(const v1::JobRecord& job, const std::string& node);
@@ -98,6 +118,12 @@ class JobCatalog {
 
   Catalog& catalog_;
 };
+
+// The writes that set or lift a node's cordon. It is a key of its own, since a daemon writes its
+// node's record anew at every start.
+Catalog::Transaction CordonWrites(const std::string& node, bool cordoned);
+// The nodes that are cordoned.
+absl::StatusOr<std::set<std::string>> ReadCordons(Catalog& catalog);
 
 absl::Status NoSuchJob(const std::string& name);
 

@@ -1,8 +1,10 @@
 #include "daemon/cluster/membership.h"
 
 #include <random>
+#include <set>
 
 #include "absl/strings/str_format.h"
+#include "daemon/cluster/job_catalog.h"
 #include "daemon/store/stored_format.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
@@ -148,12 +150,14 @@ absl::StatusOr<absl::flat_hash_set<std::string>> Membership::AliveNodes() const 
 absl::StatusOr<std::vector<v1::Node>> Membership::Nodes() const {
   PTC_ASSIGN_OR_RETURN(const Catalog::Listing listing, catalog_.List(kNodesPrefix));
   PTC_ASSIGN_OR_RETURN(const auto alive, AliveNodes());
+  PTC_ASSIGN_OR_RETURN(const std::set<std::string> cordoned, ReadCordons(catalog_));
   std::vector<v1::Node> nodes;
   for (const Catalog::Entry& entry : listing.entries) {
     PTC_ASSIGN_OR_RETURN(const auto record, Decode<v1::NodeRecord>(entry.value, entry.key));
     v1::Node& node = nodes.emplace_back();
     node.set_name(record.name());
     node.set_alive(alive.contains(record.name()));
+    node.set_cordoned(cordoned.contains(record.name()));
     node.set_address(record.address());
     node.set_rack(record.rack());
     node.set_memory_bytes(record.memory_bytes());
@@ -177,12 +181,22 @@ absl::Status Membership::CheckAlive(const std::vector<std::string>& nodes) const
   return absl::OkStatus();
 }
 
+absl::Status Membership::CheckKnown(const std::string& node) const {
+  const absl::Status alive = CheckAlive({node});
+  return absl::IsFailedPrecondition(alive) ? absl::OkStatus() : alive;
+}
+
+absl::Status Membership::SetCordoned(const std::string& node, bool cordoned) {
+  PTC_RETURN_IF_ERROR(CheckKnown(node));
+  return catalog_.Commit(CordonWrites(node, cordoned)).status();
+}
+
 absl::Status Membership::Forget(const std::string& node) {
-  if (absl::Status alive = CheckAlive({node}); !alive.ok() && !absl::IsFailedPrecondition(alive)) {
-    return alive;
-  }
-  PTC_ASSIGN_OR_RETURN(const auto revision, catalog_.Commit({.conditions = {{kAlivePrefix + node}},
-                                                             .deletes = {{kNodesPrefix + node}}}));
+  PTC_RETURN_IF_ERROR(CheckKnown(node));
+  Catalog::Transaction forget = CordonWrites(node, false);
+  forget.conditions.push_back({kAlivePrefix + node});
+  forget.deletes.push_back({kNodesPrefix + node});
+  PTC_ASSIGN_OR_RETURN(const auto revision, catalog_.Commit(forget));
   if (revision) return absl::OkStatus();
   return absl::FailedPreconditionError(
       absl::StrFormat("node '%s' is alive; drain it and stop its ptcd first", node));

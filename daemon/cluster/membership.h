@@ -51,7 +51,11 @@ class Membership {
   absl::Status CheckAlive(const std::vector<std::string>& nodes) const;
   // Fails with Unavailable if the node is dead.
   absl::StatusOr<std::string> Address(const std::string& node) const;
-  // Fails unless the node is known and dead.
+  // Fails if the node has never joined, or has been forgotten.
+  absl::Status CheckKnown(const std::string& node) const;
+  // Sets or lifts the mark that keeps new ranks off a known node.
+  absl::Status SetCordoned(const std::string& node, bool cordoned);
+  // Also lifts its cordon. Fails unless the node is known and dead.
   absl::Status Forget(const std::string& node);
 
   // Reads the roll from the catalog.

@@ -19,6 +19,12 @@ struct Departure {
   std::optional<v1::SnapshotRecord> covered;
 };
 
+bool NeedsOrWants(const v1::JobRecord& job, const std::string& node) {
+  const auto wanted = ParseDevices(job.rescale().request().devices());
+  return NeededNodes(job).contains(node) ||
+         (wanted.ok() && std::ranges::count(*wanted, node, &Device::node) > 0);
+}
+
 absl::StatusOr<Departure> PlanDeparture(JobTable& jobs, std::shared_ptr<LocalJob> job,
                                         const v1::DrainNodeRequest& request) {
   const std::string& node = request.node();
@@ -80,28 +86,35 @@ absl::Status AwaitRelease(const LocalJob& job, const std::string& node, const Pa
   return job.view().deleted() ? absl::OkStatus() : status;
 }
 
+// A job may have claimed the node just before the cordon, or through a daemon that knows none.
+absl::Status CheckNoneHasCome(JobTable& jobs, const std::string& node) {
+  PTC_RETURN_IF_ERROR(jobs.RefreshAll());
+  for (const std::shared_ptr<LocalJob>& job : jobs.All()) {
+    const JobView::Record record = job->view().record();
+    if (!NeedsOrWants(*record, node)) continue;
+    return absl::AbortedError("job '" + record->name() + "' has come to the node; drain it again");
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<v1::DrainNodeReply> DrainNode(JobTable& jobs, const v1::DrainNodeRequest& request,
                                              const Patience& patience) {
   const std::string& node = request.node();
-  const absl::Status alive = jobs.node().membership.CheckAlive({node});
-  if (!absl::IsFailedPrecondition(alive)) PTC_RETURN_IF_ERROR(alive);
+  PTC_RETURN_IF_ERROR(jobs.node().membership.CheckKnown(node));
   PTC_RETURN_IF_ERROR(jobs.RefreshAll());
 
   std::vector<Departure> departures;
   for (std::shared_ptr<LocalJob>& job : jobs.All()) {
     const JobView::Record record = job->view().record();
-    const bool needed = NeededNodes(*record).contains(node);
+    if (!NeedsOrWants(*record, node)) continue;
     if (record->has_rescale()) {
-      PTC_ASSIGN_OR_RETURN(const auto wanted, ParseDevices(record->rescale().request().devices()));
-      if (needed || std::ranges::count(wanted, node, &Device::node) > 0) {
-        return absl::AbortedError("job '" + record->name() + "' is being rescaled; try again");
-      }
+      return absl::AbortedError("job '" + record->name() + "' is being rescaled; try again");
     }
-    if (!needed) continue;
     PTC_ASSIGN_OR_RETURN(departures.emplace_back(), PlanDeparture(jobs, std::move(job), request));
   }
+  PTC_RETURN_IF_ERROR(jobs.node().membership.SetCordoned(node, true));
 
   v1::DrainNodeReply reply;
   for (const Departure& departure : departures) {
@@ -120,6 +133,7 @@ absl::StatusOr<v1::DrainNodeReply> DrainNode(JobTable& jobs, const v1::DrainNode
   for (const Departure& departure : departures) {
     PTC_RETURN_IF_ERROR(AwaitRelease(*departure.job, node, patience));
   }
+  PTC_RETURN_IF_ERROR(CheckNoneHasCome(jobs, node));
   return reply;
 }
 

@@ -119,7 +119,7 @@ void LocalJob::SetPinHeld(const std::string& id, bool held) {
   if (held) {
     held_pins_.insert(id);
   } else {
-    held_pins_.erase(id);
+    held_pins_.extract(id);
   }
 }
 
@@ -165,8 +165,15 @@ void LocalJob::Tidy(const v1::JobRecord* job) {
              part.extra_under == kept.placed_by();
     });
   }
-  store_.Retain([&](SnapshotId id) { return MustKeep(*job, node_.name, id, users_ > 0); },
-                absl::Now());
+  // A shared pin names only one of the nodes that read by it.
+  std::set<SnapshotId> read_here;
+  for (const v1::PinRecord& pin : job->pins()) {
+    if (held_pins_.contains(pin.id())) read_here.insert(IdOf(pin.snapshot()));
+  }
+  const auto keep = [&](SnapshotId id) {
+    return read_here.contains(id) || MustKeep(*job, node_.name, id, users_ > 0);
+  };
+  store_.Retain(keep, absl::Now());
   if (users_ == 0) DropExtras(*job);
 }
 

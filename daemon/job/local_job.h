@@ -56,7 +56,7 @@ class LocalJob {
   // Counts workers and readers. While there are any, extras stay until memory is short.
   void AddUsers(int count) { users_ += count; }
 
-  // Which of this node's pins in the record are in use.
+  // Which pins in the record are in use on this node. Each user of a pin counts.
   void SetPinHeld(const std::string& id, bool held);
   bool PinHeld(const std::string& id) const;
 
@@ -104,7 +104,7 @@ class LocalJob {
   std::set<SnapshotId> copying_ ABSL_GUARDED_BY(mutex_);
   // By rank.
   std::map<int, int64_t> part_bytes_ ABSL_GUARDED_BY(mutex_);
-  std::set<std::string> held_pins_ ABSL_GUARDED_BY(mutex_);
+  std::multiset<std::string> held_pins_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ptc

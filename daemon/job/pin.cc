@@ -11,12 +11,42 @@
 namespace ptc {
 namespace {
 
-absl::Status DropPins(LocalJob& job, absl::FunctionRef<bool(const v1::PinRecord&)> dropped) {
-  return job.Update([&](JobCatalog::Edit& edit) {
+// Ends the part that `leaver`, which is this node or a dead one, has in a pin.
+absl::Status Release(const Node& node, LocalJob& job, const std::string& id, bool shared,
+                     const std::string& leaver) {
+  return job.Update([&](JobCatalog::Edit& edit) -> absl::Status {
+    if (shared && leaver == node.name) {
+      // In this order: a local reader that comes after the check makes the edit start again.
+      PTC_RETURN_IF_ERROR(node.catalog.RemoveReader(edit, id, leaver));
+      if (job.PinHeld(id)) {
+        edit.other_keys = {};
+        return absl::OkStatus();
+      }
+    }
     auto& pins = *edit.record.mutable_pins();
-    pins.erase(std::remove_if(pins.begin(), pins.end(), dropped), pins.end());
+    const auto pin = std::ranges::find(pins, id, &v1::PinRecord::id);
+    if (pin == pins.end() || pin->node() != leaver) return absl::OkStatus();
+    std::optional<std::string> heir;
+    if (shared) {
+      PTC_ASSIGN_OR_RETURN(heir, node.catalog.FindReader(edit, id, leaver));
+    }
+    if (heir) {
+      pin->set_node(*heir);
+    } else {
+      pins.erase(pin);
+    }
     return absl::OkStatus();
   });
+}
+
+// A rescale or a copying may have moved the snapshot since its first reader came. Earlier readers
+// go on with the old holders, and later ones use the new.
+void AddHolders(v1::SnapshotRecord& pinned, const v1::SnapshotRecord& current) {
+  const std::set<std::string> known(pinned.holders().begin(), pinned.holders().end());
+  for (const std::string& holder : current.holders()) {
+    if (!known.contains(holder)) pinned.add_holders(holder);
+  }
+  pinned.set_placed_by(std::max(pinned.placed_by(), current.placed_by()));
 }
 
 absl::StatusOr<v1::SnapshotRecord> FindPinnable(const v1::JobRecord& job,
@@ -48,25 +78,55 @@ absl::Status CheckReadLimit(const v1::JobRecord& job) {
 }  // namespace
 
 Pin::Pin(const Node& node, std::shared_ptr<LocalJob> job, v1::PinRecord::Purpose purpose)
-    : job_(std::move(job)) {
-  record_.set_id(RandomId().substr(0, 16));
+    : node_(node), job_(std::move(job)) {
   record_.set_purpose(purpose);
   record_.set_node(node.name);
-  job_->SetPinHeld(id(), true);
+}
+
+void Pin::Hold(const std::string& id) {
+  if (!id.empty()) job_->SetPinHeld(id, true);
+  if (!record_.id().empty()) job_->SetPinHeld(record_.id(), false);
+  record_.set_id(id);
+}
+
+absl::Status Pin::AddTo(JobCatalog::Edit& edit) {
+  if (!record_.shared()) {
+    Hold(RandomId().substr(0, 16));
+    *edit.record.add_pins() = record_;
+    return absl::OkStatus();
+  }
+  const Catalog::LeaseId lease = node_.membership.lease();
+  if (lease == 0) return absl::UnavailableError("this node has not joined the cluster yet");
+  Hold(absl::StrFormat("read-%d-%d", snapshot().generation(), snapshot().step()));
+  JobCatalog::AddReader(edit, id(), node_.name, lease);
+  auto& pins = *edit.record.mutable_pins();
+  if (const auto pin = std::ranges::find(pins, id(), &v1::PinRecord::id); pin != pins.end()) {
+    AddHolders(*pin->mutable_snapshot(), snapshot());
+  } else {
+    *pins.Add() = record_;
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::unique_ptr<Pin>> Pin::Take(const Node& node, std::shared_ptr<LocalJob> job,
                                                std::optional<SnapshotId> id,
                                                v1::PinRecord::Purpose purpose) {
   std::unique_ptr<Pin> pin(new Pin(node, std::move(job), purpose));
-  PTC_RETURN_IF_ERROR(pin->job_->Update([&](JobCatalog::Edit& edit) -> absl::Status {
+  pin->record_.set_shared(purpose == v1::PinRecord::READING);
+  bool found = false;
+  const absl::Status status = pin->job_->Update([&](JobCatalog::Edit& edit) -> absl::Status {
+    found = false;
     if (purpose == v1::PinRecord::COPYING && IsMoving(edit.record)) {
       return absl::AbortedError("a rescale is moving the job's state");
     }
     PTC_ASSIGN_OR_RETURN(*pin->record_.mutable_snapshot(), FindPinnable(edit.record, id));
-    *edit.record.add_pins() = pin->record_;
+    found = true;
+    PTC_RETURN_IF_ERROR(pin->AddTo(edit));
     return CheckReadLimit(edit.record);
-  }));
+  });
+  // What is missing then is this node's lease, which callers must not take for the snapshot.
+  if (found && absl::IsNotFound(status)) return absl::UnavailableError(status.message());
+  PTC_RETURN_IF_ERROR(status);
   return pin;
 }
 
@@ -80,29 +140,28 @@ absl::StatusOr<std::unique_ptr<Pin>> Pin::Reserve(const Node& node, std::shared_
       edit.record.set_last_generation(edit.record.last_generation() + 1);
       pin->record_.mutable_snapshot()->set_generation(edit.record.last_generation());
     }
-    *edit.record.add_pins() = pin->record_;
-    return absl::OkStatus();
+    return pin->AddTo(edit);
   }));
   return pin;
 }
 
 Pin::~Pin() {
-  job_->SetPinHeld(id(), false);
-  DropPins(*job_, [&](const v1::PinRecord& pin) { return pin.id() == id(); }).IgnoreError();
+  const std::string held = id();
+  if (held.empty()) return;
+  Hold("");
+  Release(node_, *job_, held, record_.shared(), node_.name).IgnoreError();
 }
 
 absl::Status DropStalePins(const Node& node, LocalJob& job) {
   const JobView::Record record = job.view().record();
   if (record->pins().empty()) return absl::OkStatus();
   PTC_ASSIGN_OR_RETURN(const auto alive, node.membership.AliveNodes());
-  std::set<std::string> stale;
   for (const v1::PinRecord& pin : record->pins()) {
     if (pin.node() == node.name ? !job.PinHeld(pin.id()) : !alive.contains(pin.node())) {
-      stale.insert(pin.id());
+      PTC_RETURN_IF_ERROR(Release(node, job, pin.id(), pin.shared(), pin.node()));
     }
   }
-  if (stale.empty()) return absl::OkStatus();
-  return DropPins(job, [&](const v1::PinRecord& pin) { return stale.contains(pin.id()); });
+  return absl::OkStatus();
 }
 
 }  // namespace ptc

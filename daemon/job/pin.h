@@ -13,6 +13,11 @@ namespace ptc {
 
 // Keeps a snapshot and its manifest on all its holders, and what this node fetches of it, while the
 // job goes on. It is an entry in the job's record, and ends at the latest when this node dies.
+//
+// All readers of a snapshot share one entry, so that the record does not grow with their number.
+// Their nodes have leased keys beside the record. The entry names one of those nodes, because older
+// daemons drop a pin whose node is dead. When that one is done or dies, the entry passes to
+// another.
 class Pin {
  public:
   // How many different snapshots of a job readers may pin at a time.
@@ -39,11 +44,18 @@ class Pin {
  private:
   Pin(const Node& node, std::shared_ptr<LocalJob> job, v1::PinRecord::Purpose purpose);
 
+  // Makes it stand for the entry `id`, before that is written; for none if `id` is empty.
+  void Hold(const std::string& id);
+  // Adds it to the record, for the snapshot that `record_` names.
+  absl::Status AddTo(JobCatalog::Edit& edit);
+
+  const Node& node_;
   const std::shared_ptr<LocalJob> job_;
   v1::PinRecord record_;
 };
 
-// Takes out of the job's record the pins of dead nodes, and this node's that no Pin stands for.
+// Takes out of the job's record the pins of dead nodes, and this node's that no Pin stands for. One
+// that other nodes read by passes to one of them instead.
 absl::Status DropStalePins(const Node& node, LocalJob& job);
 
 }  // namespace ptc

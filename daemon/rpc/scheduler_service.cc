@@ -125,6 +125,13 @@ class SchedulerService : public v1::Scheduler::Service {
     });
   }
 
+  grpc::Status CordonNode(grpc::ServerContext* context, const v1::CordonNodeRequest* request,
+                          v1::CordonNodeReply* /*reply*/) override {
+    return gate_.Run(*context, [&] {
+      return jobs_.node().membership.SetCordoned(request->node(), !request->uncordon());
+    });
+  }
+
   grpc::Status DrainNode(grpc::ServerContext* context, const v1::DrainNodeRequest* request,
                          v1::DrainNodeReply* reply) override {
     return gate_.Answer(*context, *reply,

@@ -170,6 +170,12 @@ def test_the_owner_and_administrators_can(job):
     job.ctl(ADMIN, "job", "delete", job.name)
 
 
+def test_only_an_administrator_cordons_a_node(job):
+    for command in ("cordon", "uncordon"):
+        with pytest.raises(CtlError, match="only an administrator"):
+            job.ctl(BOB, "node", command, "n0")
+
+
 def test_only_an_administrator_creates_a_job_for_another(job):
     command = ["job", "create", "gift", "--mesh", "dp=1", "--devices", "n0:1", "--owner", ALICE]
     with pytest.raises(CtlError, match="only an administrator"):

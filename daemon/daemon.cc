@@ -8,6 +8,7 @@
 #include "daemon/dataset/grpc_peers.h"
 #include "daemon/inspection/metrics.h"
 #include "daemon/job/keeper.h"
+#include "daemon/job/monitor.h"
 #include "daemon/job/mounted_jobs.h"
 #include "daemon/job/rescaler.h"
 #include "daemon/rpc/grpc_server.h"
@@ -86,6 +87,7 @@ struct Daemon::Parts {
   std::unique_ptr<NcclTransport> nccl;
   std::optional<Node> node;
   std::unique_ptr<JobTable> jobs;
+  std::optional<Monitor> monitor;
   std::optional<Checkpoints> checkpoints;
   std::optional<MountedJobs> mounted_jobs;
   std::unique_ptr<Datasets> datasets;
@@ -152,6 +154,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options) {
   parts.node.emplace(Node{options.node, *parts.membership, *parts.job_catalog, *parts.arena,
                           *parts.peers, transport});
   PTC_ASSIGN_OR_RETURN(parts.jobs, JobTable::Start(*parts.node));
+  parts.node->monitor = &parts.monitor.emplace(*parts.jobs, *parts.catalog);
 
   parts.checkpoints.emplace(*parts.node, *parts.jobs,
                             dataset::DataRoots(options.data_roots, options.mount));

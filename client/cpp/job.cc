@@ -88,7 +88,17 @@ struct Job::State {
   absl::Status SaveOnce(int64_t step, const std::vector<Source>& sources, const Copier& copier,
                         absl::Time deadline);
 
+  // On the present connection only.
   absl::StatusOr<Answer> CallOnce(worker::Request& request, absl::Duration timeout) {
+    const absl::Time deadline = absl::Now() + timeout;
+    request.set_can_repeat(true);
+    while (true) {
+      absl::StatusOr<Answer> answer = Ask(request, deadline - absl::Now());
+      if (!answer.ok() || !answer->reply.repeat()) return answer;
+    }
+  }
+
+  absl::StatusOr<Answer> Ask(worker::Request& request, absl::Duration timeout) {
     if (!connection) return ended;
     timeout = std::clamp(timeout, absl::ZeroDuration(), kLongestTimeout);
     request.set_timeout_seconds(absl::ToDoubleSeconds(timeout));

@@ -35,18 +35,25 @@ class Status final : public Command {
  public:
   absl::StatusOr<Output> Run(const DaemonAddress& daemon) override {
     PTC_ASSIGN_OR_RETURN(const auto client, SchedulerClient::Connect(daemon));
-    PTC_ASSIGN_OR_RETURN(const v1::ListNodesReply nodes, client->ListNodes());
     PTC_ASSIGN_OR_RETURN(const auto usage, Inspect(*client, &Stub::GetUsage, v1::UsageRequest()));
     PTC_ASSIGN_OR_RETURN(const v1::ListJobsReply jobs, client->ListJobs());
+    // Without the catalog there are only the jobs as last known, and a condition that says so.
+    const absl::StatusOr<v1::ListNodesReply> nodes = client->ListNodes();
+    if (usage.conditions().empty()) PTC_RETURN_IF_ERROR(nodes.status());
 
     const Output described_jobs = DescribeJobs(jobs);
-    Output output = DescribeUsage(nodes, usage, jobs);
+    const Output conditions = DescribeConditions(usage.conditions(), "");
+    Output output = nodes.ok() ? DescribeUsage(*nodes, usage, jobs)
+                               : Output{Json::array(), "The nodes are unknown.\n"};
+    output.exit_status = nodes.ok() ? 0 : 1;
     output.json = {{"nodes", output.json}, {"jobs", described_jobs.json}};
     output.json["operations"] = Json::array();
+    output.json["conditions"] = conditions.json;
     output.text += "\n" + described_jobs.text;
-    std::string remarks;
+    // Each job repeats those that bear on it.
+    std::string remarks = jobs.jobs().empty() ? conditions.text : "";
     for (const v1::Job& job : jobs.jobs()) {
-      if (!job.operation().empty()) {
+      if (nodes.ok() && !job.operation().empty()) {
         PTC_ASSIGN_OR_RETURN(const v1::Operation operation, client->GetOperation(job.operation()));
         output.json["operations"].push_back(ToJson(operation));
         absl::StrAppendFormat(&remarks, "%s: rescale to %s on %s: %s, %s moved\n", job.name(),
@@ -54,9 +61,7 @@ class Status final : public Command {
                               EnumWord(v1::Operation::State_Name(operation.state())),
                               FormatBytes(operation.moved_bytes()));
       }
-      for (const std::string& concern : Concerns(job)) {
-        absl::StrAppend(&remarks, job.name(), ": ", concern, "\n");
-      }
+      remarks += DescribeConcerns(job, job.name() + ": ");
     }
     if (!remarks.empty()) output.text += "\n" + remarks;
     return output;

@@ -20,12 +20,32 @@ std::string Seconds(bool present, double seconds) {
 
 }  // namespace
 
-std::vector<std::string> Concerns(const v1::Job& job) {
-  std::vector<std::string> concerns;
-  if (!job.failure().empty()) concerns.push_back("it has failed: " + job.failure());
-  for (const std::string& node : job.dead_nodes()) concerns.push_back("node " + node + " is dead");
-  concerns.insert(concerns.end(), job.warnings().begin(), job.warnings().end());
-  return concerns;
+Output DescribeConditions(const google::protobuf::RepeatedPtrField<v1::Condition>& conditions,
+                          const std::string& prefix) {
+  Output output{Json::array()};
+  for (const v1::Condition& condition : conditions) {
+    const bool critical = condition.severity() == v1::Condition::CRITICAL;
+    output.json.push_back({{"name", condition.name()},
+                           {"severity", critical ? "critical" : "warning"},
+                           {"cause", condition.cause()},
+                           {"remedy", condition.remedy()}});
+    absl::StrAppendFormat(&output.text, "%s%s: %s [%s]\n  -> %s\n", prefix,
+                          critical ? "Critical" : "Warning", condition.cause(), condition.name(),
+                          condition.remedy());
+  }
+  return output;
+}
+
+std::string DescribeConcerns(const v1::Job& job, const std::string& prefix) {
+  if (!job.conditions().empty()) return DescribeConditions(job.conditions(), prefix).text;
+  std::string text;
+  const auto add = [&](const std::string& concern) {
+    text += prefix + "Warning: " + concern + "\n";
+  };
+  if (!job.failure().empty()) add("it has failed: " + job.failure());
+  for (const std::string& node : job.dead_nodes()) add("node " + node + " is dead");
+  for (const std::string& warning : job.warnings()) add(warning);
+  return text;
 }
 
 Output DescribeJob(const v1::Job& job) {
@@ -38,7 +58,7 @@ Output DescribeJob(const v1::Job& job) {
     remarks += described.text;
   }
   if (!job.recovery().empty()) remarks += "Recovery: " + job.recovery() + "\n";
-  for (const std::string& concern : Concerns(job)) remarks += "Warning: " + concern + "\n";
+  remarks += DescribeConcerns(job, "");
 
   const v1::JobPolicy& policy = job.policy();
   Output output;
@@ -62,6 +82,7 @@ Output DescribeJob(const v1::Job& job) {
       {"failure", TextOrNull(job.failure())},
       {"datasets", datasets},
       {"warnings", ToJson(job.warnings())},
+      {"conditions", DescribeConditions(job.conditions(), "").json},
   };
   Table table = {{"Job:", job.name()},
                  {"State:", StateOf(job)},

@@ -1,7 +1,7 @@
 // How jobs, nodes and rescales are shown.
 #pragma once
 
-#include <vector>
+#include <string>
 
 #include "client/ptcctl/output.h"
 #include "ptc/v1/scheduler.pb.h"
@@ -16,8 +16,11 @@ std::string StateOf(const v1::Node& node, const std::string& if_alive);
 Output DescribeNodes(const v1::ListNodesReply& reply);
 Output DescribeHistory(const google::protobuf::RepeatedPtrField<v1::Operation>& operations);
 
-// What needs attention: its failure, its dead nodes and its warnings.
-std::vector<std::string> Concerns(const v1::Job& job);
+// Two lines for each condition, the first of which begins with `prefix`. The JSON is an array.
+Output DescribeConditions(const google::protobuf::RepeatedPtrField<v1::Condition>& conditions,
+                          const std::string& prefix);
+// The same for all that needs attention in a job, also if its daemon is too old to list conditions.
+std::string DescribeConcerns(const v1::Job& job, const std::string& prefix);
 
 // Without its plan.
 Json ToJson(const v1::Operation& operation);

@@ -1,4 +1,5 @@
 add_library(ptc_cluster STATIC
+  catalog_check.cc
   job_catalog.cc
   membership.cc
 )

@@ -2,10 +2,15 @@
 
 #include <sys/vfs.h>
 
+#include <algorithm>
+#include <chrono>
+
 #include "absl/strings/str_format.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/inspection/probe.h"
+#include "daemon/job/administration.h"
 #include "daemon/job/fan_out.h"
+#include "daemon/job/monitor.h"
 #include "daemon/store/arena.h"
 #include "proto/tls.h"
 #include "ptc/byte_size.h"
@@ -30,6 +35,16 @@ Finding Found(Finding::Verdict verdict, const std::string& subject, absl::string
   finding.set_detail(std::string(detail));
   finding.set_remedy(remedy);
   return finding;
+}
+
+Finding Found(const std::string& subject, const v1::Condition& condition) {
+  const bool critical = condition.severity() == v1::Condition::CRITICAL;
+  return Found(critical ? Finding::FAILED : Finding::WARNING, subject, condition.cause(),
+               condition.remedy());
+}
+
+bool IsOfCatalog(const v1::Condition& condition) {
+  return Is(condition, kCatalogUnreachable) || Is(condition, kCatalogRefusesWrites);
 }
 
 Finding CheckMount(const Setup& setup) {
@@ -70,13 +85,14 @@ Finding CheckMemory(const Arena& arena, const std::filesystem::path& dir) {
   return Found(Finding::OK, "memory", detail);
 }
 
-Finding CheckCatalog(const Membership& membership, const std::string& catalog) {
+Finding CheckCatalog(const Node& node, const std::string& catalog) {
   const absl::Time began = absl::Now();
-  const absl::Status status = membership.CheckSameCluster();
+  const absl::Status status = node.membership.CheckSameCluster();
   const absl::Duration time = absl::Now() - began;
-  if (!status.ok()) {
-    return Found(Finding::FAILED, "catalog", status.message(),
-                 "Bring " + catalog + " back; until then training goes on, but nothing commits");
+  if (!status.ok()) node.monitor->catalog_check().NoteFailedRead(status);
+  node.monitor->catalog_check().Refresh(std::chrono::seconds(0));
+  for (const v1::Condition& condition : node.monitor->OfNode()) {
+    if (IsOfCatalog(condition)) return Found("catalog", condition);
   }
   const std::string detail =
       absl::StrFormat("%s answers in %.1f ms", catalog, absl::ToDoubleMilliseconds(time));
@@ -159,20 +175,37 @@ void CheckPeers(const Node& node, v1::DiagnoseReply& reply) {
   }
 }
 
+// Tells each once, and leaves out those that CheckCatalog has told.
+void CheckConditions(JobTable& jobs, v1::DiagnoseReply& reply) {
+  const Conditions own = jobs.node().monitor->OfNode();
+  for (const v1::Condition& condition : own) {
+    if (!IsOfCatalog(condition)) *reply.add_findings() = Found("node", condition);
+  }
+  const v1::ListJobsReply listing = ListJobs(jobs).value_or(v1::ListJobsReply());
+  for (const v1::Job& job : listing.jobs()) {
+    for (const v1::Condition& condition : job.conditions()) {
+      if (std::ranges::count(own, condition.name(), &v1::Condition::name) > 0) continue;
+      *reply.add_findings() = Found("job " + job.name(), condition);
+    }
+  }
+}
+
 }  // namespace
 
-v1::DiagnoseReply Diagnose(const Node& node, const Setup& setup) {
+v1::DiagnoseReply Diagnose(JobTable& jobs, const Setup& setup) {
+  const Node& node = jobs.node();
   v1::DiagnoseReply reply;
   reply.set_node(node.name);
   *reply.add_findings() = CheckMount(setup);
   *reply.add_findings() = CheckMemory(node.arena, setup.shm_dir);
-  *reply.add_findings() = CheckCatalog(node.membership, setup.catalog);
+  *reply.add_findings() = CheckCatalog(node, setup.catalog);
   *reply.add_findings() = CheckTrust(setup);
   if (!setup.etcd_tls_dir.empty()) {
     *reply.add_findings() = CheckCertificate("etcd certificate", setup.etcd_tls_dir);
   }
   *reply.add_findings() = CheckNccl(setup.nccl);
   CheckPeers(node, reply);
+  CheckConditions(jobs, reply);
   return reply;
 }
 

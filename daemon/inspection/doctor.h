@@ -1,11 +1,11 @@
-// Checks a node's set-up, for `ptcctl doctor`.
+// Checks a node's set-up and its cluster's jobs, for `ptcctl doctor`.
 #pragma once
 
 #include <filesystem>
 #include <string>
 
 #include "absl/status/status.h"
-#include "daemon/job/node.h"
+#include "daemon/job/job_table.h"
 #include "ptc/v1/inspection.pb.h"
 
 namespace ptc {
@@ -25,6 +25,6 @@ struct Setup {
 };
 
 // Takes about a fifth of a second for each of up to 16 peers, and seconds for a silent one.
-v1::DiagnoseReply Diagnose(const Node& node, const Setup& setup);
+v1::DiagnoseReply Diagnose(JobTable& jobs, const Setup& setup);
 
 }  // namespace ptc

@@ -1,5 +1,9 @@
 #include "daemon/inspection/metrics.h"
 
+#include <chrono>
+
+#include "absl/strings/ascii.h"
+#include "daemon/job/monitor.h"
 #include "daemon/job/safety.h"
 #include "daemon/job/transitions.h"
 #include "daemon/store/arena.h"
@@ -33,12 +37,25 @@ class Families {
   std::vector<prometheus::MetricFamily> families_;
 };
 
+void AddCondition(const std::string& name, const ConditionKind& kind, const Conditions& conditions,
+                  Labels labels, Families& out) {
+  labels.push_back({"condition", std::string(kind.name)});
+  labels.push_back(
+      {"severity", absl::AsciiStrToLower(v1::Condition::Severity_Name(kind.severity))});
+  out.Add(name, "Whether the condition holds; see docs/conditions.md.", labels,
+          Has(conditions, kind));
+}
+
 void AddJob(const Node& node, LocalJob& local, const Roll& roll, Families& out) {
   const JobView::Record job = local.view().record();
   const std::set<std::string> needed = NeededNodes(*job);
   if (!needed.contains(node.name) && local.receiver().received_bytes() == 0) return;
   // Prometheus keeps the label "job" for itself.
   const Labels labels = {{"training_job", job->name()}};
+  const Conditions conditions = node.monitor->OfJob(local, *job, roll);
+  for (const ConditionKind* kind : kConditionKinds) {
+    AddCondition("ptcd_job_condition", *kind, conditions, labels, out);
+  }
   out.Add("ptcd_job_memory_bytes", "The job's blocks on this node, spares included.", labels,
           node.arena.used_bytes(job->uid()));
   out.Add("ptcd_job_received_bytes_total", "What has reached this node, by purpose.",
@@ -49,7 +66,7 @@ void AddJob(const Node& node, LocalJob& local, const Roll& roll, Families& out) 
   out.Add("ptcd_job_rescales_total", "Rescales that were begun.", labels, job->last_operation());
   out.Add("ptcd_job_rescaling", "Whether a rescale is under way.", labels, job->has_rescale());
   out.Add("ptcd_job_failed", "Whether its workers have crashed too often.", labels,
-          job->generation().launch().failed());
+          Has(conditions, kJobFailed));
   out.Add("ptcd_job_dead_nodes", "Dead nodes with ranks or state of the job.", labels,
           std::ranges::count_if(needed, [&](auto& name) { return !roll.contains(name); }));
   if (const v1::SnapshotRecord* latest = FindSnapshot(*job)) {
@@ -61,7 +78,7 @@ void AddJob(const Node& node, LocalJob& local, const Roll& roll, Families& out) 
     out.Add("ptcd_job_durable_step", "Of the newest snapshot in the durable folder, or -1.", labels,
             job->durable().has_step() ? job->durable().step() : -1);
     out.Add("ptcd_job_durable_failing", "Whether the last write to that folder failed.", labels,
-            !job->durable().error().empty());
+            Has(conditions, kDurableFailing));
   }
 }
 
@@ -74,7 +91,13 @@ class Collector : public prometheus::Collectable {
     const std::shared_ptr<const Roll> roll = node.membership.roll();
     Families out;
     out.Add("ptcd_build_info", "Always 1.", {{"node", node.name}, {"version", PTC_VERSION}}, 1);
-    out.Add("ptcd_catalog_reachable", "Whether snapshots can commit.", {}, jobs_.reachable());
+    node.monitor->catalog_check().Request(std::chrono::minutes(1));
+    const Conditions conditions = node.monitor->OfNode();
+    for (const ConditionKind* kind : kConditionKinds) {
+      if (kind->of_node) AddCondition("ptcd_condition", *kind, conditions, {}, out);
+    }
+    out.Add("ptcd_catalog_reachable", "Whether snapshots can commit.", {},
+            !Has(conditions, kCatalogUnreachable) && !Has(conditions, kCatalogRefusesWrites));
     out.Add("ptcd_live_nodes", "Of the cluster.", {}, std::ssize(*roll));
     out.Add("ptcd_memory_used_bytes", "Of this node's arenas, spares included.", {},
             node.arena.used_bytes());

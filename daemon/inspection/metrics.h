@@ -8,8 +8,8 @@
 
 namespace ptc {
 
-// Serves /metrics to Prometheus. A scrape reads only what this node knows already, so it works
-// while the catalog is away.
+// Serves /metrics to Prometheus. A scrape gives what this node knows already, so it works
+// while the catalog is away. At most once a minute it has the catalog checked for later scrapes.
 class MetricsServer {
  public:
   // `jobs` outlives it.

@@ -1,7 +1,10 @@
 #include "daemon/inspection/probe.h"
 
+#include <chrono>
+
 #include "daemon/cluster/membership.h"
 #include "daemon/job/fan_out.h"
+#include "daemon/job/monitor.h"
 #include "daemon/store/arena.h"
 #include "daemon/transport/peer_client.h"
 #include "grpcpp/channel.h"
@@ -28,12 +31,17 @@ absl::StatusOr<v1::ProbeReply> Probe(const Node& node, const std::string& peer, 
   return reply;
 }
 
-absl::StatusOr<v1::UsageReply> GetUsage(const Node& node) {
-  PTC_ASSIGN_OR_RETURN(const auto alive, node.membership.AliveNodes());
-  const std::vector<std::string> names(alive.begin(), alive.end());
+v1::UsageReply GetUsage(const Node& node) {
+  const auto alive = node.membership.AliveNodes();
+  if (!alive.ok()) node.monitor->catalog_check().NoteFailedRead(alive.status());
+  node.monitor->catalog_check().Refresh(std::chrono::seconds(1));
+  std::vector<std::string> names;
+  if (alive.ok()) names.assign(alive->begin(), alive->end());
   std::vector<absl::StatusOr<v1::ProbeReply>> replies(names.size());
   FanOut(names.size(), [&](size_t i) { replies[i] = Probe(node, names[i], 0); });
   v1::UsageReply usage;
+  const Conditions conditions = node.monitor->OfNode();
+  usage.mutable_conditions()->Assign(conditions.begin(), conditions.end());
   for (size_t i = 0; i < names.size(); ++i) {
     if (replies[i].ok()) (*usage.mutable_used_bytes())[names[i]] = replies[i]->used_bytes();
   }

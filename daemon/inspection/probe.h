@@ -15,6 +15,7 @@ v1::ProbeReply ServeProbe(const Node& node, const v1::ProbeRequest& request);
 // Gives up within seconds.
 absl::StatusOr<v1::ProbeReply> Probe(const Node& node, const std::string& peer, int ballast_bytes);
 
-absl::StatusOr<v1::UsageReply> GetUsage(const Node& node);
+// Of no node while the catalog is unreachable; the conditions then say so.
+v1::UsageReply GetUsage(const Node& node);
 
 }  // namespace ptc

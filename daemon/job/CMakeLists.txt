@@ -3,6 +3,7 @@ add_library(ptc_job STATIC
   attach.cc
   attachment.cc
   committer.cc
+  conditions.cc
   delivery.cc
   drain.cc
   inventory.cc
@@ -13,6 +14,7 @@ add_library(ptc_job STATIC
   launcher_session.cc
   loader.cc
   local_job.cc
+  monitor.cc
   mounted_jobs.cc
   operations.cc
   orders.cc
@@ -36,4 +38,4 @@ add_library(ptc_job STATIC
 )
 target_link_libraries(ptc_job
   PUBLIC ptc_cluster ptc_dataset ptc_plan_message ptc_transport ptc_worker_proto
-  PRIVATE spdlog::spdlog)
+  PRIVATE ptc_peer_grpc spdlog::spdlog)

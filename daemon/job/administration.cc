@@ -1,7 +1,10 @@
 #include "daemon/job/administration.h"
 
+#include <chrono>
+
 #include "absl/strings/str_format.h"
 #include "daemon/cluster/membership.h"
+#include "daemon/job/monitor.h"
 #include "daemon/job/owner.h"
 #include "daemon/job/safety.h"
 #include "daemon/job/transitions.h"
@@ -11,7 +14,8 @@
 namespace ptc {
 namespace {
 
-absl::StatusOr<v1::Job> Show(const v1::JobRecord& record, const Roll& roll) {
+absl::StatusOr<v1::Job> Show(const v1::JobRecord& record, const Roll& roll,
+                             const Conditions& conditions) {
   v1::Job job;
   job.set_name(record.name());
   job.set_owner_uid(record.owner_uid());
@@ -42,8 +46,42 @@ absl::StatusOr<v1::Job> Show(const v1::JobRecord& record, const Roll& roll) {
     if (!roll.contains(node)) job.add_dead_nodes(node);
   }
   *job.mutable_datasets() = record.datasets();
-  for (std::string& warning : Warnings(record)) job.add_warnings(std::move(warning));
+  for (const v1::Condition& condition : conditions) {
+    *job.add_conditions() = condition;
+    if (!Is(condition, kNodeDead) && !Is(condition, kJobFailed))
+      job.add_warnings(Describe(condition));
+  }
   return job;
+}
+
+// With the conditions that this node knows of, and those that its peers have reported.
+absl::StatusOr<v1::Job> Show(const Node& node, LocalJob& job, const Monitor::Reports& reports) {
+  const JobView::Record record = job.view().record();
+  const std::shared_ptr<const Roll> roll = node.membership.roll();
+  Conditions conditions = node.monitor->OfJob(job, *record, *roll);
+  if (const auto found = reports.find(record->uid()); found != reports.end()) {
+    Merge(conditions, found->second);
+  }
+  return Show(*record, *roll, conditions);
+}
+
+// Follows a read of job records, whose outcome is `read`: reads the roll, and tests the catalog.
+// An unreachable catalog is no failure, since jobs are then shown as last known, with a condition.
+absl::Status RefreshNode(const Node& node, absl::Status read) {
+  if (read.ok()) read = node.membership.CallRoll().status();
+  CatalogCheck& check = node.monitor->catalog_check();
+  if (absl::IsUnavailable(read)) {
+    check.NoteFailedRead(read);
+    return absl::OkStatus();
+  }
+  if (read.ok()) check.Refresh(std::chrono::seconds(1));
+  return read;
+}
+
+absl::StatusOr<std::shared_ptr<LocalJob>> FindToShow(JobTable& jobs, const std::string& name) {
+  absl::StatusOr<std::shared_ptr<LocalJob>> job = jobs.Refresh(name);
+  PTC_RETURN_IF_ERROR(RefreshNode(jobs.node(), job.status()));
+  return job.ok() ? job : jobs.Find(name);
 }
 
 absl::StatusOr<v1::JobPolicy> Complete(v1::JobPolicy policy) {
@@ -92,37 +130,43 @@ absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, const v1::CreateJobRequest& re
   // A job that is restored gets its devices with its snapshot, so no worker starts without it.
   OpenGeneration(record, mesh, request.from_dir().empty() ? devices : std::vector<Device>());
   PTC_RETURN_IF_ERROR(jobs.node().catalog.Create(record, request.spec()));
-  return Show(record, *jobs.node().membership.roll());
+  const std::shared_ptr<const Roll> roll = jobs.node().membership.roll();
+  return Show(record, *roll, RecordConditions(record, *roll));
 }
 
 absl::StatusOr<v1::Job> GetJob(JobTable& jobs, const std::string& name) {
-  PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, jobs.Refresh(name));
-  PTC_ASSIGN_OR_RETURN(const auto roll, jobs.node().membership.CallRoll());
-  return Show(*job->view().record(), *roll);
+  PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, FindToShow(jobs, name));
+  return Show(jobs.node(), *job, jobs.node().monitor->AskPeers({job}));
 }
 
 absl::StatusOr<v1::ListJobsReply> ListJobs(JobTable& jobs) {
-  PTC_ASSIGN_OR_RETURN(const JobCatalog::Listing listing, jobs.node().catalog.List());
-  PTC_ASSIGN_OR_RETURN(const auto roll, jobs.node().membership.CallRoll());
+  PTC_RETURN_IF_ERROR(RefreshNode(jobs.node(), jobs.RefreshAll()));
+  const std::vector<std::shared_ptr<LocalJob>> all = jobs.All();
+  const Monitor::Reports reports = jobs.node().monitor->AskPeers(all);
   v1::ListJobsReply reply;
-  for (const JobCatalog::Stored& stored : listing.jobs) {
-    PTC_ASSIGN_OR_RETURN(*reply.add_jobs(), Show(stored.record, *roll));
+  for (const std::shared_ptr<LocalJob>& job : all) {
+    PTC_ASSIGN_OR_RETURN(*reply.add_jobs(), Show(jobs.node(), *job, reports));
   }
   return reply;
 }
 
 absl::Status WatchJob(JobTable& jobs, const std::string& name, const Patience& patience,
                       absl::FunctionRef<void(const v1::Job&)> send) {
-  PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, jobs.Refresh(name));
+  PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, FindToShow(jobs, name));
+  FollowedReports reports(*jobs.node().monitor, job);
   std::string sent;
   std::shared_ptr<const Roll> seen_roll;
   for (JobView::Record seen; !job->view().deleted();) {
     PTC_RETURN_IF_ERROR(patience.Check("a change of the job"));
+    jobs.node().monitor->catalog_check().Request(std::chrono::minutes(1));
+    // New reports come every few seconds, which also brings this node's own conditions up to date.
+    const bool reported = reports.Advance();
     std::shared_ptr<const Roll> roll = jobs.node().membership.roll();
-    if (JobView::Record record = job->view().record(); record != seen || roll != seen_roll) {
+    if (JobView::Record record = job->view().record();
+        reported || record != seen || roll != seen_roll) {
       seen = std::move(record);
       seen_roll = std::move(roll);
-      PTC_ASSIGN_OR_RETURN(const v1::Job shown, Show(*seen, *seen_roll));
+      PTC_ASSIGN_OR_RETURN(const v1::Job shown, Show(jobs.node(), *job, reports.last()));
       if (std::string text = shown.SerializeAsString(); text != sent) {
         sent = std::move(text);
         send(shown);

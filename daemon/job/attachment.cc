@@ -2,9 +2,11 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "daemon/base/fault_point.h"
+#include "daemon/job/monitor.h"
 #include "daemon/job/pin.h"
 #include "daemon/job/safety.h"
 #include "daemon/job/transitions.h"
@@ -159,7 +161,8 @@ absl::StatusOr<std::shared_ptr<Block>> Attachment::TakeBlock(int64_t size_bytes,
   absl::Status status = job_->view().Await(patience, "memory", take);
   if (status.ok()) return block;
   if (absl::IsDeadlineExceeded(status) || absl::IsResourceExhausted(status)) {
-    return WithContext(block.status(), "cannot save on node '" + jobs_.node().name + "'");
+    status = WithContext(block.status(), "cannot save on node '" + jobs_.node().name + "'");
+    if (job_->LeadOf(*job_->view().record(), *rank_).saves > 0) return ExplainDelay(status);
   }
   return status;
 }
@@ -262,9 +265,15 @@ absl::Status Attachment::Wait(int64_t step, const Patience& patience) {
     }
     return Outcome(record, {rank_ ? generation_ : record.generation().number(), step});
   };
-  return job_->view().Await(
-      patience, absl::StrFormat("the snapshot of step %d, which every rank must save", step),
-      settled);
+  absl::Status status =
+      job_->view().Await(patience, absl::StrFormat("the snapshot of step %d", step), settled);
+  if (!absl::IsDeadlineExceeded(status)) return status;
+  const std::optional<v1::Condition> why = jobs_.node().monitor->WhyUncommitted(*job_);
+  if (!why || Is(*why, kRankNotSaving)) {
+    status =
+        absl::DeadlineExceededError(absl::StrCat(status.message(), ", which every rank must save"));
+  }
+  return ExplainDelay(status);
 }
 
 absl::StatusOr<std::optional<Attachment::Description>> Attachment::Describe(
@@ -348,19 +357,26 @@ absl::StatusOr<bool> Attachment::Leave(const Patience& patience) {
 
 absl::Status Attachment::Flush(const Patience& patience) {
   while (saved_step_ && !job_->sealer().Flush(absl::Milliseconds(50))) {
-    PTC_RETURN_IF_ERROR(patience.Check("the coordinator to learn of the last save"));
+    const absl::Status status = patience.Check("the coordinator to learn of the last save");
+    if (!status.ok()) return ExplainDelay(status);
   }
   return absl::OkStatus();
 }
 
 std::vector<std::string> Attachment::TakeWarnings() {
-  std::vector<std::string> current = Warnings(*job_->view().record());
-  std::vector<std::string> fresh;
-  std::ranges::copy_if(current, std::back_inserter(fresh), [&](const std::string& warning) {
-    return std::ranges::count(warned_, warning) == 0;
-  });
-  warned_ = std::move(current);
-  return fresh;
+  const auto now = std::chrono::steady_clock::now();
+  JobView::Record record = job_->view().record();
+  // Steps may be short, and the work grows with the job's ranks.
+  if (record == warned_of_ && now - warned_at_ < std::chrono::milliseconds(250)) return {};
+  warned_of_ = std::move(record);
+  warned_at_ = now;
+  return warnings_.Fresh(jobs_.node().monitor->OfJob(*job_), now);
+}
+
+absl::Status Attachment::ExplainDelay(const absl::Status& status) const {
+  const std::optional<v1::Condition> why = jobs_.node().monitor->WhyUncommitted(*job_);
+  if (!why) return status;
+  return {status.code(), absl::StrCat(status.message(), ": ", ptc::Describe(*why))};
 }
 
 }  // namespace ptc

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -7,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "daemon/job/conditions.h"
 #include "daemon/job/job_table.h"
 #include "daemon/job/part_layout.h"
 #include "ptc/mesh.h"
@@ -73,7 +75,7 @@ class Attachment {
   // Waits until the coordinator knows of this node's saves.
   absl::Status Flush(const Patience& patience);
 
-  // Those that this attachment has not been given before.
+  // The job's conditions that this attachment has not been told of, as text.
   std::vector<std::string> TakeWarnings();
 
  private:
@@ -83,6 +85,8 @@ class Attachment {
   };
 
   absl::Status CheckWriter() const;
+  // Adds to the error of a call that waited for a commit what holds up this node's saves, if known.
+  absl::Status ExplainDelay(const absl::Status& status) const;
   void NoteSave(int64_t step);
   // The record, from the catalog if that is reachable. Fails if this is a fenced rank.
   absl::StatusOr<JobView::Record> Current();
@@ -116,7 +120,10 @@ class Attachment {
   // Until the first reservation after Resume.
   bool resumed_ = false;
   std::optional<Stop> stop_;
-  std::vector<std::string> warned_;
+  WarningFilter warnings_;
+  // When it last looked for conditions, and the record then.
+  std::chrono::steady_clock::time_point warned_at_;
+  JobView::Record warned_of_;
 };
 
 }  // namespace ptc

@@ -16,6 +16,7 @@ namespace {
 
 constexpr size_t kMaxUnequalNames = 256;
 constexpr size_t kMaxSpecWarnings = 8;
+constexpr int kMaxAwaitedRanks = 4;
 
 size_t PieceCount(const Part& part) {
   size_t count = 0;
@@ -51,6 +52,14 @@ absl::StatusOr<v1::ReportReply> Committer::Report(const v1::ReportRequest& reque
     // Ranks report in order, so an earlier step that is incomplete stays so.
     it = steps.erase(steps.begin(), std::next(it));
     absl::erase_if(state_.layouts, [](const auto& entry) { return entry.second.expired(); });
+  }
+  if (request.has_overdue_step() && steps.contains(request.overdue_step())) {
+    const Seals& seals = steps[request.overdue_step()];
+    reply.set_awaited_count(std::ssize(state_.ranks) - std::ssize(seals));
+    for (int rank = 0; rank < state_.ranks.size(); ++rank) {
+      if (reply.awaited_ranks_size() == kMaxAwaitedRanks) break;
+      if (!seals.contains(rank)) reply.add_awaited_ranks(rank);
+    }
   }
   return reply;
 }

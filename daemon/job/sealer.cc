@@ -1,6 +1,7 @@
 #include "daemon/job/sealer.h"
 
 #include <algorithm>
+#include <set>
 
 #include "daemon/base/fault_point.h"
 #include "daemon/cluster/membership.h"
@@ -10,6 +11,17 @@
 #include "spdlog/spdlog.h"
 
 namespace ptc {
+namespace {
+
+v1::ReportRequest EmptyReport(const v1::JobRecord& job, int64_t term) {
+  v1::ReportRequest request;
+  *request.mutable_job() = RefOf(job);
+  request.set_term(term);
+  request.set_generation(job.generation().number());
+  return request;
+}
+
+}  // namespace
 
 Sealer::~Sealer() {
   {
@@ -32,6 +44,11 @@ bool Sealer::Flush(absl::Duration timeout) const {
   absl::MutexLock lock(&mutex_);
   const auto flushed = [this] { return !reporting_; };
   return mutex_.AwaitWithTimeout(absl::Condition(&flushed), timeout);
+}
+
+std::optional<Sealer::Backlog> Sealer::backlog() const {
+  absl::MutexLock lock(&mutex_);
+  return backlog_;
 }
 
 void Sealer::Run() {
@@ -61,18 +78,51 @@ void Sealer::Run() {
                    std::string(status.message()));
     }
     last = status;
-    absl::MutexLock lock(&mutex_);
-    reporting_ = !status.ok() || !submitted_.empty();
+    {
+      absl::MutexLock lock(&mutex_);
+      reporting_ = !status.ok() || !submitted_.empty();
+    }
+    UpdateBacklog(*job, seals, status);
   }
+}
+
+void Sealer::UpdateBacklog(const v1::JobRecord& job, const std::list<Seal>& seals,
+                           const absl::Status& reported) {
+  using Clock = std::chrono::steady_clock;
+  constexpr Clock::duration kFirstInquiry = std::chrono::milliseconds(750);
+  constexpr Clock::duration kLongestPause = std::chrono::seconds(5);
+  const Clock::time_point now = Clock::now();
+  std::set<SnapshotId> waiting;
+  for (const Seal& seal : seals) waiting.insert(seal.part.snapshot);
+
+  std::optional<Backlog> next;
+  // Nothing commits while a rescale moves the state, so that time does not count.
+  if (!waiting.empty() && !IsMoving(job)) {
+    next = backlog();
+    if (!next || next->oldest != *waiting.begin()) {
+      next = Backlog{.oldest = *waiting.begin(), .since = now};
+      next_inquiry_ = now + kFirstInquiry;
+    }
+    next->steps = std::ssize(waiting);
+    if (!reported.ok()) {
+      next->answer = reported;
+      next_inquiry_ = now;
+    } else if (now >= next_inquiry_) {
+      v1::ReportRequest inquiry = EmptyReport(job, coordinator_.term);
+      inquiry.set_overdue_step(next->oldest.step);
+      next->answer = node_.peers.Call(coordinator_.node, inquiry);
+      next_inquiry_ = now + std::min(now - next->since, kLongestPause);
+    }
+  }
+  absl::MutexLock lock(&mutex_);
+  backlog_ = std::move(next);
 }
 
 absl::Status Sealer::Report(const v1::JobRecord& job, std::list<Seal>& seals) {
   PTC_ASSIGN_OR_RETURN(const JobCatalog::Coordinator coordinator,
                        node_.catalog.Elect(job, node_.name, node_.membership.lease()));
-  v1::ReportRequest request;
-  *request.mutable_job() = RefOf(job);
-  request.set_term(coordinator.term);
-  request.set_generation(job.generation().number());
+  coordinator_ = coordinator;
+  v1::ReportRequest request = EmptyReport(job, coordinator.term);
   std::vector<Seal*> sent;
   for (Seal& seal : seals) {
     if (seal.term == coordinator.term) continue;

@@ -1,15 +1,20 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <list>
 #include <memory>
+#include <optional>
+#include <string>
 #include <thread>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "daemon/job/job_view.h"
 #include "daemon/job/node.h"
 #include "daemon/store/store.h"
+#include "ptc/v1/peer.pb.h"
 
 namespace ptc {
 
@@ -17,6 +22,17 @@ namespace ptc {
 // coordinator, and to each successor, until their snapshot is settled. Thread-safe.
 class Sealer {
  public:
+  // This node's saves that have not committed.
+  struct Backlog {
+    SnapshotId oldest;
+    // How many steps they are of.
+    int64_t steps = 0;
+    // When `oldest` became the oldest.
+    std::chrono::steady_clock::time_point since;
+    // Which ranks the coordinator awaits, once it has been asked; or why the last report failed.
+    absl::StatusOr<v1::ReportReply> answer = v1::ReportReply();
+  };
+
   Sealer(const Node& node, const JobView& view, Store& store)
       : node_(node), view_(view), store_(store) {}
   ~Sealer();
@@ -28,6 +44,7 @@ class Sealer {
   bool Reporting() const;
   // Waits until none has. False after `timeout`.
   bool Flush(absl::Duration timeout) const;
+  std::optional<Backlog> backlog() const;
 
  private:
   struct Seal {
@@ -40,11 +57,17 @@ class Sealer {
 
   void Run();
   absl::Status Report(const v1::JobRecord& job, std::list<Seal>& seals);
+  void UpdateBacklog(const v1::JobRecord& job, const std::list<Seal>& seals,
+                     const absl::Status& reported);
 
   const Node& node_;
   const JobView& view_;
   Store& store_;
+  // Of the last report. Only the thread uses these two.
+  JobCatalog::Coordinator coordinator_;
+  std::chrono::steady_clock::time_point next_inquiry_;
   mutable absl::Mutex mutex_;
+  std::optional<Backlog> backlog_ ABSL_GUARDED_BY(mutex_);
   std::list<Seal> submitted_ ABSL_GUARDED_BY(mutex_);
   bool reporting_ ABSL_GUARDED_BY(mutex_) = false;
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;

@@ -4,7 +4,6 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "daemon/dataset/partition.h"
 #include "daemon/job/safety.h"
 #include "daemon/store/checksum.h"
 #include "ptc/status.h"
@@ -210,36 +209,9 @@ std::string DescribeUnequal(const v1::SnapshotRecord& snapshot) {
       names.size() > kShown ? " and more" : "");
 }
 
-std::vector<std::string> Warnings(const v1::JobRecord& job) {
-  std::vector<std::string> warnings;
-  const v1::SnapshotRecord* latest = FindSnapshot(job);
-  if (latest != nullptr && latest->unequal_replicas_size() > 0) {
-    warnings.push_back("the job cannot be rescaled: " + DescribeUnequal(*latest));
-  }
-  if (latest != nullptr && latest->generation() == job.generation().number()) {
-    for (const std::string& text : latest->spec_warnings()) warnings.push_back("the spec: " + text);
-  }
-  if (LatestIsLost(job)) {
-    warnings.push_back(absl::StrFormat("some of the snapshot of step %d is lost", latest->step()));
-  }
-  if (!job.unprotected().empty()) warnings.push_back("no spare copies: " + job.unprotected());
-  if (!job.durable().error().empty()) {
-    warnings.push_back("the durable folder: " + job.durable().error());
-  }
-  if (LastRefused(job.generation()) > LastCommitted(job.generation())) {
-    warnings.push_back(Describe(*job.generation().refusals().rbegin()));
-  }
-  for (const v1::Dataset& dataset : job.datasets()) {
-    const int data_size = job.generation().data_size();
-    if (const auto batch =
-            dataset::FirstSmallBatch(dataset, data_size, job.generation().start_step())) {
-      warnings.push_back(absl::StrFormat(
-          "dataset '%s' has a global batch of %d at step %d, so %d of %d data ranks get no sample",
-          dataset.name(), batch->global_batch, batch->step, data_size - batch->global_batch,
-          data_size));
-    }
-  }
-  return warnings;
+std::string DescribeLastRefusal(const v1::JobRecord& job) {
+  if (LastRefused(job.generation()) <= LastCommitted(job.generation())) return "";
+  return Describe(*job.generation().refusals().rbegin());
 }
 
 void OpenGeneration(v1::JobRecord& job, const Mesh& mesh, absl::Span<const Device> ranks) {

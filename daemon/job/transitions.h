@@ -51,8 +51,8 @@ bool HasPin(const v1::JobRecord& job, const std::string& id);
 // Whether `node` must keep what it has of a snapshot. `in_use`: the node has workers or readers.
 bool MustKeep(const v1::JobRecord& job, const std::string& node, SnapshotId snapshot, bool in_use);
 
-// What needs a user's attention.
-std::vector<std::string> Warnings(const v1::JobRecord& job);
+// Empty unless the last snapshot that was settled in this generation was refused.
+std::string DescribeLastRefusal(const v1::JobRecord& job);
 // Empty if all replicas are equal.
 std::string DescribeUnequal(const v1::SnapshotRecord& snapshot);
 

@@ -25,7 +25,7 @@ class InspectionService : public v1::Inspection::Service {
 
   grpc::Status Diagnose(grpc::ServerContext* context, const v1::DiagnoseRequest* /*request*/,
                         v1::DiagnoseReply* reply) override {
-    return gate_.Answer(*context, *reply, [&] { return ptc::Diagnose(jobs_.node(), setup_); });
+    return gate_.Answer(*context, *reply, [&] { return ptc::Diagnose(jobs_, setup_); });
   }
 
   grpc::Status Probe(grpc::ServerContext* context, const v1::ProbeRequest* request,

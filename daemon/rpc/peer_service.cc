@@ -1,5 +1,6 @@
 #include "absl/time/clock.h"
 #include "daemon/job/inventory.h"
+#include "daemon/job/monitor.h"
 #include "daemon/job/probes.h"
 #include "daemon/job/transitions.h"
 #include "daemon/rpc/services.h"
@@ -65,6 +66,11 @@ class PeerService : public v1::Peer::Service {
                     inventory.set_room_bytes(RoomBytes(jobs_, request->snapshot().job().uid()));
                     return inventory;
                   });
+  }
+
+  grpc::Status Conditions(grpc::ServerContext* context, const v1::ConditionsRequest* /*request*/,
+                          v1::ConditionsReply* reply) override {
+    return gate_.Answer(*context, *reply, [&] { return jobs_.node().monitor->Serve(); });
   }
 
   grpc::Status Prepare(grpc::ServerContext* context, const v1::PrepareRequest* request,

@@ -71,14 +71,32 @@ class Session {
   // Fills `reply`, and `loans` with the descriptors that go with it.
   void Answer(const pb::Request& request, const Patience& patience, pb::Reply& reply,
               std::vector<UniqueFd>& loans) {
-    if (const absl::Status status = Dispatch(request, patience, reply, loans); !status.ok()) {
+    std::vector<std::string> warnings;
+    const auto gather = [&] {
+      if (warnings.empty() && attachment_ != nullptr) warnings = attachment_->TakeWarnings();
+      return !warnings.empty();
+    };
+    // A call that is held up gives way to a warning, which probably tells why.
+    const bool interruptible =
+        request.can_repeat() && (request.has_reserve() || request.has_wait());
+    const absl::Time held_up = absl::Now() + absl::Seconds(1);
+    const auto ended = [&] {
+      return patience.abandoned() || (interruptible && absl::Now() >= held_up && gather());
+    };
+    const absl::Status status = Dispatch(request, {patience.deadline, ended}, reply, loans);
+    if (absl::IsCancelled(status) && !warnings.empty()) {
+      reply.set_repeat(true);
+    } else if (!status.ok()) {
       loans.clear();
       reply.mutable_error()->set_code(status.raw_code());
       reply.mutable_error()->set_message(std::string(status.message()));
     }
-    if (attachment_ != nullptr && request.has_reserve()) {
-      for (std::string& text : attachment_->TakeWarnings()) reply.add_warnings(std::move(text));
+    // Some clients wait in short slices, each of which times out.
+    if (request.has_reserve() || request.has_should_stop() ||
+        (request.has_wait() && absl::IsDeadlineExceeded(status))) {
+      gather();
     }
+    for (std::string& text : warnings) reply.add_warnings(std::move(text));
   }
 
   bool attached() const { return attachment_ != nullptr || early_; }

@@ -127,6 +127,7 @@ def test_jobs_are_created_listed_shown_and_deleted(cluster):
         "failure": None,
         "datasets": [],
         "warnings": [],
+        "conditions": [],
     }
     assert cluster.ctl("job", "show", "big", node="n1") == created
     assert cluster.ctl("job", "list") == {"jobs": [created, show(cluster)]}

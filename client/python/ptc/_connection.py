@@ -169,10 +169,15 @@ class Connection:
         if self._unanswered is not None:
             self._complete(self._unanswered, deadline)
         self._return_loans()
-        request.timeout_seconds = _seconds_until(deadline)
-        self._exchange = exchange = _Exchange(request)
-        self._unanswered = exchange
-        reply = self._complete(exchange, deadline + _GRACE_SECONDS)
+        request.can_repeat = True
+        while True:
+            request.timeout_seconds = _seconds_until(deadline)
+            self._exchange = exchange = _Exchange(request)
+            self._unanswered = exchange
+            reply = self._complete(exchange, deadline + _GRACE_SECONDS)
+            if not reply.repeat:
+                break
+            self._show_warnings()
         if reply.error.code == _CANCELLED:
             raise self._lose("the daemon is shutting down")
         if reply.HasField("error"):

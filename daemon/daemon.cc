@@ -2,6 +2,9 @@
 
 #include <sys/stat.h>
 
+#include <type_traits>
+
+#include "absl/strings/str_cat.h"
 #include "daemon/access/token.h"
 #include "daemon/checkpoint/checkpoints.h"
 #include "daemon/cluster/membership.h"
@@ -71,6 +74,26 @@ absl::StatusOr<std::unique_ptr<NcclTransport>> StartNccl(const Options& options,
   return NcclTransport::Start({.insist = insist, .loopback = options.loopback}, peers, grpc);
 }
 
+// Repeats a step of the start while the catalog or its disk is full. Exiting would not help: a
+// supervisor would give up after a few restarts, and the node stay dead when there is room again.
+template <typename Step>
+std::invoke_result_t<Step> AwaitRoom(Daemon::Pause pause, Step step) {
+  while (true) {
+    auto result = step();
+    absl::Status status;
+    if constexpr (std::is_same_v<decltype(result), absl::Status>) {
+      status = result;
+    } else {
+      status = result.status();
+    }
+    if (!absl::IsResourceExhausted(status)) return result;
+    if (!pause(absl::StrCat("waiting for room to join the cluster: ", status.message(), ". ",
+                            std::string(kCatalogRefusesWrites.remedy)))) {
+      return absl::CancelledError("stopped while waiting to join the cluster");
+    }
+  }
+}
+
 }  // namespace
 
 // Each uses only those above it.
@@ -108,20 +131,24 @@ Daemon::~Daemon() {
   if (parts_->datasets) parts_->datasets->Shutdown();
 }
 
-absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options) {
+absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options, Pause pause) {
   const std::filesystem::path socket = options.dir / "ptcd.sock";
   PTC_RETURN_IF_ERROR(LocalSocket::CheckPath(socket));
   std::unique_ptr<Daemon> daemon(new Daemon());
   Parts& parts = *daemon->parts_;
   const Roles& roles = parts.roles.emplace(options.admins);
   PTC_ASSIGN_OR_RETURN(parts.dir_lock, ClaimOwnFolder(options.dir, roles));
-  PTC_ASSIGN_OR_RETURN(parts.catalog, Catalog::Open(options.catalog, options.etcd_tls_dir));
+  PTC_ASSIGN_OR_RETURN(parts.catalog, AwaitRoom(pause, [&] {
+                         return Catalog::Open(options.catalog, options.etcd_tls_dir);
+                       }));
   if (options.catalog.starts_with("etcd:") && options.etcd_tls_dir.empty()) {
     spdlog::warn("without --etcd-tls-dir, whoever reaches etcd can change any job and its owner");
   }
-  PTC_ASSIGN_OR_RETURN(parts.membership, Membership::Open(*parts.catalog));
+  PTC_ASSIGN_OR_RETURN(parts.membership,
+                       AwaitRoom(pause, [&] { return Membership::Open(*parts.catalog); }));
   const v1::ClusterRecord& cluster = parts.membership->cluster();
-  PTC_ASSIGN_OR_RETURN(const std::string token, LoadToken(options));
+  PTC_ASSIGN_OR_RETURN(const std::string token,
+                       AwaitRoom(pause, [&] { return LoadToken(options); }));
   parts.job_catalog.emplace(*parts.catalog);
 
   const std::string arena_prefix = "ptcd-" + options.node + "@";
@@ -195,7 +222,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options) {
   self.set_memory_bytes(options.memory_bytes);
   self.set_job_memory_bytes(options.job_memory_bytes);
   PTC_ASSIGN_OR_RETURN(*self.mutable_identity(), ReadOrMakeIdentity(options.dir / "identity"));
-  PTC_RETURN_IF_ERROR(parts.membership->Join(self));
+  PTC_RETURN_IF_ERROR(AwaitRoom(pause, [&] { return parts.membership->Join(self); }));
   parts.rescaler.emplace(*parts.jobs);
   parts.keeper.emplace(*parts.jobs);
   parts.checkpoints->StartPersisting();

@@ -5,7 +5,9 @@
 #include <csignal>
 #include <cstdio>
 #include <exception>
+#include <string>
 #include <thread>
+#include <utility>
 
 #include "absl/synchronization/mutex.h"
 #include "daemon/daemon.h"
@@ -53,12 +55,22 @@ int Run(const ptc::Options& options) {
   KeepFreedBuffers();
   CheckLockOrderOnlyIfSanitized();
   ptc::StartLog(options.log_json, options.log_level);
-  const absl::StatusOr<std::unique_ptr<ptc::Daemon>> daemon = ptc::Daemon::Start(options);
+  std::string told;
+  bool stopped = false;
+  const auto pause = [&](const std::string& why) {
+    if (std::exchange(told, why) != why) spdlog::error("{}", why);
+    sd_notifyf(0, "STATUS=%s\nEXTEND_TIMEOUT_USEC=60000000", why.c_str());
+    const timespec second{.tv_sec = 1};
+    stopped = sigtimedwait(&signals, nullptr, &second) > 0;
+    return !stopped;
+  };
+  const absl::StatusOr<std::unique_ptr<ptc::Daemon>> daemon = ptc::Daemon::Start(options, pause);
+  if (stopped) return 0;
   if (!daemon.ok()) {
     std::fprintf(stderr, "ptcd: %s\n", std::string(daemon.status().message()).c_str());
     return 1;
   }
-  sd_notify(0, "READY=1");
+  sd_notify(0, told.empty() ? "READY=1" : "READY=1\nSTATUS=");
   int signal = 0;
   sigwait(&signals, &signal);
   sd_notify(0, "STOPPING=1");

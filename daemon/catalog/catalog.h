@@ -14,6 +14,8 @@ namespace ptc {
 // Small, linearizable cluster metadata: keys and values with revisions, leases and watches.
 // Thread-safe. No call blocks for more than a few seconds beyond its own timeout; Unavailable means
 // that the catalog could not be reached, and that a write may or may not have happened.
+// ResourceExhausted means that it is full: it still serves reads, and its leases do not run out
+// while they are being renewed.
 class Catalog {
  public:
   // Every write that takes effect gets a higher revision than all before it. 0 is no revision.

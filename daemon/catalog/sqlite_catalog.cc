@@ -239,14 +239,18 @@ class SqliteCatalog final : public Catalog {
                                  absl::FunctionRef<absl::Status(Edit&)> body) {
     Revision revision = 0;
     bool changed = false;
-    PTC_RETURN_IF_ERROR(db.Write([&]() -> absl::Status {
+    const absl::Status status = db.Write([&]() -> absl::Status {
       PTC_ASSIGN_OR_RETURN(const Revision head, Head(db));
       Edit edit(db, head);
       PTC_RETURN_IF_ERROR(body(edit));
       changed = edit.changed();
       PTC_ASSIGN_OR_RETURN(revision, edit.Finish());
       return absl::OkStatus();
-    }));
+    });
+    // Nobody can renew a lease on a full disk either, and reads would fail once one had to be
+    // ended.
+    if (absl::IsResourceExhausted(status)) bell_->set_stalled_ns(NowNs());
+    PTC_RETURN_IF_ERROR(status);
     if (changed) bell_->Ring();
     db.TrimLog();
     return revision;

@@ -1,6 +1,7 @@
 #include "daemon/catalog/sqlite_connection.h"
 
 #include <algorithm>
+#include <cerrno>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -125,7 +126,13 @@ absl::Status SqliteConnection::Transact(const std::string& begin,
 
 absl::Status SqliteConnection::Error() const {
   const std::string message = absl::StrCat("catalog ", path_, ": ", sqlite3_errmsg(db_));
-  switch (sqlite3_errcode(db_)) {
+  const int code = sqlite3_errcode(db_);
+  const int system_error =
+      code == SQLITE_IOERR || code == SQLITE_CANTOPEN ? sqlite3_system_errno(db_) : 0;
+  if (code == SQLITE_FULL || system_error == ENOSPC || system_error == EDQUOT) {
+    return absl::ResourceExhaustedError(absl::StrCat("catalog ", path_, ": the disk is full"));
+  }
+  switch (code) {
     case SQLITE_BUSY:
       return absl::UnavailableError(absl::StrCat(message, "; a process using it may be frozen"));
     case SQLITE_CANTOPEN:

@@ -29,12 +29,16 @@ Membership::Membership(Catalog& catalog, v1::ClusterRecord cluster)
     : catalog_(catalog), cluster_(std::move(cluster)) {}
 
 absl::StatusOr<std::unique_ptr<Membership>> Membership::Open(Catalog& catalog) {
-  v1::ClusterRecord founded;
-  founded.set_id(RandomId().substr(0, 12));
-  PTC_RETURN_IF_ERROR(
-      catalog.Commit({.conditions = {{kClusterKey}}, .puts = {{kClusterKey, Encode(founded)}}})
-          .status());
-  PTC_ASSIGN_OR_RETURN(const auto entry, catalog.Get(kClusterKey));
+  PTC_ASSIGN_OR_RETURN(auto entry, catalog.Get(kClusterKey));
+  // A full etcd refuses a commit even if its condition does not hold.
+  if (!entry) {
+    v1::ClusterRecord founded;
+    founded.set_id(RandomId().substr(0, 12));
+    PTC_RETURN_IF_ERROR(
+        catalog.Commit({.conditions = {{kClusterKey}}, .puts = {{kClusterKey, Encode(founded)}}})
+            .status());
+    PTC_ASSIGN_OR_RETURN(entry, catalog.Get(kClusterKey));
+  }
   if (!entry) return absl::UnavailableError("the catalog was emptied while this node started");
   PTC_ASSIGN_OR_RETURN(auto cluster, Decode<v1::ClusterRecord>(entry->value, "the catalog"));
   return std::unique_ptr<Membership>(new Membership(catalog, std::move(cluster)));
@@ -50,9 +54,10 @@ Membership::~Membership() {
 absl::Status Membership::Join(v1::NodeRecord self) {
   self_ = std::move(self);
   PTC_RETURN_IF_ERROR(Register());
+  PTC_RETURN_IF_ERROR(CallRoll().status());
   renewer_ = std::thread(&Membership::StayAlive, this);
   follower_ = std::thread(&Membership::FollowRoll, this);
-  return CallRoll().status();
+  return absl::OkStatus();
 }
 
 absl::Status Membership::Register() {

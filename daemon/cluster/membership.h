@@ -32,7 +32,7 @@ class Membership {
   ~Membership();
 
   // Fails if another daemon is alive under this name. One with the same identity is taken to be
-  // this one before a crash.
+  // this one before a crash. After a failure it may be called again.
   absl::Status Join(v1::NodeRecord self);
 
   const v1::ClusterRecord& cluster() const { return cluster_; }

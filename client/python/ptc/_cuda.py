@@ -1,7 +1,6 @@
 """Copies between a GPU's memory and the arena, through the CUDA driver that the process has."""
 
 import contextlib
-import ctypes
 import dataclasses
 import functools
 import math
@@ -16,10 +15,6 @@ import numpy as np
 from ptc._errors import Error
 from ptc._mappings import Memory
 
-_POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
-_DEVICE_ORDINAL = 9
-_HOST, _DEVICE = 1, 2
-_REGISTER_PORTABLE = 1
 # A pin keeps its pages even after the daemon has freed the block, so one that is idle must go.
 _IDLE_SAVES = 8
 
@@ -62,107 +57,72 @@ def from_interface(value: Any, to_fill: bool) -> CudaArray:
     return CudaArray(address or 0, shape, dtype, interface.get("stream"), value)
 
 
-class _Side(ctypes.Structure):
-    _fields_ = (
-        ("x_bytes", _SIZE),
-        ("y", _SIZE),
-        ("memory_type", ctypes.c_int),
-        ("host", _POINTER),
-        ("device", _POINTER),
-        ("array", _POINTER),
-        ("pitch_bytes", _SIZE),
-    )
-
-
-class _Rows(ctypes.Structure):
-    """CUDA_MEMCPY2D."""
-
-    _fields_ = (("source", _Side), ("target", _Side), ("row_bytes", _SIZE), ("count", _SIZE))
-
-
-_SIGNATURES: dict[str, list[Any]] = {
-    "cuGetErrorString": [ctypes.c_int, _POINTER],
-    "cuPointerGetAttribute": [_POINTER, ctypes.c_int, _POINTER],
-    "cuDeviceGet": [_POINTER, ctypes.c_int],
-    "cuDevicePrimaryCtxRetain": [_POINTER, ctypes.c_int],
-    "cuCtxPushCurrent_v2": [_POINTER],
-    "cuCtxPopCurrent_v2": [_POINTER],
-    "cuCtxSynchronize": [],
-    "cuStreamSynchronize": [_POINTER],
-    "cuMemHostRegister_v2": [_POINTER, _SIZE, ctypes.c_uint],
-    "cuMemHostUnregister": [_POINTER],
-    "cuMemcpyDtoHAsync_v2": [_POINTER, _POINTER, _SIZE, _POINTER],
-    "cuMemcpyHtoDAsync_v2": [_POINTER, _POINTER, _SIZE, _POINTER],
-    "cuMemcpy2DAsync_v2": [_POINTER, _POINTER],
-    "cuMemsetD8Async": [_POINTER, ctypes.c_ubyte, _SIZE, _POINTER],
-}
-
-
 @functools.cache
 def _driver() -> Any:
+    """NVIDIA's bindings, which are imported late because most programs never need them."""
     try:
-        library = ctypes.CDLL("libcuda.so.1")
-    except OSError as error:
+        from cuda.bindings import driver
+    except ImportError:
+        raise Error("an array is on a GPU, so ptc needs: pip install cuda-bindings") from None
+    return driver
+
+
+def _call(name: str, *arguments: object) -> Any:
+    """Returns the function's result, if it has one."""
+    driver = _driver()
+    try:
+        code, *results = getattr(driver, name)(*arguments)
+    except RuntimeError as error:
         raise Error(f"an array is on a GPU, but the CUDA driver is missing: {error}") from None
-    for name, arguments in _SIGNATURES.items():
-        getattr(library, name).argtypes = arguments
-    return library
-
-
-def _call(name: str, *arguments: object) -> None:
-    if code := getattr(_driver(), name)(*arguments):
-        reason = ctypes.c_char_p()
-        _driver().cuGetErrorString(code, ctypes.byref(reason))
-        raise Error(f"CUDA's {name} failed: {(reason.value or b'').decode()} ({code})")
+    if code:
+        _, reason = driver.cuGetErrorString(code)
+        raise Error(f"CUDA's {name} failed: {(reason or b'').decode()} ({int(code)})")
+    return results[0] if results else None
 
 
 @functools.cache
-def _context(ordinal: int) -> int | None:
-    device, context = ctypes.c_int(), _POINTER()
-    _call("cuDeviceGet", ctypes.byref(device), ordinal)
-    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
-    return context.value
+def _context(ordinal: int) -> object:
+    return _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", ordinal))
 
 
 @contextlib.contextmanager
 def _on_device(ordinal: int) -> Iterator[None]:
-    _call("cuCtxPushCurrent_v2", _context(ordinal))
+    _call("cuCtxPushCurrent", _context(ordinal))
     try:
         yield
     finally:
-        _driver().cuCtxPopCurrent_v2(ctypes.byref(_POINTER()))
+        _driver().cuCtxPopCurrent()
 
 
 def queue_of(array: CudaArray) -> tuple[int, int | None]:
     """The device and the stream on which an array that is not empty is copied."""
-    ordinal = ctypes.c_int()
-    _call("cuPointerGetAttribute", ctypes.byref(ordinal), _DEVICE_ORDINAL, array.address)
-    return ordinal.value, array.stream
+    ordinal = _driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return _call("cuPointerGetAttribute", ordinal, array.address), array.stream
 
 
 class Stream:
     """Queues copies. Addresses and sizes are not checked."""
 
     def __init__(self, handle: int | None) -> None:
-        self._handle = handle
+        self._handle = handle or 0
 
     def to_host(self, target: int, source: int, size_bytes: int) -> None:
-        _call("cuMemcpyDtoHAsync_v2", target, source, size_bytes, self._handle)
+        _call("cuMemcpyDtoHAsync", target, source, size_bytes, self._handle)
 
     def to_device(self, target: int, source: int, size_bytes: int) -> None:
-        _call("cuMemcpyHtoDAsync_v2", target, source, size_bytes, self._handle)
+        _call("cuMemcpyHtoDAsync", target, source, size_bytes, self._handle)
 
     def rows_to_device(
         self, target: tuple[int, int], source: tuple[int, int], row_bytes: int, count: int
     ) -> None:
         """Each side is the address of its first row, and the distance from row to row."""
-        rows = _Rows(
-            _Side(memory_type=_HOST, host=source[0], pitch_bytes=source[1]),
-            _Side(memory_type=_DEVICE, device=target[0], pitch_bytes=target[1]),
-            row_bytes,
-            count,
-        )
-        _call("cuMemcpy2DAsync_v2", ctypes.byref(rows), self._handle)
+        rows, memory = _driver().CUDA_MEMCPY2D(), _driver().CUmemorytype
+        rows.srcMemoryType = memory.CU_MEMORYTYPE_HOST
+        rows.dstMemoryType = memory.CU_MEMORYTYPE_DEVICE
+        rows.srcHost, rows.srcPitch = source
+        rows.dstDevice, rows.dstPitch = target
+        rows.WidthInBytes, rows.Height = row_bytes, count
+        _call("cuMemcpy2DAsync", rows, self._handle)
 
     def zero(self, target: int, size_bytes: int) -> None:
         _call("cuMemsetD8Async", target, 0, size_bytes, self._handle)
@@ -195,8 +155,9 @@ class _Pin:
 
     def __init__(self, device: int, memory: Memory) -> None:
         self.last_save = 0
+        portable = _driver().CU_MEMHOSTREGISTER_PORTABLE
         try:
-            _call("cuMemHostRegister_v2", memory.ctypes.data, memory.size, _REGISTER_PORTABLE)
+            _call("cuMemHostRegister", memory.ctypes.data, memory.size, portable)
         except Error as error:
             message = f"saves from the GPU are slow, since the arena cannot be pinned: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)

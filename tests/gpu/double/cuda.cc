@@ -1,4 +1,5 @@
 // The double of libcuda.so.1: one device, on which every stream is a thread that lags behind.
+#include <dlfcn.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -181,6 +182,15 @@ extern "C" size_t DoublePinnedBytes() {
 extern "C" size_t DoublePageableBytes() {
   const Lock lock(device.mutex);
   return device.pageable_bytes;
+}
+
+// How NVIDIA's Python bindings find the functions.
+CUresult cuGetProcAddress(const char* name, void** function, int /*version*/, cuuint64_t /*flags*/,
+                          CUdriverProcAddressQueryResult* /*result*/) {
+  static void* const self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  *function = dlsym(self, (std::string(name) + "_v2").c_str());
+  if (*function == nullptr) *function = dlsym(self, name);
+  return CUDA_SUCCESS;
 }
 
 CUresult cuInit(unsigned /*flags*/) {

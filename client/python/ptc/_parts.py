@@ -26,6 +26,10 @@ _AWAY = (errno.ENOTCONN, errno.ECONNABORTED, errno.ENOENT, errno.ESTALE)
 _EIO_PATIENCE_SECONDS = 30.0
 _QUIET_SECONDS = 5.0
 _RETRY_SECONDS = 0.05
+_OLD_MOUNT = (
+    "If ptcd is running again, this process cannot see its new mount: give a container the folder "
+    "above the mount with rslave propagation, which Kubernetes calls HostToContainer"
+)
 
 
 class Parts:
@@ -120,10 +124,13 @@ class Parts:
                     if waited >= min(patience, self._timeout):
                         raise Error(f"{problem}; ptcd's log has the cause") from None
                 elif waited >= self._timeout:
-                    raise Timeout(f"{problem}; ptcd was not back after {waited:.0f} s") from None
+                    raise Timeout(
+                        f"{problem}; ptcd was not back after {waited:.0f} s. {_OLD_MOUNT}"
+                    ) from None
                 if waited > _QUIET_SECONDS and not warned:
                     warned = True
-                    warnings.warn(f"{problem}; still trying", RuntimeWarning, stacklevel=2)
+                    hint = f". {_OLD_MOUNT}" if error.errno in _AWAY else ""
+                    warnings.warn(f"{problem}; still trying{hint}", RuntimeWarning, stacklevel=2)
             time.sleep(_RETRY_SECONDS)
 
     def _check_generation(self) -> None:

@@ -4,6 +4,9 @@ import json
 import re
 import subprocess
 
+import pytest
+import yaml
+
 from tests.cluster.harness import PTCD, ROOT
 from tests.deploy.checkers import run_checker
 
@@ -52,3 +55,29 @@ def test_each_documented_condition_fires_an_alert_with_its_remedy(tmp_path):
     path = tmp_path / "test.yml"
     path.write_text(json.dumps({"rule_files": [str(rules)], "tests": [test]}))
     assert "SUCCESS" in run_checker("promtool", "test", "rules", path)
+
+
+def daemon_pod(*settings):
+    rendered = run_checker("helm", "template", "ptcd", CHART, *(f"--set={s}" for s in settings))
+    return yaml.safe_load(rendered)["spec"]["template"]["spec"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "memory"),
+    [
+        ("memory=64GiB", "64Gi"),
+        ("memory=200gb", "200G"),
+        ("memory=8000kB", "8000k"),
+        ("resources.requests.cpu=2", "64Gi"),
+        ("resources.requests.memory=1Gi", "1Gi"),
+    ],
+)
+def test_the_daemons_pod_requests_its_arenas_and_is_evicted_last(setting, memory):
+    pod = daemon_pod(setting)
+    assert pod["containers"][0]["resources"]["requests"]["memory"] == memory
+    assert pod["priorityClassName"] == "system-node-critical"
+
+
+def test_the_chart_can_listen_on_ipv6():
+    arguments = daemon_pod("ipv6=true")["containers"][0]["args"]
+    assert {"--listen=[::]:7420", "--metrics-listen=[::]:7421"} <= set(arguments)

@@ -11,18 +11,25 @@ etcdTlsSecret: ptcd-etcd-tls
 
 port: 7420
 metricsPort: 7421
+# Set it if the nodes' first addresses are IPv6.
+ipv6: false
 
 # Has the socket and the mount. Workers' pods mount it with HostToContainer propagation.
 hostDir: /var/lib/ptcd
 # The host's, so that snapshots outlast the pod.
 shmDir: /dev/shm
+# The cap on arenas, in KiB, MiB, GiB or TiB, or in kB, MB, GB or TB.
 memory: 64GiB
 # Folders of the host with datasets and checkpoints. Pods see them at the same paths.
 dataRoots: [/data]
 
 extraArgs: []
-# The pages of the arenas count against this container, so a limit must be above `memory`.
+# The pages of the arenas count against this container. So it requests `memory` unless you give a
+# request here: a node that is short of memory first evicts the pods that use more than they asked
+# for. A limit must be above `memory`.
 resources: {}
+# Workers cannot save without this pod, so it should be the last to go.
+priorityClassName: system-node-critical
 nodeSelector: {}
 tolerations:
   - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

@@ -1,3 +1,7 @@
+{{- $any := ternary "[::]" "0.0.0.0" .Values.ipv6 }}
+{{- /* Kubernetes spells 64GiB as 64Gi, and 64kB as 64k. */}}
+{{- $memory := toString .Values.memory | replace " " "" | upper | trimSuffix "B" | replace "I" "i" }}
+{{- $resources := dict "requests" (dict "memory" (regexReplaceAll "K$" $memory "k")) }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -18,6 +22,7 @@ spec:
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
       automountServiceAccountToken: false
+      priorityClassName: {{ quote .Values.priorityClassName }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
       tolerations: {{ toJson .Values.tolerations }}
       containers:
@@ -26,9 +31,9 @@ spec:
           args:
             - --node=$(NODE_NAME)
             - --dir=/var/lib/ptcd
-            - --listen=0.0.0.0:{{ .Values.port }}
+            - --listen={{ $any }}:{{ .Values.port }}
             - --advertise=$(NODE_IP):{{ .Values.port }}
-            - --metrics-listen=0.0.0.0:{{ .Values.metricsPort }}
+            - --metrics-listen={{ $any }}:{{ .Values.metricsPort }}
             - --catalog=etcd://{{ join "," .Values.etcd }}
             - --tls-dir=/etc/ptcd/tls
             - --etcd-tls-dir=/etc/ptcd/etcd
@@ -53,7 +58,7 @@ spec:
             timeoutSeconds: 5
           # For /dev/fuse, and for a mount that reaches the host.
           securityContext: {privileged: true}
-          resources: {{ toJson .Values.resources }}
+          resources: {{ mergeOverwrite $resources .Values.resources | toJson }}
           volumeMounts:
             - {name: dir, mountPath: /var/lib/ptcd, mountPropagation: Bidirectional}
             - {name: shm, mountPath: /host-shm}

@@ -5,6 +5,15 @@
 #include "linux/fuse.h"
 
 namespace ptc::fuse {
+
+void DirectIo::Negotiate([[maybe_unused]] fuse_conn_info& connection) {
+#ifdef FUSE_CAP_DIRECT_IO_ALLOW_MMAP
+  enabled_ = wanted_ && (connection.capable & FUSE_CAP_DIRECT_IO_ALLOW_MMAP) != 0;
+  if (enabled_) connection.want |= FUSE_CAP_DIRECT_IO_ALLOW_MMAP;
+#endif
+}
+
+#ifdef PTC_FUSE_AMENDS_INIT
 namespace {
 
 // FUSE_DIRECT_IO_ALLOW_MMAP, as a bit of the second word of flags.
@@ -37,5 +46,6 @@ void DirectIo::AmendReply(absl::Span<iovec> reply) {
   init.flags2 |= kAllowMmap;
   enabled_ = true;
 }
+#endif
 
 }  // namespace ptc::fuse

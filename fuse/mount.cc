@@ -112,10 +112,12 @@ absl::StatusOr<std::unique_ptr<Mount>> Mount::Start(const std::filesystem::path&
 
   // libfuse's own loop stops only by a signal or by cancelling its threads, so we run our own.
   const int device = fuse_session_fd(mount->session_);
+#ifdef PTC_FUSE_AMENDS_INIT
   const fuse_custom_io io = Operations::DeviceIo();
   if (const int error = fuse_session_custom_io(mount->session_, &io, device); error != 0) {
     return absl::ErrnoToStatus(-error, "cannot set up the FUSE session");
   }
+#endif
   fcntl(device, F_SETFL, fcntl(device, F_GETFL) | O_NONBLOCK);
   for (int i = 0; i < kThreads; ++i) {
     UniqueFd events(epoll_create1(EPOLL_CLOEXEC));

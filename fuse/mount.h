@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "fuse/direct_io.h"
 #include "fuse/tree.h"
 #include "proto/unique_fd.h"
 
@@ -17,6 +16,9 @@ struct fuse_session;
 namespace ptc::fuse {
 
 class Operations;
+
+// kUse is what a kernel before Linux 6.6 gets in any case; see direct_io.h.
+enum class PageCache { kBypass, kUse };
 
 // A tree, mounted read-only and served by threads of its own. Only this process's user can enter
 // it, unless that is root.

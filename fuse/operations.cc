@@ -61,7 +61,8 @@ Operations::Operations(DirectoryPtr root, PageCache page_cache)
 
 fuse_lowlevel_ops Operations::Table() {
   fuse_lowlevel_ops table = {};
-  table.init = [](void*, fuse_conn_info* connection) {
+  table.init = [](void* self, fuse_conn_info* connection) {
+    static_cast<Operations*>(self)->direct_io_.Negotiate(*connection);
     // Content never changes, and requests carry no data worth splicing.
     connection->want &= ~(FUSE_CAP_AUTO_INVAL_DATA | FUSE_CAP_SPLICE_READ);
     // The default of 12 would stall read-ahead for a node's many loader processes.
@@ -80,6 +81,7 @@ fuse_lowlevel_ops Operations::Table() {
   return table;
 }
 
+#ifdef PTC_FUSE_AMENDS_INIT
 fuse_custom_io Operations::DeviceIo() {
   fuse_custom_io io = {};
   io.read = [](int device, void* buffer, size_t size, void* self) {
@@ -96,6 +98,7 @@ fuse_custom_io Operations::DeviceIo() {
   };
   return io;
 }
+#endif
 
 struct stat Operations::AttributesOf(const Node& node) const {
   struct stat attributes = {};

@@ -23,7 +23,9 @@ class Operations {
 
   // For a session whose user data is an Operations.
   static fuse_lowlevel_ops Table();
+#ifdef PTC_FUSE_AMENDS_INIT
   static fuse_custom_io DeviceIo();
+#endif
 
  private:
   using Handle = std::variant<std::unique_ptr<Reader>, Listing>;

@@ -12,5 +12,5 @@ add_subdirectory(inspection)
 add_subdirectory(rpc)
 
 add_executable(ptcd daemon.cc log.cc main.cc options.cc)
-target_link_libraries(ptcd PRIVATE ptc_rpc ptc_tls CLI11::CLI11 nlohmann_json::nlohmann_json
-  PkgConfig::SYSTEMD spdlog::spdlog)
+target_link_libraries(ptcd PRIVATE ptc_address ptc_grpc_log ptc_rpc ptc_tls CLI11::CLI11
+  nlohmann_json::nlohmann_json PkgConfig::SYSTEMD spdlog::spdlog)

@@ -21,6 +21,7 @@
 #include "daemon/store/files.h"
 #include "daemon/transport/grpc_transport.h"
 #include "daemon/transport/nccl_transport.h"
+#include "proto/address.h"
 #include "ptc/byte_size.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
@@ -214,10 +215,9 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options, Pa
 
   v1::NodeRecord self;
   self.set_name(options.node);
-  self.set_address(options.advertise.ends_with(":0")
-                       ? absl::StrCat(options.advertise.substr(0, options.advertise.size() - 1),
-                                      parts.server->port())
-                       : options.advertise);
+  PTC_ASSIGN_OR_RETURN(HostPort address, ParseHostPort(options.advertise));
+  if (address.port == 0) address.port = parts.server->port();
+  self.set_address(address.ToString());
   self.set_rack(options.rack);
   self.set_memory_bytes(options.memory_bytes);
   self.set_job_memory_bytes(options.job_memory_bytes);

@@ -14,6 +14,7 @@
 #include "daemon/log.h"
 #include "daemon/transport/transport.h"
 #include "gpu/pump_child.h"
+#include "proto/grpc_log.h"
 #include "spdlog/spdlog.h"
 #include <systemd/sd-daemon.h>
 
@@ -42,9 +43,10 @@ int Run(const ptc::Options& options) {
   sigemptyset(&signals);
   sigaddset(&signals, SIGINT);
   sigaddset(&signals, SIGTERM);
-  sigaddset(&signals, SIGHUP);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   std::signal(SIGPIPE, SIG_IGN);
+  // Sent by closing terminals, and by tools that ask for a reload. Neither means to stop.
+  std::signal(SIGHUP, SIG_IGN);
 
   // Every block of the arena is an open file.
   if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
@@ -55,6 +57,8 @@ int Run(const ptc::Options& options) {
   KeepFreedBuffers();
   CheckLockOrderOnlyIfSanitized();
   ptc::StartLog(options.log_json, options.log_level);
+  // What matters of gRPC's own complaints comes back as a status.
+  ptc::RedirectGrpcLog([](std::string_view line) { spdlog::debug("gRPC: {}", line); });
   std::string told;
   bool stopped = false;
   const auto pause = [&](const std::string& why) {

@@ -6,17 +6,16 @@
 #include <iostream>
 
 #include "CLI/CLI.hpp"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "daemon/access/roles.h"
 #include "daemon/access/unix_user.h"
+#include "proto/address.h"
 #include "proto/default_dir.h"
 #include "proto/tls.h"
 #include "ptc/devices.h"
 #include "ptc/status.h"
-#include <arpa/inet.h>
 
 namespace ptc {
 namespace {
@@ -27,20 +26,10 @@ std::string HostName() {
   return name.data();
 }
 
-absl::StatusOr<std::string> HostOf(const std::string& flag, const std::string& address) {
-  const size_t colon = address.rfind(':');
-  int port = -1;
-  if (colon == std::string::npos || colon == 0 ||
-      !absl::SimpleAtoi(address.substr(colon + 1), &port) || port < 0 || port > 65535) {
-    return absl::InvalidArgumentError(absl::StrCat(flag, " '", address, "' is not HOST:PORT"));
-  }
-  return address.substr(0, colon);
-}
-
-bool IsLoopback(const std::string& host) {
-  in_addr address{};
-  if (inet_pton(AF_INET, host.c_str(), &address) == 1) return ntohl(address.s_addr) >> 24 == 127;
-  return host == "localhost" || host == "[::1]";
+absl::StatusOr<HostPort> AddressOf(const std::string& flag, const std::string& address) {
+  absl::StatusOr<HostPort> parsed = ParseHostPort(address);
+  if (parsed.ok()) return parsed;
+  return absl::InvalidArgumentError(absl::StrCat(flag, " ", parsed.status().message()));
 }
 
 std::filesystem::path Absolute(const std::filesystem::path& path) {
@@ -56,12 +45,13 @@ absl::Status InTheClear(const std::string& flag, const std::string& address, con
 }
 
 absl::Status SecureListener(Options& options) {
-  PTC_ASSIGN_OR_RETURN(const std::string host, HostOf("--listen", options.listen));
-  PTC_ASSIGN_OR_RETURN(const std::string advertised, HostOf("--advertise", options.advertise));
+  PTC_ASSIGN_OR_RETURN(const HostPort listen, AddressOf("--listen", options.listen));
+  PTC_ASSIGN_OR_RETURN(const HostPort advertised, AddressOf("--advertise", options.advertise));
   if (options.tls_dir.empty()) {
     if (options.insecure) return absl::OkStatus();
-    if (!IsLoopback(host)) return InTheClear("--listen", options.listen, "--tls-dir");
-    if (!IsLoopback(advertised)) return InTheClear("--advertise", options.advertise, "--tls-dir");
+    if (!IsLoopback(listen.host)) return InTheClear("--listen", options.listen, "--tls-dir");
+    if (!IsLoopback(advertised.host))
+      return InTheClear("--advertise", options.advertise, "--tls-dir");
     return absl::OkStatus();
   }
   if (options.insecure || !options.token_file.empty()) {
@@ -70,7 +60,7 @@ absl::Status SecureListener(Options& options) {
         "--token-file");
   }
   options.tls_dir = Absolute(options.tls_dir);
-  PTC_ASSIGN_OR_RETURN(const std::string name, CheckServerTls(options.tls_dir, advertised));
+  PTC_ASSIGN_OR_RETURN(const std::string name, CheckServerTls(options.tls_dir, advertised.host));
   if (name.starts_with(kDaemonNamePrefix)) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(
       "the certificate in ", options.tls_dir.string(), " is for '", name,
@@ -96,8 +86,10 @@ absl::Status SecureCatalog(Options& options) {
   }
   if (!etcd || options.insecure) return absl::OkStatus();
   for (const absl::string_view member : absl::StrSplit(place, ',')) {
-    PTC_ASSIGN_OR_RETURN(const std::string host, HostOf("the etcd endpoint", std::string(member)));
-    if (!IsLoopback(host)) return InTheClear("etcd at", std::string(member), "--etcd-tls-dir");
+    PTC_ASSIGN_OR_RETURN(const HostPort address,
+                         AddressOf("the etcd endpoint", std::string(member)));
+    if (!IsLoopback(address.host))
+      return InTheClear("etcd at", std::string(member), "--etcd-tls-dir");
   }
   return absl::OkStatus();
 }
@@ -105,13 +97,14 @@ absl::Status SecureCatalog(Options& options) {
 absl::Status FillDefaults(Options& options) {
   PTC_RETURN_IF_ERROR(CheckName("node", options.node));
   if (!options.rack.empty()) PTC_RETURN_IF_ERROR(CheckName("rack", options.rack));
-  PTC_ASSIGN_OR_RETURN(const std::string host, HostOf("--listen", options.listen));
-  options.loopback = IsLoopback(host);
+  PTC_ASSIGN_OR_RETURN(const HostPort listen, AddressOf("--listen", options.listen));
+  options.loopback = IsLoopback(listen.host);
   if (!options.metrics_listen.empty()) {
-    PTC_RETURN_IF_ERROR(HostOf("--metrics-listen", options.metrics_listen).status());
+    PTC_RETURN_IF_ERROR(AddressOf("--metrics-listen", options.metrics_listen).status());
   }
   if (options.advertise.empty()) {
-    options.advertise = (host == "0.0.0.0" || host == "[::]" ? HostName() : host) + ":0";
+    const bool any = listen.host == "0.0.0.0" || listen.host == "::";
+    options.advertise = HostPort{any ? HostName() : listen.host}.ToString();
   }
 
   if (options.dir.empty() || options.shm_dir.empty()) {
@@ -159,7 +152,7 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
   app.footer(
       "Example:\n  ptcd --catalog etcd://etcd0:2379 --listen 0.0.0.0:7420 --tls-dir /etc/ptcd/tls "
       "\\\n       --etcd-tls-dir /etc/ptcd/etcd --data-root /data\n\n"
-      "The exit status is 0 after a signal, 1 if it cannot start, and 2 for wrong flags.");
+      "The exit status is 0 after SIGTERM or SIGINT, 1 if it cannot start, and 2 for wrong flags.");
   app.add_option("--node", options.node, "Name in the cluster; the host name by default")
       ->type_name("NAME");
   app.add_option("--rack", options.rack, "Spare copies go to other racks where they can")

@@ -49,6 +49,16 @@ ptc_add_proto(ptc_etcd_grpc GRPC FILES etcd/etcd.proto LINKS ptc_etcd_proto)
 add_library(ptc_wire STATIC connection.cc)
 target_link_libraries(ptc_wire PUBLIC ptc_absl protobuf::libprotobuf)
 
+add_library(ptc_address STATIC address.cc route.cc)
+target_link_libraries(ptc_address PUBLIC ptc_absl)
+
+add_library(ptc_grpc_log STATIC grpc_log.cc)
+target_link_libraries(ptc_grpc_log PRIVATE PkgConfig::GRPC)
+if(GRPC_VERSION VERSION_GREATER_EQUAL 1.65)
+  target_compile_definitions(ptc_grpc_log PRIVATE PTC_GRPC_LOGS_WITH_ABSL)
+  target_link_libraries(ptc_grpc_log PRIVATE absl::log_globals absl::log_initialize absl::log_sink_registry)
+endif()
+
 add_library(ptc_plan_message STATIC plan_message.cc)
 target_link_libraries(ptc_plan_message PUBLIC ptc_core ptc_scheduler_proto)
 

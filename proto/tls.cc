@@ -114,11 +114,10 @@ absl::StatusOr<std::string> CheckServerTls(const fs::path& folder, const std::st
         absl::StrCat("must be issued under ", kAuthorities, " for both serverAuth and clientAuth: ",
                      X509_verify_cert_error_string(X509_STORE_CTX_get_error(check.get()))));
   }
-  const std::string bare = host.starts_with('[') ? host.substr(1, host.size() - 2) : host;
-  if (X509_check_ip_asc(own, bare.c_str(), 0) != 1 &&
-      X509_check_host(own, bare.c_str(), 0, 0, nullptr) != 1) {
+  if (X509_check_ip_asc(own, host.c_str(), 0) != 1 &&
+      X509_check_host(own, host.c_str(), 0, 0, nullptr) != 1) {
     return Unfit(folder / kCertificate,
-                 absl::StrCat("does not name ", bare,
+                 absl::StrCat("does not name ", host,
                               ", where peers reach this node; add it as a "
                               "subject alternative name, or change --advertise"));
   }

@@ -18,6 +18,7 @@ add_executable(ptcctl
   plan_command.cc
   plan_output.cc
   plan_page.cc
+  process_group_guard.cc
   read_file.cc
   rescale_command.cc
   run_command.cc
@@ -28,7 +29,7 @@ add_executable(ptcctl
 )
 target_link_libraries(ptcctl PRIVATE
   ptc_checkpoint_grpc ptc_inspection_grpc ptc_plan_message ptc_scheduler_grpc ptc_tls ptc_wire
-  ptc_worker_proto
+  ptc_address ptc_grpc_log ptc_worker_proto
   CLI11::CLI11 nlohmann_json::nlohmann_json)
 # Its time is spent in ptc/ and in waiting; optimising it would only slow the build.
 target_compile_options(ptcctl PRIVATE -O0)

@@ -1,13 +1,13 @@
 #include "client/ptcctl/crew.h"
 
 #include <fcntl.h>
-#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
 #include <csignal>
 #include <cstring>
+#include <utility>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
@@ -28,7 +28,8 @@ std::vector<char*> Pointers(std::vector<std::string>& strings) {
   return pointers;
 }
 
-absl::StatusOr<pid_t> Spawn(std::vector<std::string> command, const Environment& environment) {
+absl::StatusOr<pid_t> Spawn(std::vector<std::string> command, const Environment& environment,
+                            const ProcessGroupGuard& guard) {
   std::vector<std::string> entries;
   for (const auto& [name, value] : environment) entries.push_back(absl::StrCat(name, "=", value));
   const std::vector<char*> arguments = Pointers(command);
@@ -38,16 +39,15 @@ absl::StatusOr<pid_t> Spawn(std::vector<std::string> command, const Environment&
   const UniqueFd failures(ends[0]);
   UniqueFd child_end(ends[1]);
 
-  const pid_t launcher = getpid();
   const pid_t child = fork();
   if (child < 0) return absl::ErrnoToStatus(errno, "cannot start a process");
   if (child == 0) {
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, nullptr);
-    setsid();
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
-    if (getppid() == launcher) execvpe(arguments[0], arguments.data(), variables.data());
+    // If the launcher has died already, exec closes the last copy of the guard.
+    if (setsid() > 0 && guard.Guard(getpid()))
+      execvpe(arguments[0], arguments.data(), variables.data());
     const int cause = errno;
     _exit(write(child_end.get(), &cause, sizeof(cause)) < 0 ? 1 : kCannotRun);
   }
@@ -64,20 +64,24 @@ Crew::Crew(const v1::worker::Orders::Launch& launch, const std::vector<std::stri
            const Environment& environment) {
   report_.set_generation(launch.generation());
   for (int index = 0; index < launch.ranks_size() && report_.crash().empty(); ++index) {
-    const absl::StatusOr<Environment> own = WorkerEnvironment(environment, launch, index);
-    const absl::StatusOr<pid_t> process = own.ok() ? Spawn(command, *own) : own.status();
-    if (process.ok()) {
-      ranks_[*process] = launch.ranks(index);
-    } else {
-      NoteCrash(absl::CHexEscape(process.status().message()), kCannotRun);
-    }
+    const absl::Status status = Start(launch, index, command, environment);
+    if (!status.ok()) NoteCrash(absl::CHexEscape(status.message()), kCannotRun);
   }
-  report_.set_running(static_cast<int>(ranks_.size()));
+  report_.set_running(static_cast<int>(workers_.size()));
 }
 
 Crew::~Crew() {
   Signal(SIGKILL);
-  for (const auto& [process, rank] : ranks_) waitpid(process, nullptr, 0);
+  for (const auto& [process, worker] : workers_) waitpid(process, nullptr, 0);
+}
+
+absl::Status Crew::Start(const v1::worker::Orders::Launch& launch, int index,
+                         const std::vector<std::string>& command, const Environment& environment) {
+  PTC_ASSIGN_OR_RETURN(const Environment own, WorkerEnvironment(environment, launch, index));
+  PTC_ASSIGN_OR_RETURN(ProcessGroupGuard guard, ProcessGroupGuard::Create());
+  PTC_ASSIGN_OR_RETURN(const pid_t process, Spawn(command, own, guard));
+  workers_.emplace(process, Worker{launch.ranks(index), std::move(guard)});
+  return absl::OkStatus();
 }
 
 void Crew::NoteCrash(const std::string& what, int status) {
@@ -87,14 +91,15 @@ void Crew::NoteCrash(const std::string& what, int status) {
 }
 
 void Crew::Tend() {
-  std::erase_if(ranks_, [&](const auto& entry) {
-    const auto [process, rank] = entry;
+  std::erase_if(workers_, [&](const auto& entry) {
+    const auto& [process, worker] = entry;
+    const int rank = worker.rank;
     siginfo_t exit{};
     if (waitid(P_PID, process, &exit, WEXITED | WNOHANG | WNOWAIT) != 0 || exit.si_pid == 0) {
       return false;
     }
-    // Until it is reaped, its number cannot be another group's.
-    if (exit.si_status != 0) kill(-process, SIGKILL);
+    // After a crash, the guard kills what is left of the group.
+    if (exit.si_status == 0) worker.guard.Release();
     waitpid(process, nullptr, 0);
     if (exit.si_code != CLD_EXITED) {
       const char* name = sigabbrev_np(exit.si_status);
@@ -106,7 +111,7 @@ void Crew::Tend() {
     }
     return true;
   });
-  report_.set_running(static_cast<int>(ranks_.size()));
+  report_.set_running(static_cast<int>(workers_.size()));
 
   if (absl::Now() >= terminate_at_) {
     terminate_at_ = absl::InfiniteFuture();
@@ -116,7 +121,7 @@ void Crew::Tend() {
 }
 
 void Crew::Signal(int number) const {
-  for (const auto& [process, rank] : ranks_) {
+  for (const auto& [process, worker] : workers_) {
     // The others are for the worker, and would end children that do not expect them.
     kill(number == SIGUSR1 || number == SIGUSR2 ? process : -process, number);
   }

@@ -7,12 +7,13 @@
 #include <vector>
 
 #include "absl/time/time.h"
+#include "client/ptcctl/process_group_guard.h"
 #include "client/ptcctl/worker_environment.h"
 
 namespace ptc::ctl {
 
 // The processes of one generation's ranks on this node. Each leads a session of its own, so that
-// signals reach its children too, and is killed if the launcher dies.
+// signals reach its children too, and they all are killed if the launcher dies.
 class Crew {
  public:
   // A rank that cannot be started counts as crashed.
@@ -34,10 +35,17 @@ class Crew {
   const v1::worker::Follow::Workers& report() const { return report_; }
 
  private:
+  struct Worker {
+    int rank = 0;
+    ProcessGroupGuard guard;
+  };
+
+  absl::Status Start(const v1::worker::Orders::Launch& launch, int index,
+                     const std::vector<std::string>& command, const Environment& environment);
   void NoteCrash(const std::string& what, int status);
 
-  // Of the processes that have not been reaped.
-  std::map<pid_t, int> ranks_;
+  // Those that have not been reaped.
+  std::map<pid_t, Worker> workers_;
   v1::worker::Follow::Workers report_;
   absl::Time terminate_at_ = absl::InfiniteFuture();
   absl::Time kill_at_ = absl::InfiniteFuture();

@@ -154,7 +154,8 @@ class Launcher {
         PrintNote(absl::StrFormat("starting generation %d: rank%s %s of %d", generation,
                                   launch->ranks_size() == 1 ? "" : "s",
                                   absl::StrJoin(launch->ranks(), ", "), launch->world_size()));
-        crews_.try_emplace(generation, *launch, options_.command, environment_);
+        crews_.try_emplace(generation, *launch, options_.command,
+                           WithGlooInterface(environment_, *launch));
       } else if (launch->ranks(0) == 0) {
         if (follow_.offer().generation() == generation) break;
         PTC_ASSIGN_OR_RETURN(const int port, FindFreePort());

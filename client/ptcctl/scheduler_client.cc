@@ -7,14 +7,13 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
 #include "client/ptcctl/read_file.h"
-#include "grpc/support/log.h"
 #include "grpcpp/create_channel.h"
+#include "proto/address.h"
 #include "proto/tls.h"
 #include "ptc/status.h"
 #include "ptc/v1/scheduler.grpc.pb.h"
@@ -29,6 +28,8 @@ constexpr absl::Duration kCallTimeout = absl::Minutes(2);
 // For calls that read or write a whole dataset or snapshot.
 constexpr absl::Duration kFilesTimeout = absl::Hours(24);
 constexpr absl::Duration kWatchTimeout = absl::Seconds(15);
+// A daemon that has not been upgraded drops callers that ping within five minutes.
+constexpr int kPingMilliseconds = 310'000;
 constexpr std::string_view kUnix = "unix:";
 
 absl::StatusOr<std::string> GrpcTarget(const std::string& endpoint) {
@@ -39,14 +40,12 @@ absl::StatusOr<std::string> GrpcTarget(const std::string& endpoint) {
     // gRPC reads it as a URI.
     return absl::StrReplaceAll(endpoint, {{"%", "%25"}, {"?", "%3F"}, {"#", "%23"}, {"//", "/"}});
   }
-  const size_t colon = endpoint.rfind(':');
-  int port = 0;
-  if (colon == 0 || colon == std::string::npos || endpoint.find('/') != std::string::npos ||
-      !absl::SimpleAtoi(endpoint.substr(colon + 1), &port) || port < 1 || port > 65535) {
+  const absl::StatusOr<HostPort> address = ParseHostPort(endpoint);
+  if (!address.ok() || address->port == 0) {
     return absl::InvalidArgumentError("the endpoint '" + endpoint +
                                       "' is neither unix:PATH nor HOST:PORT");
   }
-  return "dns:///" + endpoint;
+  return "dns:///" + address->ToString();
 }
 
 absl::StatusOr<std::string> ReadToken(const std::string& path) {
@@ -162,13 +161,14 @@ absl::StatusOr<std::unique_ptr<SchedulerClient>> SchedulerClient::Connect(
   } else if (tcp && !address.token_file.empty()) {
     PTC_ASSIGN_OR_RETURN(token, ReadToken(address.token_file));
   }
-  // A failure is to be one message.
-  if (std::getenv("GRPC_VERBOSITY") == nullptr) gpr_set_log_function([](gpr_log_func_args*) {});
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(-1);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 500);
+  // Ends a long call to a daemon that has frozen or vanished.
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kPingMilliseconds);
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   auto channel = std::make_unique<Channel>(
       Channel{address.endpoint, std::move(token), !tls_dir.empty(),
               grpc::CreateCustomChannel(target, ChannelCredentialsFrom(tls_dir), arguments)});

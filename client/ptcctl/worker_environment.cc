@@ -2,15 +2,20 @@
 
 #include <unistd.h>
 
+#include <optional>
+
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "proto/address.h"
+#include "proto/route.h"
 #include "ptc/status.h"
 
 namespace ptc::ctl {
 namespace {
 
 constexpr char kVisible[] = "CUDA_VISIBLE_DEVICES";
+constexpr char kGlooInterface[] = "GLOO_SOCKET_IFNAME";
 
 absl::StatusOr<std::string> VisibleDevices(const Environment& base,
                                            const v1::worker::Orders::Launch& launch) {
@@ -42,6 +47,16 @@ Environment OwnEnvironment() {
   return environment;
 }
 
+Environment WithGlooInterface(Environment base, const v1::worker::Orders::Launch& launch) {
+  const absl::StatusOr<HostPort> rendezvous = ParseHostPort(launch.rendezvous());
+  if (base.contains(kGlooInterface) || !rendezvous.ok()) return base;
+  const std::optional<std::string> source = SourceAddressFor(rendezvous->host);
+  const std::optional<std::string> name = source ? InterfaceWith(*source) : std::nullopt;
+  // A host that routes may have its public address on "lo", of which Gloo would take 127.0.0.1.
+  if (name && (*name != "lo" || IsLoopback(*source))) base[kGlooInterface] = *name;
+  return base;
+}
+
 absl::StatusOr<Environment> WorkerEnvironment(Environment base,
                                               const v1::worker::Orders::Launch& launch,
                                               int local_rank) {
@@ -60,11 +75,9 @@ absl::StatusOr<Environment> WorkerEnvironment(Environment base,
   };
   for (const auto& [name, value] : numbers) base[name] = absl::StrCat(value);
 
-  const size_t colon = launch.rendezvous().rfind(':');
-  std::string host = launch.rendezvous().substr(0, colon);
-  if (host.starts_with('[')) host = host.substr(1, host.size() - 2);
-  base["MASTER_ADDR"] = host;
-  base["MASTER_PORT"] = launch.rendezvous().substr(colon + 1);
+  PTC_ASSIGN_OR_RETURN(const HostPort rendezvous, ParseHostPort(launch.rendezvous()));
+  base["MASTER_ADDR"] = rendezvous.host;
+  base["MASTER_PORT"] = absl::StrCat(rendezvous.port);
   base["ROLE_NAME"] = "default";
   // Rank 0 serves the rendezvous itself.
   base["TORCHELASTIC_USE_AGENT_STORE"] = "False";

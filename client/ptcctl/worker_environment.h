@@ -13,6 +13,10 @@ using Environment = std::map<std::string, std::string>;
 
 Environment OwnEnvironment();
 
+// Unless `base` names Gloo's network interface, names the one that leads to the rendezvous. Gloo
+// would listen at the address of the host's name, which on Debian and Ubuntu is 127.0.1.1.
+Environment WithGlooInterface(Environment base, const v1::worker::Orders::Launch& launch);
+
 // Adds to `base` what the launch's rank with this index on the node needs. If `base` limits the
 // visible devices, a device's number is its place among those.
 absl::StatusOr<Environment> WorkerEnvironment(Environment base,

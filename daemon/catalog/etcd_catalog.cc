@@ -6,11 +6,11 @@
 #include <string_view>
 #include <utility>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "daemon/catalog/etcd_client.h"
 #include "daemon/catalog/rules.h"
+#include "proto/address.h"
 #include "ptc/status.h"
 
 namespace ptc {
@@ -188,16 +188,16 @@ class EtcdCatalog final : public Catalog {
 absl::StatusOr<std::unique_ptr<Catalog>> OpenEtcdCatalog(const std::vector<std::string>& endpoints,
                                                          const std::string& tls_dir) {
   if (endpoints.empty()) return absl::InvalidArgumentError("no etcd endpoint was given");
+  std::vector<std::string> targets;
   for (const std::string& endpoint : endpoints) {
-    const size_t colon = endpoint.rfind(':');
-    int port = 0;
-    if (colon == 0 || colon == std::string::npos || endpoint.find('/') != std::string::npos ||
-        !absl::SimpleAtoi(endpoint.substr(colon + 1), &port) || port < 1 || port > 65535) {
+    const absl::StatusOr<HostPort> address = ParseHostPort(endpoint);
+    if (!address.ok() || address->port == 0) {
       return absl::InvalidArgumentError(
           absl::StrCat("the etcd endpoint '", endpoint, "' is not HOST:PORT"));
     }
+    targets.push_back(address->ToString());
   }
-  return std::make_unique<EtcdCatalog>(endpoints, tls_dir);
+  return std::make_unique<EtcdCatalog>(targets, tls_dir);
 }
 
 }  // namespace ptc

@@ -1,15 +1,18 @@
 #include "daemon/inspection/metrics.h"
 
 #include <chrono>
+#include <future>
 
 #include "absl/strings/ascii.h"
 #include "daemon/job/monitor.h"
 #include "daemon/job/safety.h"
 #include "daemon/job/transitions.h"
 #include "daemon/store/arena.h"
-#include "prometheus/collectable.h"
-#include "prometheus/exposer.h"
+#include "httplib.h"
 #include "prometheus/metric_family.h"
+#include "prometheus/text_serializer.h"
+#include "proto/address.h"
+#include "ptc/status.h"
 
 namespace ptc {
 namespace {
@@ -82,56 +85,70 @@ void AddJob(const Node& node, LocalJob& local, const Roll& roll, Families& out) 
   }
 }
 
-class Collector : public prometheus::Collectable {
- public:
-  explicit Collector(JobTable& jobs) : jobs_(jobs) {}
-
-  std::vector<prometheus::MetricFamily> Collect() const override {
-    const Node& node = jobs_.node();
-    const std::shared_ptr<const Roll> roll = node.membership.roll();
-    Families out;
-    out.Add("ptcd_build_info", "Always 1.", {{"node", node.name}, {"version", PTC_VERSION}}, 1);
-    node.monitor->catalog_check().Request(std::chrono::minutes(1));
-    const Conditions conditions = node.monitor->OfNode();
-    for (const ConditionKind* kind : kConditionKinds) {
-      if (kind->of_node) AddCondition("ptcd_condition", *kind, conditions, {}, out);
-    }
-    out.Add("ptcd_catalog_reachable", "Whether snapshots can commit.", {},
-            !Has(conditions, kCatalogUnreachable) && !Has(conditions, kCatalogRefusesWrites));
-    out.Add("ptcd_live_nodes", "Of the cluster.", {}, std::ssize(*roll));
-    out.Add("ptcd_memory_used_bytes", "Of this node's arenas, spares included.", {},
-            node.arena.used_bytes());
-    out.Add("ptcd_memory_limit_bytes", "The cap on them.", {}, node.arena.capacity_bytes());
-    for (const std::shared_ptr<LocalJob>& job : jobs_.All()) AddJob(node, *job, *roll, out);
-    return std::move(out).Take();
+std::vector<prometheus::MetricFamily> Collect(JobTable& jobs) {
+  const Node& node = jobs.node();
+  const std::shared_ptr<const Roll> roll = node.membership.roll();
+  Families out;
+  out.Add("ptcd_build_info", "Always 1.", {{"node", node.name}, {"version", PTC_VERSION}}, 1);
+  node.monitor->catalog_check().Request(std::chrono::minutes(1));
+  const Conditions conditions = node.monitor->OfNode();
+  for (const ConditionKind* kind : kConditionKinds) {
+    if (kind->of_node) AddCondition("ptcd_condition", *kind, conditions, {}, out);
   }
-
- private:
-  JobTable& jobs_;
-};
+  out.Add("ptcd_catalog_reachable", "Whether snapshots can commit.", {},
+          !Has(conditions, kCatalogUnreachable) && !Has(conditions, kCatalogRefusesWrites));
+  out.Add("ptcd_live_nodes", "Of the cluster.", {}, std::ssize(*roll));
+  out.Add("ptcd_memory_used_bytes", "Of this node's arenas, spares included.", {},
+          node.arena.used_bytes());
+  out.Add("ptcd_memory_limit_bytes", "The cap on them.", {}, node.arena.capacity_bytes());
+  for (const std::shared_ptr<LocalJob>& job : jobs.All()) AddJob(node, *job, *roll, out);
+  return std::move(out).Take();
+}
 
 }  // namespace
 
+// prometheus-cpp has a server too, but Debian builds it without IPv6.
 struct MetricsServer::State {
-  std::shared_ptr<Collector> collector;
-  prometheus::Exposer exposer;
+  httplib::Server server;
+  int port = 0;
+  std::future<bool> serving;
 };
 
 MetricsServer::MetricsServer(std::unique_ptr<State> state) : state_(std::move(state)) {}
 
-MetricsServer::~MetricsServer() = default;
-
-absl::StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Start(const std::string& listen,
-                                                                    JobTable& jobs) try {
-  std::unique_ptr<State> state(
-      new State{std::make_shared<Collector>(jobs), prometheus::Exposer(listen)});
-  state->exposer.RegisterCollectable(state->collector);
-  return std::unique_ptr<MetricsServer>(new MetricsServer(std::move(state)));
-} catch (const std::runtime_error&) {
-  return absl::UnavailableError("cannot serve metrics on " + listen +
-                                ": the port is in use, or the address is not this machine's");
+MetricsServer::~MetricsServer() {
+  // Stopping does nothing until the server's thread has begun.
+  while (!state_->server.is_running() &&
+         state_->serving.wait_for(std::chrono::milliseconds(1)) != std::future_status::ready) {
+  }
+  state_->server.stop();
 }
 
-int MetricsServer::port() const { return state_->exposer.GetListeningPorts().front(); }
+absl::StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Start(const std::string& listen,
+                                                                    JobTable& jobs) {
+  PTC_ASSIGN_OR_RETURN(const HostPort address, ParseHostPort(listen));
+  auto state = std::make_unique<State>();
+  httplib::Server& server = state->server;
+  server.new_task_queue = [] { return new httplib::ThreadPool(2); };
+  server.set_keep_alive_max_count(1).set_payload_max_length(0);
+  // The default, SO_REUSEPORT, would let two daemons share a port.
+  server.set_socket_options([](int socket) {
+    const int on = 1;
+    setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
+  });
+  server.Get("/metrics", [&jobs](const httplib::Request&, httplib::Response& response) {
+    response.set_content(prometheus::TextSerializer().Serialize(Collect(jobs)),
+                         "text/plain; version=0.0.4; charset=utf-8");
+  });
+  state->port = address.port == 0 ? server.bind_to_any_port(address.host) : address.port;
+  if (state->port < 0 || (address.port != 0 && !server.bind_to_port(address.host, address.port))) {
+    return absl::UnavailableError("cannot serve metrics on " + listen +
+                                  ": the port is in use, or the address is not this machine's");
+  }
+  state->serving = std::async(std::launch::async, &httplib::Server::listen_after_bind, &server);
+  return std::unique_ptr<MetricsServer>(new MetricsServer(std::move(state)));
+}
+
+int MetricsServer::port() const { return state_->port; }
 
 }  // namespace ptc

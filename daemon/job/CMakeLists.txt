@@ -38,4 +38,4 @@ add_library(ptc_job STATIC
 )
 target_link_libraries(ptc_job
   PUBLIC ptc_cluster ptc_dataset ptc_plan_message ptc_transport ptc_worker_proto
-  PRIVATE ptc_peer_grpc spdlog::spdlog)
+  PRIVATE ptc_address ptc_peer_grpc spdlog::spdlog)

@@ -1,15 +1,39 @@
 #include "daemon/job/launcher_session.h"
 
+#include <optional>
+#include <vector>
+
 #include "absl/strings/str_format.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/job/orders.h"
 #include "daemon/job/safety.h"
 #include "daemon/job/transitions.h"
+#include "proto/address.h"
+#include "proto/route.h"
 #include "ptc/status.h"
 
 namespace ptc {
 
 namespace pb = v1::worker;
+
+namespace {
+
+// The host that this node advertises. But if that is a name which here means loopback, the address
+// from which it reaches other nodes, so that its own ranks can tell which interface to use.
+absl::StatusOr<std::string> RendezvousHost(const Membership& membership) {
+  PTC_ASSIGN_OR_RETURN(const HostPort own, ParseHostPort(membership.address()));
+  if (IsLoopback(own.host) || !IsLoopback(SourceAddressFor(own.host).value_or(""))) return own.host;
+  PTC_ASSIGN_OR_RETURN(const std::vector<v1::Node> nodes, membership.Nodes());
+  for (const v1::Node& node : nodes) {
+    const absl::StatusOr<HostPort> other = ParseHostPort(node.address());
+    if (!node.alive() || !other.ok()) continue;
+    const std::optional<std::string> source = SourceAddressFor(other->host);
+    if (source && !IsLoopback(*source)) return *source;
+  }
+  return own.host;
+}
+
+}  // namespace
 
 LauncherSession::~LauncherSession() {
   if (begun()) job_->launcher().Leave();
@@ -69,9 +93,12 @@ absl::Status LauncherSession::Report(const pb::Follow& call) {
   const JobView::Record record = job_->view().record();
   if (report == reported_ && record == reported_in_) return absl::OkStatus();
   const Node& node = jobs_.node();
-  const std::string& address = node.membership.address();
+  if (call.offer().generation() != offered_generation_) {
+    PTC_ASSIGN_OR_RETURN(rendezvous_host_, RendezvousHost(node.membership));
+    offered_generation_ = call.offer().generation();
+  }
   const auto take = [&](JobCatalog::Edit& edit) {
-    TakeReport(edit, node.name, address.substr(0, address.rfind(':')), call);
+    TakeReport(edit, node.name, rendezvous_host_, call);
     return absl::OkStatus();
   };
   // Most reports change nothing, and need not go to the catalog.

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
+#include <string>
 
 #include "daemon/job/job_table.h"
 #include "ptc/v1/worker.pb.h"
@@ -32,6 +34,9 @@ class LauncherSession {
   std::shared_ptr<LocalJob> job_;
   // Until then, a job that had ended may be started again by the launchers of its own nodes.
   absl::Time end_due_ = absl::InfinitePast();
+  // Where ranks meet in the generation of the launcher's last offer.
+  std::string rendezvous_host_;
+  int64_t offered_generation_ = 0;
   // The last report that is in the record, and what that record was.
   std::string reported_;
   JobView::Record reported_in_;

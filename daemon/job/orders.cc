@@ -3,6 +3,7 @@
 #include "absl/strings/str_format.h"
 #include "daemon/job/safety.h"
 #include "daemon/job/transitions.h"
+#include "proto/address.h"
 
 namespace ptc {
 namespace {
@@ -36,7 +37,7 @@ void TakeOffer(v1::JobRecord& job, const std::string& host, const pb::Follow::Of
     launch = job.mutable_rescale()->mutable_launch();
   }
   if (launch == nullptr || !launch->rendezvous().empty()) return;
-  launch->set_rendezvous(absl::StrCat(host, ":", offer.port()));
+  launch->set_rendezvous(HostPort{host, offer.port()}.ToString());
 }
 
 void TakeCrash(v1::JobRecord& job, const std::string& crash, int status, int max_restarts) {

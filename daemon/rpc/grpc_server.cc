@@ -6,7 +6,6 @@
 #include "daemon/rpc/services.h"
 #include "daemon/rpc/tcp_listener.h"
 #include "daemon/transport/peer_client.h"
-#include "grpc/support/log.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/health_check_service_interface.h"
 #include "grpcpp/resource_quota.h"
@@ -15,7 +14,6 @@
 #include "grpcpp/server_posix.h"
 #include "proto/tls.h"
 #include "ptc/status.h"
-#include "spdlog/spdlog.h"
 
 namespace ptc {
 namespace {
@@ -26,6 +24,11 @@ using Door = Gatekeeper::Door;
 constexpr int kMaxCalls = 4096;
 constexpr int kMaxCallsOfUser = 256;
 constexpr int kHandshakeMilliseconds = 10'000;
+// A caller whose host has vanished would hold a watch's thread for hours. So a quiet TCP connection
+// is pinged after this long, and closed if as long again passes without an answer.
+constexpr int kPingMilliseconds = 30'000;
+// Callers may ping too. gRPC's default drops those that do so within five minutes.
+constexpr int kMinCallerPingMilliseconds = 500;
 
 // The services behind one door.
 struct Entrance {
@@ -36,6 +39,9 @@ struct Entrance {
 
   void Start(grpc::ServerBuilder& builder, int max_calls) {
     builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
+    builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
+                               kMinCallerPingMilliseconds);
     // One more waits for the next call.
     builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(max_calls + 1));
     for (const auto& service : services) builder.RegisterService(service.get());
@@ -81,8 +87,6 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const Options& opt
                                                               const Roles& roles, JobTable& jobs,
                                                               Datasets& datasets,
                                                               Checkpoints& checkpoints) {
-  // What matters of gRPC's own complaints comes back as a status.
-  gpr_set_log_function([](gpr_log_func_args* line) { spdlog::debug("gRPC: {}", line->message); });
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
 
@@ -99,6 +103,9 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const Options& opt
 
   grpc::ServerBuilder builder;
   builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, kHandshakeMilliseconds);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kPingMilliseconds);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kPingMilliseconds);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   state->acceptor = builder.experimental().AddExternalConnectionAcceptor(
       grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
       ServerCredentialsFrom(options.tls_dir));

@@ -11,6 +11,8 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "proto/address.h"
+#include "ptc/status.h"
 #include "spdlog/spdlog.h"
 #include <netinet/tcp.h>
 
@@ -88,12 +90,11 @@ absl::StatusOr<std::unique_ptr<TcpListener>> TcpListener::Listen(const std::stri
   const auto failure = [&](const char* reason) {
     return absl::UnavailableError(absl::StrFormat("cannot listen on %s: %s", address, reason));
   };
-  const size_t colon = address.rfind(':');
-  const int bracket = address.starts_with('[') ? 1 : 0;
-  const std::string host = address.substr(bracket, colon - 2 * bracket);
+  PTC_ASSIGN_OR_RETURN(const HostPort wanted, ParseHostPort(address));
+  const std::string port = std::to_string(wanted.port);
   const addrinfo hints = {.ai_socktype = SOCK_STREAM};
   addrinfo* first = nullptr;
-  if (const int error = getaddrinfo(host.c_str(), &address[colon + 1], &hints, &first)) {
+  if (const int error = getaddrinfo(wanted.host.c_str(), port.c_str(), &hints, &first)) {
     return failure(gai_strerror(error));
   }
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> found(first, freeaddrinfo);

@@ -52,7 +52,7 @@ def _in_new_ranks(cluster, count, work):
     def _work(rank):
         warnings.simplefilter("ignore", UserWarning)
         torch.set_num_threads(1)
-        os.environ.update(GLOO_SOCKET_IFNAME="lo", LOCAL_WORLD_SIZE=str(count))
+        os.environ["LOCAL_WORLD_SIZE"] = str(count)
         dist.init_process_group("gloo", init_method=store, rank=rank, world_size=count)
         with ptc.attach("job", rank=rank, endpoint=cluster.endpoint()) as job:
             result = work(job)

@@ -17,7 +17,6 @@ def job(jobs, monkeypatch):
     for variable, value in ("PTC_JOB", name), ("PTC_ENDPOINT", jobs.cluster.endpoint()):
         monkeypatch.setenv(variable, value)
     monkeypatch.setenv("RANK", "0")
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setattr(_exit, "skip_teardown", lambda: None)
     yield name
     if dist.is_initialized():

@@ -55,7 +55,6 @@ def exporter(jobs, monkeypatch):
     monkeypatch.setenv("PTC_JOB", exporter.job)
     monkeypatch.setenv("PTC_ENDPOINT", jobs.cluster.endpoint())
     monkeypatch.setenv("RANK", "0")
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.manual_seed(0)
     return exporter
 

@@ -6,7 +6,7 @@ import subprocess
 from tests.cluster.harness import PTCCTL, ROOT, wait_until
 
 # The nodes share this machine's few cores.
-ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+ENVIRONMENT = {"OMP_NUM_THREADS": "1"}
 
 
 class Launchers:

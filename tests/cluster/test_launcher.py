@@ -60,6 +60,38 @@ def is_running(pid):
     return False
 
 
+@contextlib.contextmanager
+def children_of_two_shells(then):
+    """Each rank is a shell that starts a child. Yields the launchers and the children's ids."""
+    with Cluster() as cluster:
+        cluster.create_job("job", "dp=2", "n0:0-1")
+        notes = cluster.dir / "children"
+        notes.touch()
+        script = f"trap '' TERM HUP IO; sleep 600 & echo $! >> {notes}; {then}"
+        with Launchers(cluster, "job", ["bash", "-c", script]) as launchers:
+            wait_until(lambda: notes.read_text().count("\n") == 2, "both children")
+            children = [int(line) for line in notes.read_text().split()]
+            try:
+                yield launchers, children
+            finally:
+                for child in filter(is_running, children):
+                    os.kill(child, signal.SIGKILL)
+
+
+def test_the_children_of_workers_die_with_a_killed_launcher():
+    with children_of_two_shells("wait") as (launchers, children):
+        assert all(map(is_running, children))
+        launchers.kill("n0")
+        wait_until(lambda: not any(map(is_running, children)), "the children to die")
+
+
+@pytest.mark.parametrize("status", [0, 3])
+def test_a_workers_children_outlive_it_only_if_it_succeeds(status):
+    with children_of_two_shells(f"exit {status}") as (launchers, children):
+        assert launchers["n0"].wait(timeout=60) == status
+        wait_until(lambda: sum(map(is_running, children)) == (0 if status else 2), "the children")
+
+
 def test_ranks_get_their_environment_and_idle_nodes_exit_with_the_job():
     with running("dp=3", "n1:5,n1:2,n0:1", nodes=3, steer={"last": 3}) as run:
         run.launchers.wait_for_end()

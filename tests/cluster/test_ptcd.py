@@ -2,11 +2,13 @@
 
 import json
 import os
+import signal
 import subprocess
+import urllib.request
 
 import pytest
 
-from tests.cluster.harness import PTCCTL, PTCD, Cluster, wait_until
+from tests.cluster.harness import PTCCTL, PTCD, Cluster, free_port, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +41,7 @@ def test_a_daemon_with_only_a_folder_is_a_cluster_and_sigterm_leaves_no_mount(tm
         ("--dir={dir}/n0", "another ptcd is using"),
         ("--dir={dir}/" + "long" * 30, "choose a shorter --dir"),
         ("--listen={address}", "cannot listen on"),
+        ("--metrics-listen={address}", "cannot serve metrics on"),
         ("--listen=7000", "is not HOST:PORT"),
         ("--listen=0.0.0.0:0", "not a loopback address"),
         ("--advertise=0.0.0.0:0", "not a loopback address"),
@@ -58,3 +61,25 @@ def test_a_bad_start_says_why_and_disturbs_no_one(cluster, flag, message):
     assert result.returncode != 0
     assert message in result.stderr
     assert [(n["name"], n["alive"]) for n in cluster.ctl("node", "list")["nodes"]] == [("n0", True)]
+
+
+def test_sighup_does_not_stop_the_daemon():
+    with Cluster() as cluster:
+        cluster.daemons["n0"].send_signal(signal.SIGHUP)
+        assert cluster.ctl("node", "list")["nodes"][0]["alive"]
+        assert "shutting down" not in cluster.log("n0")
+
+
+@pytest.mark.parametrize("host", ["[::1]", "::1"])
+def test_ipv6_addresses_work_with_and_without_brackets(host):
+    port = free_port()
+    with Cluster(nodes=0, flags=[f"--listen={host}:0", f"--advertise={host}:0"]) as cluster:
+        cluster.start("n0", f"--metrics-listen={host}:{port}")
+        cluster.start("n1")
+        address = cluster.ctl("node", "list")["nodes"][1]["address"]
+        assert address.startswith("[::1]:")
+        command = [PTCCTL, f"--endpoint={address.replace('[::1]', host)}", "node", "list"]
+        command.append(f"--token-file={cluster.dir}/catalog.db-token")
+        assert "n0" in subprocess.check_output(command, text=True)
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        assert b"ptcd_" in opener.open(f"http://[::1]:{port}/metrics").read()

@@ -1,6 +1,5 @@
 """One rank of the PyTorch jobs in test_torch.py."""
 
-import os
 from collections.abc import Mapping
 
 import torch
@@ -103,7 +102,6 @@ def whole_values(name, value):
 
 def run(name, rank, endpoint, rendezvous, data_parallel):
     """Loads if there is a snapshot, takes a step, and saves. Returns what it saw."""
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     with ptc.attach(name, rank=rank, endpoint=endpoint) as job:
         axes = {axis: job.mesh[axis] for axis in ("pp", "dp", "tp")}

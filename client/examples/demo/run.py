@@ -22,7 +22,7 @@ class Run:
         self.records = cluster.folder / f"{job}-records"
         self.records.mkdir()
         cwd = cluster.folder / "workers"
-        environment = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "TMPDIR": str(cwd)}
+        environment = {"OMP_NUM_THREADS": "1", "TMPDIR": str(cwd)}
         # The nodes are all this machine, which need not have as many GPUs as they claim.
         flags = [f"--steps={last_step}", "--early", "--device=cpu"]
         arguments = ["run", job, "--max-restarts=0", "--", sys.executable, str(_WORKER)]

@@ -5,7 +5,7 @@ import functools
 import os
 from typing import TYPE_CHECKING, NoReturn
 
-from ptc import _exit
+from ptc import _exit, _gloo
 from ptc._errors import Error
 from ptc._job import Job
 from ptc._loop import Policy
@@ -32,6 +32,7 @@ def job() -> Job:
     GPUs. So call it before the model goes to one.
     """
     Policy.from_environment()  # A bad value should fail the rescale, and not the job.
+    _gloo.choose_interface()  # The framework may have yet to make its process group.
     attached = attach_as("an adapter of ptc.integrations")
     atexit.register(attached.close)
     return attached

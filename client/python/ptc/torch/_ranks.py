@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from ptc import _gloo
 from ptc._errors import Error
 from ptc._job import Job
 
@@ -19,6 +20,7 @@ def side_group() -> dist.ProcessGroup | None:
     """
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return None
+    _gloo.choose_interface()
     group: dist.ProcessGroup = dist.new_group(backend="gloo")
     return group
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from ptc import _environment
+from ptc import _environment, _gloo
 from ptc._errors import Error
 from ptc._job import Job
 
@@ -34,6 +34,7 @@ def prepare(device: torch.device) -> None:
         importlib.import_module(module)
     if dist.is_initialized():
         return
+    _gloo.choose_interface()
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     if "MASTER_ADDR" in os.environ:
         dist.init_process_group(backend)

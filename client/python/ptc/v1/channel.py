@@ -7,7 +7,15 @@ import grpc
 
 from ptc._environment import socket_path
 
-_OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
+_OPTIONS = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_receive_message_length", -1),
+    # Without pings, a watch on a daemon that has frozen or vanished would stay silent for ever.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
 
 
 def connect(
@@ -20,6 +28,8 @@ def connect(
 
     Over TCP it uses mutual TLS with `ca.crt`, `tls.crt` and `tls.key` of `tls_dir`, or else sends
     the token, but only to loopback. The defaults are PTC_ENDPOINT, PTC_TLS_DIR and PTC_TOKEN_FILE.
+    The files are read now, so open a new channel after renewing them. Calls fail with UNAVAILABLE
+    once the daemon has not answered for 30 s.
     """
     endpoint = endpoint or os.environ.get("PTC_ENDPOINT") or f"unix:{socket_path(None)}"
     if endpoint.startswith("unix:"):

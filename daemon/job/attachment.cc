@@ -46,13 +46,15 @@ Attachment::Attachment(JobTable& jobs, std::shared_ptr<LocalJob> job,
       mesh_(std::move(mesh)),
       rank_(rank) {
   job_->AddUsers(1);
-  if (rank_) job_->gate().Attached(generation_, *rank_);
+  if (!rank_) return;
+  job_->gate().Attached(generation_, *rank_);
+  ReadManifest().IgnoreError();
 }
 
 Attachment::~Attachment() {
-  if (rank_) job_->gate().Detached(generation_, *rank_);
+  const bool false_start = rank_ && job_->gate().Detached(generation_, *rank_);
   job_->AddUsers(-1);
-  if (rank_ && !saved_step_) {
+  if (false_start) {
     const absl::StatusOr<JobView::Record> record = Current();
     if (record.ok()) jobs_.node().catalog.MarkFalseStart(**record).IgnoreError();
   }
@@ -63,13 +65,33 @@ absl::Status Attachment::CheckWriter() const {
   return absl::FailedPreconditionError("this attachment is read-only");
 }
 
-absl::StatusOr<JobView::Record> Attachment::Current() {
-  const std::string name = job_->view().record()->name();
-  jobs_.Refresh(name).IgnoreError();
-  if (job_->view().deleted()) return absl::AbortedError("job '" + name + "' has been deleted");
+absl::StatusOr<JobView::Record> Attachment::Watched() const {
   JobView::Record record = job_->view().record();
+  if (job_->view().deleted()) {
+    return absl::AbortedError("job '" + record->name() + "' has been deleted");
+  }
   if (rank_) PTC_RETURN_IF_ERROR(CheckCurrent(*record, generation_));
   return record;
+}
+
+absl::StatusOr<JobView::Record> Attachment::Current() {
+  jobs_.Refresh(job_->view().record()->name()).IgnoreError();
+  return Watched();
+}
+
+absl::Status Attachment::ReadManifest() {
+  if (TakeCachedManifest()) return absl::OkStatus();
+  return WithSnapshot(std::nullopt, [](auto&, auto&, const auto&) { return absl::OkStatus(); });
+}
+
+bool Attachment::TakeCachedManifest() {
+  const JobView::Record record = job_->view().record();
+  const v1::SnapshotRecord* latest = FindSnapshot(*record);
+  if (latest == nullptr) return true;
+  std::shared_ptr<const Manifest> cached = job_->view().cached_manifest(*latest);
+  if (cached == nullptr) return false;
+  manifest_ = std::move(cached);
+  return true;
 }
 
 absl::Status Attachment::WithSnapshot(
@@ -106,11 +128,10 @@ absl::Status Attachment::WithSnapshot(
 absl::StatusOr<std::shared_ptr<const PartLayout>> Attachment::LayOut(
     const std::vector<Array>& arrays) {
   // The last manifest tells what a bare array cannot: its global shape, BF16 from U16, and that it
-  // is per-rank.
-  const absl::Status status =
-      WithSnapshot(std::nullopt, [](auto&, auto&, const auto&) { return absl::OkStatus(); });
-  // An older one will do, so that saves go on while the catalog is away.
-  if (manifest_ == nullptr && start_step_) PTC_RETURN_IF_ERROR(status);
+  // is per-rank. The keeper reads each new one; until it has, an older one will do.
+  TakeCachedManifest();
+  // Only if it could not be read when the rank attached.
+  if (manifest_ == nullptr && start_step_) PTC_RETURN_IF_ERROR(ReadManifest());
   PTC_ASSIGN_OR_RETURN(const Part part, LayOutSave(spec_, mesh_, *rank_, arrays, manifest_.get()));
   PTC_ASSIGN_OR_RETURN(PartLayout layout, PartLayout::Of(part));
   return std::make_shared<const PartLayout>(std::move(layout));
@@ -181,7 +202,8 @@ absl::StatusOr<Attachment::Reservation> Attachment::Reserve(int64_t step,
         "rank %d has saved step %d already, with other arrays; a step is saved once", *rank_,
         step));
   }
-  PTC_ASSIGN_OR_RETURN(const JobView::Record record, Current());
+  // If this record is behind, the commit still fences the save.
+  PTC_ASSIGN_OR_RETURN(const JobView::Record record, Watched());
   if (saved_step_ && step <= *saved_step_) {
     return absl::InvalidArgumentError(
         absl::StrFormat("steps must rise: rank %d has saved step %d, and now saves %d", *rank_,
@@ -267,6 +289,8 @@ absl::Status Attachment::Wait(int64_t step, const Patience& patience) {
   };
   absl::Status status =
       job_->view().Await(patience, absl::StrFormat("the snapshot of step %d", step), settled);
+  // The next save may leave out what this snapshot has stated.
+  if (status.ok() && rank_ && jobs_.reachable()) ReadManifest().IgnoreError();
   if (!absl::IsDeadlineExceeded(status)) return status;
   const std::optional<v1::Condition> why = jobs_.node().monitor->WhyUncommitted(*job_);
   if (!why || Is(*why, kRankNotSaving)) {

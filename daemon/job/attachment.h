@@ -19,7 +19,7 @@ namespace ptc {
 
 // One worker's use of a job: a rank in one generation, or a reader. worker.proto describes the
 // calls. Aborted means that the generation is fenced. A call that fails changes nothing.
-// Used by one thread.
+// Saves and ShouldStop do not ask the catalog. Used by one thread.
 class Attachment {
  public:
   struct Reservation {
@@ -53,7 +53,7 @@ class Attachment {
   std::optional<int> rank() const { return rank_; }
   std::string job_uid() const { return job_->view().record()->uid(); }
 
-  // Takes up where an attachment to an earlier daemon left off.
+  // Takes up where the worker's last connection left off, to this daemon or an earlier one.
   void Resume(const v1::worker::Resume& resume);
 
   // With null `arrays`, those of the last reservation.
@@ -88,8 +88,14 @@ class Attachment {
   // Adds to the error of a call that waited for a commit what holds up this node's saves, if known.
   absl::Status ExplainDelay(const absl::Status& status) const;
   void NoteSave(int64_t step);
-  // The record, from the catalog if that is reachable. Fails if this is a fenced rank.
+  // The record as this node last saw it. Fails if this is a fenced rank.
+  absl::StatusOr<JobView::Record> Watched() const;
+  // The same, but fresh from the catalog if that is reachable.
   absl::StatusOr<JobView::Record> Current();
+  // Makes `manifest_` that of the latest snapshot, if there is one.
+  absl::Status ReadManifest();
+  // The same without asking the catalog. False if this node has yet to read that manifest.
+  bool TakeCachedManifest();
   // Calls `use` with the snapshot that `step` means, unless there has never been one. If that fails
   // and the record has changed, the snapshot may have been replaced or moved, so it tries again.
   absl::Status WithSnapshot(

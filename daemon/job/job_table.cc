@@ -1,5 +1,6 @@
 #include "daemon/job/job_table.h"
 
+#include "absl/cleanup/cleanup.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/store/arena.h"
 #include "ptc/status.h"
@@ -87,28 +88,61 @@ int64_t JobTable::AwaitChange(int64_t seen, absl::Duration timeout) const {
   return changes_;
 }
 
-absl::Status JobTable::Read(const std::string& name) {
-  if (!reachable_) return Unreachable();
-  absl::MutexLock lock(&reading_);
-  if (!reachable_) return Unreachable();
+absl::StatusOr<std::optional<JobCatalog::Stored>> JobTable::Get(const std::string& name) {
   absl::StatusOr<std::optional<JobCatalog::Stored>> stored = node_.catalog.Get(name);
   if (absl::IsUnavailable(stored.status())) reachable_ = false;
-  PTC_RETURN_IF_ERROR(stored.status());
-  return Apply(name, *std::move(stored));
+  return stored;
+}
+
+absl::Status JobTable::Read(const std::string& name) {
+  if (!reachable_) return Unreachable();
+  if (Known(name) != nullptr) {
+    PTC_ASSIGN_OR_RETURN(const std::optional<JobCatalog::Stored> stored, Get(name));
+    if (stored && ApplyIfKnown(*stored)) return absl::OkStatus();
+  }
+  return ReadInTurn(name);
+}
+
+absl::Status JobTable::ReadInTurn(const std::string& name) {
+  {
+    absl::MutexLock lock(&mutex_);
+    const auto free = [&] { return !reading_.contains(name); };
+    if (!free()) {
+      mutex_.Await(absl::Condition(&free));
+      if (!reachable_) return Unreachable();
+    }
+    reading_.insert(name);
+  }
+  const absl::Cleanup end_turn = [&] {
+    absl::MutexLock lock(&mutex_);
+    reading_.erase(name);
+  };
+  PTC_ASSIGN_OR_RETURN(std::optional<JobCatalog::Stored> stored, Get(name));
+  return Apply(name, std::move(stored));
 }
 
 absl::StatusOr<Catalog::Revision> JobTable::ReadAll() {
-  // Others do not queue for `reading_` while the catalog is unreachable.
-  absl::MutexLock lock(&reading_);
-  PTC_ASSIGN_OR_RETURN(JobCatalog::Listing listing, node_.catalog.List());
-  std::map<std::string, std::optional<JobCatalog::Stored>> jobs;
-  for (const auto& job : All()) jobs[job->view().record()->name()];
-  for (JobCatalog::Stored& stored : listing.jobs) {
-    const std::string name = stored.record.name();
-    jobs[name] = std::move(stored);
+  PTC_ASSIGN_OR_RETURN(const JobCatalog::Listing listing, node_.catalog.List());
+  std::set<std::string> created_or_deleted;
+  for (const auto& job : All()) created_or_deleted.insert(job->view().record()->name());
+  for (const JobCatalog::Stored& stored : listing.jobs) {
+    if (ApplyIfKnown(stored)) {
+      created_or_deleted.erase(stored.record.name());
+    } else {
+      created_or_deleted.insert(stored.record.name());
+    }
   }
-  for (auto& [name, stored] : jobs) PTC_RETURN_IF_ERROR(Apply(name, std::move(stored)));
+  for (const std::string& name : created_or_deleted) PTC_RETURN_IF_ERROR(ReadInTurn(name));
   return listing.revision;
+}
+
+bool JobTable::ApplyIfKnown(const JobCatalog::Stored& stored) {
+  const std::shared_ptr<LocalJob> job = Known(stored.record.name());
+  if (job == nullptr || job->view().record()->uid() != stored.record.uid()) return false;
+  job->Apply(stored);
+  absl::MutexLock lock(&mutex_);
+  ++changes_;
+  return true;
 }
 
 absl::Status JobTable::Apply(const std::string& name, std::optional<JobCatalog::Stored> stored) {
@@ -123,7 +157,10 @@ absl::Status JobTable::Apply(const std::string& name, std::optional<JobCatalog::
   if (job != nullptr) {
     job->Apply(*std::move(stored));
   } else if (stored) {
-    auto adopted = adopted_.extract(stored->record.uid());
+    auto adopted = [&] {
+      absl::MutexLock lock(&mutex_);
+      return adopted_.extract(stored->record.uid());
+    }();
     job = std::make_shared<LocalJob>(
         node_, *std::move(stored),
         adopted ? std::move(adopted.mapped()) : std::vector<StoredPart>());

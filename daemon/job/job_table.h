@@ -4,6 +4,8 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
+#include <set>
 #include <string>
 #include <thread>
 #include <vector>
@@ -17,7 +19,7 @@
 namespace ptc {
 
 // The cluster's jobs as this node knows them. It follows the catalog in the background.
-// Thread-safe.
+// Thread-safe, and a read of one job never waits for a read of another.
 class JobTable {
  public:
   // Gives the blocks that the arena adopted to their jobs, and frees those of jobs that are gone.
@@ -47,22 +49,28 @@ class JobTable {
   explicit JobTable(const Node& node) : node_(node) {}
 
   std::shared_ptr<LocalJob> Known(const std::string& name) const;
+  absl::StatusOr<std::optional<JobCatalog::Stored>> Get(const std::string& name);
   absl::Status Read(const std::string& name);
+  // A job's records are ordered by their revisions, but its absence has none. So reads that may
+  // add or remove a job take turns, for each name, and none undoes a later one.
+  absl::Status ReadInTurn(const std::string& name);
   absl::StatusOr<Catalog::Revision> ReadAll();
-  absl::Status Apply(const std::string& name, std::optional<JobCatalog::Stored> stored)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(reading_);
+  // False, with nothing changed, unless the table has the job with that uid.
+  bool ApplyIfKnown(const JobCatalog::Stored& stored);
+  // The caller has the turn for `name`.
+  absl::Status Apply(const std::string& name, std::optional<JobCatalog::Stored> stored);
   void Follow(Catalog::Revision revision);
   absl::StatusOr<Catalog::Revision> CatchUp(Catalog::Revision revision);
 
   const Node& node_;
-  // Held from a read of the catalog until it is applied, so that none undoes a later one.
-  absl::Mutex reading_ ABSL_ACQUIRED_BEFORE(mutex_);
   // By job uid, until the first listing.
   std::map<std::string, std::vector<StoredPart>> adopted_;
   std::atomic<bool> reachable_ = true;
 
   mutable absl::Mutex mutex_;
   std::map<std::string, std::shared_ptr<LocalJob>> jobs_ ABSL_GUARDED_BY(mutex_);
+  // The names whose turn is taken.
+  std::set<std::string> reading_ ABSL_GUARDED_BY(mutex_);
   // Until no one uses them, since a call in progress may still add to their stores.
   std::vector<std::shared_ptr<LocalJob>> deleted_ ABSL_GUARDED_BY(mutex_);
   int64_t changes_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -93,4 +93,12 @@ absl::StatusOr<std::shared_ptr<const Manifest>> JobView::manifest(
   });
 }
 
+std::shared_ptr<const Manifest> JobView::cached_manifest(const v1::SnapshotRecord& snapshot) const {
+  absl::MutexLock lock(&mutex_);
+  for (const auto& [hash, manifest] : manifests_) {
+    if (hash == snapshot.manifest_hash()) return manifest;
+  }
+  return nullptr;
+}
+
 }  // namespace ptc

@@ -56,6 +56,8 @@ class JobView {
   absl::StatusOr<Spec> spec(const std::string& hash) const;
   absl::StatusOr<std::shared_ptr<const Manifest>> manifest(
       const v1::SnapshotRecord& snapshot) const;
+  // Null unless it has been read lately. Never asks the catalog.
+  std::shared_ptr<const Manifest> cached_manifest(const v1::SnapshotRecord& snapshot) const;
 
  private:
   // The last few blobs that were read, parsed, by hash.

@@ -57,6 +57,7 @@ class Ward {
     const JobView::Record record = job_->view().record();
     const std::shared_ptr<const Roll> roll = node_.membership.roll();
     if (reporting_.Idle(record->name())) Report(*record, *roll);
+    if (reading_.Idle(record->name())) ReadManifest(*record);
 
     const std::vector<std::string> home = HomeNodes(*record);
     const auto live = std::ranges::count_if(home, [&](auto& name) { return roll->contains(name); });
@@ -74,7 +75,7 @@ class Ward {
   }
 
   bool Busy() {
-    for (Chore* chore : {&reporting_, &recovering_, &copying_}) {
+    for (Chore* chore : {&reporting_, &reading_, &recovering_, &copying_}) {
       chore->Idle(job_->view().record()->name());
       if (chore->running()) return true;
     }
@@ -113,6 +114,20 @@ class Ward {
       if (first_step_) PTC_RETURN_IF_ERROR(RecordPause(node_.catalog, *job_, *first_step_));
       first_step_.reset();
       return absl::OkStatus();
+    });
+  }
+
+  // Saves are laid out by the latest manifest, and must not wait for the catalog to give it.
+  void ReadManifest(const v1::JobRecord& record) {
+    const v1::SnapshotRecord* latest = FindSnapshot(record);
+    if (latest == nullptr || job_->gate().KnownRanks() == 0) return;
+    if (job_->view().cached_manifest(*latest) != nullptr) return;
+    reading_.Start([this, snapshot = *latest] {
+      absl::Status status = job_->view().manifest(snapshot).status();
+      const JobView::Record after = job_->view().record();
+      // A manifest is deleted with its last snapshot, which a newer one may have replaced.
+      const bool replaced = FindSnapshot(*after, snapshot.step()) == nullptr;
+      return replaced ? absl::OkStatus() : status;
     });
   }
 
@@ -210,6 +225,7 @@ class Ward {
   std::set<SnapshotId> damaged_;
   std::optional<StopGate::FirstStep> first_step_;
   Chore reporting_{"cannot report to the catalog"};
+  Chore reading_{"cannot read the latest manifest"};
 
   absl::Time next_shrink_ = absl::InfinitePast();
   int64_t recovered_generation_ = 0;

@@ -24,7 +24,7 @@ void StopGate::Update(const v1::JobRecord& job, absl::Time now) {
 
 void StopGate::Attached(int64_t generation, int rank) {
   absl::MutexLock lock(&mutex_);
-  if (generation == current_.number) current_.ranks[rank] = {};
+  if (generation == current_.number) ++current_.ranks[rank].attachments;
 }
 
 int64_t StopGate::Resumed(int64_t generation, int rank, int64_t step, bool stopped,
@@ -34,6 +34,8 @@ int64_t StopGate::Resumed(int64_t generation, int rank, int64_t step, bool stopp
   current_.passed_step = std::max(current_.passed_step.value_or(step), step);
   Rank& caller = current_.ranks[rank];
   int64_t& stopped_for = caller.stopped_for;
+  // This daemon may have answered a later call than the worker knows of.
+  if (caller.step >= step) return stopped_for;
   for (const v1::GenerationRecord::Stop& stop : current_.stops) {
     if (stop.step() <= step) stopped_for = stop.operation();
   }
@@ -48,14 +50,23 @@ int StopGate::KnownRanks() const {
   return static_cast<int>(current_.ranks.size());
 }
 
-void StopGate::Saved(int64_t generation, int rank, int64_t step) {
+bool StopGate::Knows(int rank) const {
   absl::MutexLock lock(&mutex_);
-  if (generation == current_.number) current_.ranks[rank].saved_step = step;
+  return current_.ranks.contains(rank);
 }
 
-void StopGate::Detached(int64_t generation, int rank) {
+void StopGate::Saved(int64_t generation, int rank, int64_t step) {
   absl::MutexLock lock(&mutex_);
-  if (generation == current_.number) current_.ranks[rank].attached = false;
+  if (generation != current_.number) return;
+  int64_t& saved_step = current_.ranks[rank].saved_step;
+  saved_step = std::max(saved_step, step);
+}
+
+bool StopGate::Detached(int64_t generation, int rank) {
+  absl::MutexLock lock(&mutex_);
+  if (generation != current_.number) return false;
+  Rank& leaver = current_.ranks[rank];
+  return --leaver.attachments == 0 && leaver.saved_step < 0;
 }
 
 void StopGate::Hold(int64_t operation, absl::Time now) {
@@ -69,7 +80,7 @@ v1::WorkersReply StopGate::Describe(int64_t operation, absl::Time now) const {
   absl::MutexLock lock(&mutex_);
   v1::WorkersReply reply;
   for (const auto& [number, rank] : current_.ranks) {
-    if (rank.attached) {
+    if (rank.attachments > 0) {
       reply.set_attached(reply.attached() + 1);
     } else if (!reply.has_last_possible_step() || rank.saved_step < reply.last_possible_step()) {
       reply.set_last_possible_step(rank.saved_step);

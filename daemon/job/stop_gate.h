@@ -33,14 +33,17 @@ class StopGate {
 
   void Update(const v1::JobRecord& job, absl::Time now = absl::Now());
 
+  // A rank that reconnects has several attachments for a moment, which begin and end in any order.
   void Attached(int64_t generation, int rank);
-  // After Attached: the rank had passed `step` to the last daemon, and perhaps been told to stop.
-  // Returns the last rescale that it has stopped for, or 0.
+  // After Attached: the rank had passed `step` on an earlier connection, and perhaps been told to
+  // stop. Returns the last rescale that it has stopped for, or 0.
   int64_t Resumed(int64_t generation, int rank, int64_t step, bool stopped, absl::Time now);
   // How many ranks have attached to this daemon in the current generation.
   int KnownRanks() const;
+  bool Knows(int rank) const;
   void Saved(int64_t generation, int rank, int64_t step);
-  void Detached(int64_t generation, int rank);
+  // True if the rank now has no attachment, and has never saved.
+  bool Detached(int64_t generation, int rank);
 
   // Does nothing unless `operation` is under way and has no stop yet.
   void Hold(int64_t operation, absl::Time now);
@@ -56,7 +59,7 @@ class StopGate {
 
  private:
   struct Rank {
-    bool attached = true;
+    int attachments = 0;
     int64_t saved_step = -1;
     // The last rescale that it has stopped for.
     int64_t stopped_for = 0;

@@ -254,6 +254,27 @@ TEST(JobTest, AnAttachmentOutlastsItsDaemon) {
   EXPECT_THAT(job.Save(3, {From(array, {3})}), FailsWith(StatusCode::kInvalidArgument, "rise"));
 }
 
+TEST(JobTest, ShouldStopGivesTheSameAnswerForTheSameStep) {
+  TestCluster cluster(2);
+  cluster.CreateJob("dp=1", "n1:0");
+  Job job = cluster.Attach(0, 1);
+  const auto rescale = cluster.StartCtl("rescale job --devices n0:0");
+  int step = 0;
+  ASSERT_TRUE(Eventually([&] {
+    const bool stop = job.ShouldStop(++step).value();
+    EXPECT_EQ(job.ShouldStop(step).value(), stop);
+    return stop;
+  }));
+  ASSERT_OK(job.Save(step, {From(Bare("x", {}), {step})}));
+  EXPECT_EQ(rescale->Wait(), 0);
+  EXPECT_TRUE(job.ShouldStop(step).value());
+  cluster.daemon(1).Signal(SIGKILL);
+  cluster.daemon(1).Wait();
+  cluster.Start(1);
+  EXPECT_TRUE(job.ShouldStop(step).value());
+  EXPECT_TRUE(job.Leave().value());
+}
+
 TEST(JobTest, AnEarlyWorkerKnowsItsMeshBeforeTheOldOneStops) {
   const TestCluster cluster(1);
   cluster.CreateJob("dp=1", "n0:0");

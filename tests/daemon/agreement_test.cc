@@ -94,6 +94,35 @@ TEST_F(AgreementTest, AHoldThatRunsOutLetsTrainingGoOnAndFailsTheRescale) {
   EXPECT_THAT(JudgeStop(job, workforce, false), FailsWith(StatusCode::kUnavailable, "agree"));
 }
 
+TEST_F(AgreementTest, ARankIsThereUntilItsLastConnectionEnds) {
+  StopGate gate;
+  gate.Update(job);
+  gate.Attached(1, 0);
+  gate.Saved(1, 0, 7);
+  gate.Attached(1, 0);
+  gate.Saved(1, 0, 6);  // All that the worker has heard of.
+  EXPECT_FALSE(gate.Detached(1, 0));
+  EXPECT_EQ(gate.Describe(1, kNow).attached(), 1);
+  EXPECT_FALSE(gate.Describe(1, kNow).has_last_possible_step());
+
+  EXPECT_FALSE(gate.Detached(1, 0));
+  EXPECT_EQ(gate.Describe(1, kNow).attached(), 0);
+  EXPECT_EQ(gate.Describe(1, kNow).last_possible_step(), 7);
+}
+
+TEST_F(AgreementTest, AStopWhoseAnswerWasLostIsGivenAgainAfterAReconnect) {
+  StopGate gate;
+  BeginRescale(edit, {});
+  PublishStop(job, 5);
+  gate.Update(job);
+  gate.Attached(1, 0);
+  EXPECT_EQ(gate.Pass(1, 0, 5, kNow), 1);
+  gate.Attached(1, 0);
+  gate.Resumed(1, 0, 4, /*stopped=*/false, kNow);
+  EXPECT_EQ(gate.Pass(1, 0, 5, kNow), 1);
+  EXPECT_EQ(gate.Pass(1, 0, 6, kNow), 0);
+}
+
 TEST_F(AgreementTest, TheCoordinatorWaitsForAnySnapshotThatCanStillCommit) {
   const auto goes_on = [&](const Workforce& workforce) {
     return JudgeStop(job, workforce, /*late=*/false).value().go_on;

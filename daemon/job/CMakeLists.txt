@@ -6,6 +6,7 @@ add_library(ptc_job STATIC
   conditions.cc
   delivery.cc
   drain.cc
+  earlier_workers.cc
   inventory.cc
   job_table.cc
   job_view.cc

@@ -35,6 +35,7 @@ LocalJob::LocalJob(const Node& node, JobCatalog::Stored stored, std::vector<Stor
       uid_(stored.record.uid()),
       found_generation_(stored.record.generation().number()),
       attached_before_(node.catalog.HasAttached(stored.record, node.name).value_or(true)),
+      earlier_workers_(stored.record, adopted, found_),
       view_(node.catalog, std::move(stored)),
       sealer_(node, view_, store_),
       committer_(node, view_),
@@ -68,9 +69,18 @@ v1::PrepareReply LocalJob::Prepare(const v1::PrepareRequest& request) {
   return reply;
 }
 
+bool LocalJob::ExpectsEarlierWorker(const v1::JobRecord& job) const {
+  const auto ranks = ParseDevices(job.generation().devices()).value_or(std::vector<Device>());
+  for (int rank = 0; rank < std::ssize(ranks); ++rank) {
+    if (ranks[rank].node != node_.name || gate_.Knows(rank)) continue;
+    if (earlier_workers_.MayBeAlive(rank, absl::Now())) return true;
+  }
+  return false;
+}
+
 absl::StatusOr<v1::WorkersReply> LocalJob::Workers(const v1::WorkersRequest& request) {
-  // Workers that outlived the last daemon are unknown to this one until their next call. Only a
-  // launcher can tell that they are there, and it is back within this time.
+  // Workers that outlived the last daemon are unknown to this one until their next call. If they
+  // have a launcher, it knows how many there are, and is back within this time.
   constexpr absl::Duration kLauncherReturn = absl::Seconds(1);
   const JobView::Record job = view_.record();
   bool unheard = false;
@@ -78,13 +88,15 @@ absl::StatusOr<v1::WorkersReply> LocalJob::Workers(const v1::WorkersRequest& req
     const std::optional<int> running = launcher_.Running(found_generation_);
     unheard =
         gate_.KnownRanks() < running.value_or(CountRanks(job->generation().devices(), node_.name));
-    if (unheard && (running || absl::Now() < found_ + kLauncherReturn)) {
+    if (unheard &&
+        (running || absl::Now() < found_ + kLauncherReturn || ExpectsEarlierWorker(*job))) {
       return absl::UnavailableError("it has restarted, and its workers have not called since");
     }
   }
   if (request.hold()) gate_.Hold(request.operation(), absl::Now());
   v1::WorkersReply workers = gate_.Describe(request.operation(), absl::Now());
   workers.set_unheard(unheard);
+  workers.set_no_launcher(!launcher_.taken());
   // Second, since a rank submits its last save before it detaches.
   workers.set_reporting(sealer_.Reporting());
   return workers;

@@ -8,6 +8,7 @@
 
 #include "absl/synchronization/mutex.h"
 #include "daemon/job/committer.h"
+#include "daemon/job/earlier_workers.h"
 #include "daemon/job/job_view.h"
 #include "daemon/job/launcher_post.h"
 #include "daemon/job/loader.h"
@@ -77,6 +78,8 @@ class LocalJob {
   // Null: the job is deleted.
   void Tidy(const v1::JobRecord* job);
   bool DropExtras(const v1::JobRecord& job);
+  // Whether a rank here that has not called this daemon may have outlived the last one.
+  bool ExpectsEarlierWorker(const v1::JobRecord& job) const;
 
   const Node& node_;
   const std::string uid_;
@@ -85,6 +88,7 @@ class LocalJob {
   const int64_t found_generation_;
   // Whether ranks had attached in it on this node by then.
   const bool attached_before_;
+  const EarlierWorkers earlier_workers_;
   JobView view_;
   Store store_;
   StopGate gate_;

@@ -7,12 +7,14 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <csignal>
 #include <vector>
 
 #include "absl/random/random.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "absl/synchronization/mutex.h"
 #include "daemon/store/files.h"
 #include "daemon/store/truncation_guard.h"
 #include "ptc/status.h"
@@ -95,6 +97,19 @@ absl::StatusOr<UniqueFd> Block::Lend(bool writable) const {
 bool Block::OnLoan() const {
   if (flock(fd_.get(), LOCK_EX | LOCK_NB) != 0) return true;
   flock(fd_.get(), LOCK_UN);
+  return false;
+}
+
+bool Block::InUseElsewhere() const {
+  // Ending a lease resets its signal, so two threads must not overlap.
+  static absl::Mutex mutex(absl::kConstInit);
+  absl::MutexLock lock(&mutex);
+  // The kernel grants a write lease only to a file's sole opening, whatever namespaces the others
+  // are in. Opening the file meanwhile signals the holder: SIGURG is ignored, and SIGIO would kill.
+  if (fcntl(fd_.get(), F_SETSIG, SIGURG) != 0 || fcntl(fd_.get(), F_SETLEASE, F_WRLCK) != 0) {
+    return true;
+  }
+  fcntl(fd_.get(), F_SETLEASE, F_UNLCK);
   return false;
 }
 

@@ -41,6 +41,9 @@ class Block {
   // daemon, and lasts until the worker unlocks it or exits.
   absl::StatusOr<UniqueFd> Lend(bool writable) const;
   bool OnLoan() const;
+  // Whether another process has the file open or mapped, as a worker does with the blocks that it
+  // has used, also after their loans. True if the kernel does not tell.
+  bool InUseElsewhere() const;
 
   absl::Status WriteLabel(const std::string& label) const;
   std::optional<std::string> ReadLabel() const;

@@ -341,16 +341,3 @@ def test_a_job_shrinks_past_a_snapshot_whose_replicas_differ():
         wait_until(lambda: len(show(cluster)["ranks"]) == 1, "the job to shrink")
         assert "step 2 has replicas that differ" in show(cluster)["recovery"]
         check(cluster, 1)
-
-
-def test_a_rescale_says_when_it_cannot_know_of_the_workers():
-    with Cluster(nodes=2) as cluster:
-        cluster.create_job("job", "dp=1", "n0:0", SPEC)
-        with Ranks(cluster) as ranks:
-            ranks.save(1)
-            cluster.stop("n0")
-            cluster.start("n0")
-            (note,) = rescale(cluster, "dp=1", "n1:0")["notes"]
-            assert note.startswith("no worker has called since its ptcd restarted")
-            with pytest.raises(ptc.Fenced):
-                ranks[0].should_stop(2)

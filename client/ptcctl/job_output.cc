@@ -158,6 +158,7 @@ Json ToJson(const v1::Operation& operation) {
       {"pause_seconds", ValueOrNull(operation.has_pause_seconds(), operation.pause_seconds())},
       {"predicted_pause_seconds",
        ValueOrNull(operation.has_predicted_pause_seconds(), operation.predicted_pause_seconds())},
+      {"workers_failure", TextOrNull(operation.workers_failure())},
       {"releases", releases},
       {"notes", ToJson(operation.notes())},
   };
@@ -183,6 +184,8 @@ Output DescribeHistory(const google::protobuf::RepeatedPtrField<v1::Operation>& 
          Seconds(timed, operation.pause_seconds() - operation.switch_seconds())});
     if (!operation.error().empty())
       absl::StrAppend(&remarks, "#", number, ": ", operation.error(), "\n");
+    if (!operation.workers_failure().empty())
+      absl::StrAppend(&remarks, "#", number, ": ", operation.workers_failure(), "\n");
     for (const std::string& note : operation.notes())
       absl::StrAppend(&remarks, "#", number, ": ", note, "\n");
   }

@@ -67,6 +67,7 @@ class Rescale final : public Command {
     flags.Add("--step N", step_, "Roll back to this snapshot");
     flags.Add("--deadline TIME", deadline_, "For the workers to stop and save; 300s by default");
     flags.Add("--accept-unequal-replicas", accept_unequal_replicas_, "Go on if replicas differ");
+    flags.Add("--no-wait", no_wait_, "Return at the commit, before the new workers' first step");
     flags.Add("--wait-released", until_released_,
               "Also wait until the old nodes may be taken away");
     flags.Add("--dry-run", dry_run_, "Only show the plan");
@@ -88,16 +89,34 @@ class Rescale final : public Command {
     if (until_released_ && !dry_run_) {
       PTC_ASSIGN_OR_RETURN(operation, client->AwaitRelease(operation.id()));
     }
+    if (!no_wait_ && !dry_run_) PTC_RETURN_IF_ERROR(AwaitFirstStep(*client, operation));
     return DescribeRescale(operation, dry_run_);
   }
 
  private:
+  // Fails if the new workers do. If that stays unknown, it adds a note to `operation`.
+  absl::Status AwaitFirstStep(SchedulerClient& client, v1::Operation& operation) const {
+    constexpr absl::Duration kDefaultDeadline = absl::Seconds(300);
+    const absl::StatusOr<v1::Operation> later =
+        client.AwaitFirstStep(operation.id(), deadline_.value_or(kDefaultDeadline));
+    if (!later.ok()) {
+      const bool late = absl::IsDeadlineExceeded(later.status());
+      operation.add_notes(absl::StrCat("the new workers have not been seen to make a step (",
+                                       late ? "the deadline has passed" : later.status().message(),
+                                       "); `ptcctl job history` will say if they fail"));
+    } else if (!later->workers_failure().empty()) {
+      return absl::FailedPreconditionError(later->workers_failure());
+    }
+    return absl::OkStatus();
+  }
+
   v1::RescaleRequest request_;
   std::string spec_file_;
   std::string placement_ = "best";
   std::optional<int64_t> step_;
   std::optional<absl::Duration> deadline_;
   bool accept_unequal_replicas_ = false;
+  bool no_wait_ = false;
   bool until_released_ = false;
   bool dry_run_ = false;
 };

@@ -248,6 +248,21 @@ absl::StatusOr<v1::Operation> SchedulerClient::AwaitRelease(const std::string& i
   return last;
 }
 
+absl::StatusOr<v1::Operation> SchedulerClient::AwaitFirstStep(const std::string& id,
+                                                              absl::Duration timeout) {
+  v1::OperationRequest request = ForOperation(id);
+  request.set_until_first_step(true);
+  PTC_RETURN_IF_ERROR(channel_->Connect());
+  grpc::ClientContext context;
+  channel_->Prepare(context, std::max(timeout, kWatchTimeout));
+  const auto reader = channel_->stub->WatchOperation(&context, request);
+  v1::Operation last;
+  for (v1::Operation operation; reader->Read(&operation);) last = operation;
+  const absl::Status status = channel_->Translate(reader->Finish(), context);
+  if (!status.ok() && last.workers_failure().empty()) return status;
+  return last;
+}
+
 absl::StatusOr<v1::Operation> SchedulerClient::CancelOperation(const std::string& id) {
   return channel_->Call(&Stub::CancelOperation, ForOperation(id));
 }

@@ -42,6 +42,9 @@ class SchedulerClient {
   absl::StatusOr<v1::ListOperationsReply> ListOperations(const std::string& job);
   // Returns the operation once the nodes that it has left are free.
   absl::StatusOr<v1::Operation> AwaitRelease(const std::string& id);
+  // Returns the operation once its new workers have made a step or have failed, or at once if no
+  // launcher would tell.
+  absl::StatusOr<v1::Operation> AwaitFirstStep(const std::string& id, absl::Duration timeout);
   absl::StatusOr<v1::Operation> CancelOperation(const std::string& id);
 
   // Passes on the operation's states until it is done. Ends sooner with Cancelled once `stop`,

@@ -29,6 +29,7 @@ add_library(ptc_job STATIC
   recovery.cc
   rescale.cc
   rescaler.cc
+  rollback.cc
   safety.cc
   sealer.cc
   source_check.cc

@@ -1,7 +1,10 @@
 #include "daemon/job/attach.h"
 
+#include <algorithm>
+
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
+#include "daemon/job/safety.h"
 #include "daemon/job/transitions.h"
 #include "ptc/status.h"
 
@@ -133,6 +136,25 @@ absl::StatusOr<std::unique_ptr<Attachment>> Attach(JobTable& jobs, const v1::wor
                                : "a rescale or restart of the job to end";
   PTC_RETURN_IF_ERROR(job->view().Await(patience, what, attach));
   return attachment;
+}
+
+std::string WarnOfUnattached(JobCatalog& catalog, const v1::JobRecord& job) {
+  const v1::GenerationRecord& generation = job.generation();
+  const std::vector<std::string> nodes = RankNodes(job);
+  if (nodes.empty() || HasEnded(job) || !generation.committed_steps().empty()) return "";
+  if (job.started()) {
+    // Earlier workers did attach. Only launchers tell that this generation has any.
+    if (generation.launch().rendezvous().empty() || AwaitsRestart(job)) return "";
+    const auto attached = [&](const std::string& node) {
+      return catalog.HasAttached(job, node).value_or(true);
+    };
+    if (std::ranges::any_of(nodes, attached)) return "";
+  }
+  return absl::StrFormat(
+      "the workers of generation %d never attached to the job, so any progress that they have made "
+      "is not kept, unless the script writes its own checkpoints; to keep it, have the script use "
+      "`ptc.torch.Training`, a framework's adapter or `ptc.attach`",
+      generation.number());
 }
 
 absl::StatusOr<std::optional<Preview>> PreviewGeneration(JobTable& jobs,

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <string>
 
 #include "daemon/job/attachment.h"
 
@@ -13,6 +14,9 @@ namespace ptc {
 // `call` is early, it then also waits until the launcher's earlier workers have exited.
 absl::StatusOr<std::unique_ptr<Attachment>> Attach(JobTable& jobs, const v1::worker::Attach& call,
                                                    const Patience& patience);
+
+// For a rescale's notes, if the job has ranks whose workers it knows nothing of; else empty.
+std::string WarnOfUnattached(JobCatalog& catalog, const v1::JobRecord& job);
 
 // What an early worker learns of a generation that has yet to begin.
 struct Preview {

@@ -124,8 +124,11 @@ absl::StatusOr<v1::DrainNodeReply> DrainNode(JobTable& jobs, const v1::DrainNode
     PTC_ASSIGN_OR_RETURN(*reply.add_operations(), StartRescale(jobs, *departure.rescale));
   }
   for (v1::Operation& operation : *reply.mutable_operations()) {
-    PTC_RETURN_IF_ERROR(WatchOperation(jobs, std::string(operation.id()), /*until_released=*/true,
-                                       patience, [&](const auto& state) { operation = state; }));
+    v1::OperationRequest watch;
+    watch.set_id(operation.id());
+    watch.set_until_released(true);
+    PTC_RETURN_IF_ERROR(
+        WatchOperation(jobs, watch, patience, [&](const auto& state) { operation = state; }));
     if (operation.state() == v1::Operation::SUCCEEDED) continue;
     return absl::Status(static_cast<absl::StatusCode>(operation.error_code()),
                         "job '" + operation.job() + "' stays on the node: " + operation.error());

@@ -111,7 +111,7 @@ class Ward {
       PTC_RETURN_IF_ERROR(DropStalePins(node_, *job_));
       if (!damaged_.empty()) PTC_RETURN_IF_ERROR(ReportDamage());
       damaged_.clear();
-      if (first_step_) PTC_RETURN_IF_ERROR(RecordPause(node_.catalog, *job_, *first_step_));
+      if (first_step_) PTC_RETURN_IF_ERROR(RecordFirstStep(node_.catalog, *job_, *first_step_));
       first_step_.reset();
       return absl::OkStatus();
     });
@@ -150,7 +150,8 @@ class Ward {
                         record.policy().on_node_loss() == v1::JobPolicy::SHRINK;
     // A worker that has attached again is told what is wrong; launchers wait for the node.
     const bool restart =
-        AwaitsRestart(record) && (all_alive || record.generation().launch().crash_status() == 0);
+        AwaitsRestart(record) && (all_alive || record.generation().launch().crash_status() == 0 ||
+                                  record.generation().rollback().due());
     if (!restart && (!shrink || absl::Now() < next_shrink_)) return;
     recovering_.Start([this, generation, restart, all_alive]() -> absl::Status {
       PTC_ASSIGN_OR_RETURN(const int64_t term, TakeOffice());

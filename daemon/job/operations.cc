@@ -4,8 +4,10 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "daemon/cluster/membership.h"
+#include "daemon/job/attach.h"
 #include "daemon/job/pace.h"
 #include "daemon/job/planning.h"
+#include "daemon/job/rollback.h"
 #include "daemon/job/safety.h"
 #include "daemon/job/transitions.h"
 #include "daemon/transport/peer_client.h"
@@ -57,7 +59,7 @@ bool IsReleasing(const v1::JobRecord& job, const v1::Operation& operation) {
 absl::StatusOr<v1::Operation> Read(JobCatalog& catalog, const v1::JobRecord& job, int64_t number) {
   if (job.rescale().number() == number) return job.rescale().operation();
   PTC_ASSIGN_OR_RETURN(std::optional<v1::Operation> past, catalog.GetFinished(job.uid(), number));
-  if (!past) return NoSuchOperation(absl::StrFormat("%s/%s/%d", job.name(), job.uid(), number));
+  if (!past) return NoSuchOperation(OperationId(job, number));
   MarkFree(job, *past);
   return *std::move(past);
 }
@@ -144,6 +146,9 @@ absl::StatusOr<v1::Operation> DryRun(const Node& node, const JobView& view,
   operation.set_devices(request.devices());
   *operation.mutable_plan() = ToProto(planned->plan);
   if (start != nullptr) operation.set_step(start->step());
+  if (const std::string warning = WarnOfUnattached(node.catalog, *job); !warning.empty()) {
+    operation.add_notes(warning);
+  }
   PredictPause(job->pace(), operation);
   return operation;
 }
@@ -229,19 +234,27 @@ absl::StatusOr<v1::ListOperationsReply> ListOperations(JobTable& jobs, const std
   return reply;
 }
 
-absl::Status WatchOperation(JobTable& jobs, const std::string& id, bool until_released,
+absl::Status WatchOperation(JobTable& jobs, const v1::OperationRequest& request,
                             const Patience& patience,
                             absl::FunctionRef<void(const v1::Operation&)> send) {
-  PTC_ASSIGN_OR_RETURN(const Handle handle, Resolve(jobs, id));
+  PTC_ASSIGN_OR_RETURN(const Handle handle, Resolve(jobs, request.id()));
   std::string sent;
-  const auto follow = [&](const v1::JobRecord& job) -> std::optional<absl::Status> {
+  JobView::Record seen;
+  const auto follow = [&](const v1::JobRecord&) -> std::optional<absl::Status> {
+    // The history changes only together with the record.
+    JobView::Record record = handle.job->view().record();
+    if (record == seen) return std::nullopt;
+    seen = std::move(record);
+    const v1::JobRecord& job = *seen;
     PTC_ASSIGN_OR_RETURN(const v1::Operation operation,
                          Read(jobs.node().catalog, job, handle.number));
     if (std::string text = operation.SerializeAsString(); text != sent) {
       sent = std::move(text);
       send(operation);
     }
-    const bool ended = operation.done() && !(until_released && IsReleasing(job, operation));
+    const bool ended = operation.done() &&
+                       !(request.until_released() && IsReleasing(job, operation)) &&
+                       !(request.until_first_step() && AwaitsFirstStep(job, operation));
     return ended ? std::optional(absl::OkStatus()) : std::nullopt;
   };
   return handle.job->view().Await(patience, "the rescale to end", follow);

@@ -15,7 +15,7 @@ absl::StatusOr<v1::Operation> StartRescale(JobTable& jobs, const v1::RescaleRequ
 absl::StatusOr<v1::Operation> GetOperation(JobTable& jobs, const std::string& id);
 absl::StatusOr<v1::Operation> CancelOperation(JobTable& jobs, const std::string& id);
 absl::StatusOr<v1::ListOperationsReply> ListOperations(JobTable& jobs, const std::string& name);
-absl::Status WatchOperation(JobTable& jobs, const std::string& id, bool until_released,
+absl::Status WatchOperation(JobTable& jobs, const v1::OperationRequest& request,
                             const Patience& patience,
                             absl::FunctionRef<void(const v1::Operation&)> send);
 

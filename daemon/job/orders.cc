@@ -46,7 +46,12 @@ void TakeCrash(v1::JobRecord& job, const std::string& crash, int status, int max
   launch.set_crash_status(status);
   job.set_crashes(job.crashes() + 1);
   // A rescale brings new workers anyway.
-  launch.set_failed(job.crashes() > max_restarts && !job.has_rescale());
+  if (job.crashes() <= max_restarts || job.has_rescale()) return;
+  if (MayRollBack(job)) {
+    job.mutable_generation()->mutable_rollback()->set_due(true);
+  } else {
+    launch.set_failed(true);
+  }
 }
 
 void TakeFinish(JobCatalog::Edit& edit, const std::string& node) {

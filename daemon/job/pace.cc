@@ -18,27 +18,40 @@ double BusiestBytes(const v1::Plan& plan) {
   return static_cast<double>(bytes);
 }
 
-}  // namespace
-
-absl::Status RecordPause(JobCatalog& catalog, LocalJob& job, const StopGate::FirstStep& first) {
-  const JobView::Record record = job.view().record();
-  const v1::GenerationRecord* generation = FindGeneration(*record, first.generation);
+absl::Status RecordPause(JobCatalog& catalog, JobCatalog::Edit& edit,
+                         const StopGate::FirstStep& first) {
+  const v1::GenerationRecord* generation = FindGeneration(edit.record, first.generation);
   if (generation == nullptr || generation->stopped_for() == 0) return absl::OkStatus();
   PTC_ASSIGN_OR_RETURN(std::optional<v1::Operation> operation,
-                       catalog.GetFinished(record->uid(), generation->stopped_for()));
+                       catalog.GetFinished(edit.record.uid(), generation->stopped_for()));
   if (!operation) return absl::OkStatus();
   const double start_seconds = absl::ToDoubleSeconds(first.delay) - generation->step_seconds();
   operation->set_pause_seconds(operation->switch_seconds() + std::max(0.0, start_seconds));
 
-  return job.Update([&](JobCatalog::Edit& edit) {
-    v1::PaceRecord& pace = *edit.record.mutable_pace();
-    pace.set_overhead_seconds(operation->pause_seconds() - operation->transfer_seconds());
-    if (const double bytes = BusiestBytes(operation->plan()); bytes >= kTellingBytes) {
-      pace.set_bytes_per_second(bytes / operation->transfer_seconds());
-    }
-    edit.finished.emplace().set_number(generation->stopped_for());
-    *edit.finished->mutable_operation() = *operation;
+  v1::PaceRecord& pace = *edit.record.mutable_pace();
+  pace.set_overhead_seconds(operation->pause_seconds() - operation->transfer_seconds());
+  if (const double bytes = BusiestBytes(operation->plan()); bytes >= kTellingBytes) {
+    pace.set_bytes_per_second(bytes / operation->transfer_seconds());
+  }
+  edit.finished.emplace().set_number(generation->stopped_for());
+  *edit.finished->mutable_operation() = *operation;
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status RecordFirstStep(JobCatalog& catalog, LocalJob& job, const StopGate::FirstStep& first) {
+  const JobView::Record record = job.view().record();
+  const v1::GenerationRecord* generation = FindGeneration(*record, first.generation);
+  if (generation == nullptr || (generation->stopped_for() == 0 && !generation->has_rollback())) {
     return absl::OkStatus();
+  }
+  return job.Update([&](JobCatalog::Edit& edit) {
+    v1::GenerationRecord& current = *edit.record.mutable_generation();
+    if (current.number() == first.generation && current.has_rollback()) {
+      current.mutable_rollback()->clear_launched();
+    }
+    return RecordPause(catalog, edit, first);
   });
 }
 

@@ -6,9 +6,9 @@
 
 namespace ptc {
 
-// Adds the pause to the history of the rescale that opened the generation, if workers had stopped
-// for it.
-absl::Status RecordPause(JobCatalog& catalog, LocalJob& job, const StopGate::FirstStep& first);
+// Ends the wait for that step. Adds the pause to the history of the rescale that opened the
+// generation, if workers had stopped for it.
+absl::Status RecordFirstStep(JobCatalog& catalog, LocalJob& job, const StopGate::FirstStep& first);
 
 // Fills in the predicted pause of a dry run, from its plan, and notes what that assumes.
 void PredictPause(const v1::PaceRecord& pace, v1::Operation& operation);

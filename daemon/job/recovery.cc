@@ -5,6 +5,7 @@
 #include "daemon/base/fault_point.h"
 #include "daemon/job/fan_out.h"
 #include "daemon/job/inventory.h"
+#include "daemon/job/rollback.h"
 #include "daemon/job/safety.h"
 #include "daemon/job/transitions.h"
 #include "daemon/transport/peer_client.h"
@@ -47,13 +48,6 @@ absl::Status UpdateIfIdle(LocalJob& job, const v1::JobRecord& seen, int64_t term
     return absl::OkStatus();
   };
   return job.Update(if_idle, term);
-}
-
-void BeginRecovery(JobCatalog::Edit& edit, const v1::RescaleRequest& request,
-                   const std::string& why) {
-  BeginRescale(edit, request);
-  edit.record.mutable_rescale()->set_recovery(true);
-  edit.record.mutable_rescale()->mutable_operation()->add_notes(why);
 }
 
 }  // namespace
@@ -101,6 +95,10 @@ absl::StatusOr<bool> RestartJob(const Node& node, LocalJob& job, int64_t term, b
   PTC_RETURN_IF_ERROR(job.Update([](JobCatalog::Edit&) { return absl::OkStatus(); }));
   const JobView::Record seen = job.view().record();
   if (!AwaitsRestart(*seen)) return false;
+  if (seen->generation().rollback().due()) {
+    PTC_RETURN_IF_ERROR(RollBack(node, job, term));
+    return false;
+  }
   const std::string& crash = seen->generation().launch().crash();
 
   if (const v1::SnapshotRecord* latest = FindSnapshot(*seen); latest != nullptr && may_fall_back) {

@@ -21,7 +21,7 @@ absl::Status CheckWhole(const Node& node, const JobView& view, const v1::Snapsho
 
 // For a job that AwaitsRestart: opens the next generation on the same devices. If some of the
 // latest snapshot is lost and `may_fall_back`, it begins a rescale that goes back to an earlier one
-// instead, and returns true.
+// instead, and returns true. If a rollback is due, it does that instead of either.
 absl::StatusOr<bool> RestartJob(const Node& node, LocalJob& job, int64_t term, bool may_fall_back);
 
 // Begins a rescale onto the job's devices that are on live nodes.

@@ -7,7 +7,9 @@
 #include "absl/time/clock.h"
 #include "daemon/base/fault_point.h"
 #include "daemon/cluster/membership.h"
+#include "daemon/job/attach.h"
 #include "daemon/job/fan_out.h"
+#include "daemon/job/rollback.h"
 #include "daemon/job/safety.h"
 #include "daemon/job/transitions.h"
 #include "daemon/transport/peer_client.h"
@@ -125,6 +127,7 @@ absl::Status Rescale::Commit(const Mesh& mesh, const StopVerdict& verdict,
                              const Switchover::Result& moved) {
   const Plan& plan = moved.planned.plan;
   const std::vector<std::string> nodes = NodesOf(plan.ranks);
+  const std::string unattached = WarnOfUnattached(node_.catalog, *job_->view().record());
   FaultPoint("rescale.commit");
   PTC_RETURN_IF_ERROR(node_.membership.CheckAlive(nodes));
   PTC_RETURN_IF_ERROR(Update([&](JobCatalog::Edit& edit) {
@@ -141,12 +144,18 @@ absl::Status Rescale::Commit(const Mesh& mesh, const StopVerdict& verdict,
     if (!moved.fallback.empty()) operation.add_notes(moved.fallback);
     const std::string recovery = absl::StrJoin(operation.notes(), "; ");
     for (const std::string& note : moved.notes) operation.add_notes(note);
+    if (!unattached.empty()) operation.add_notes(unattached);
 
+    std::optional<v1::RollbackRecord> rollback = PlanRollback(edit.record, plan.ranks);
     CommitRescale(edit, mesh, plan.ranks, moved.start ? &*moved.start : nullptr);
     v1::GenerationRecord& opened = *edit.record.mutable_generation();
     opened.set_recovery(recovery);
     opened.set_step_seconds(step_seconds_);
     if (verdict.saved) opened.set_stopped_for(number_);
+    if (rollback) {
+      rollback->set_launched(verdict.saved && launched_);
+      *opened.mutable_rollback() = *std::move(rollback);
+    }
     // This node may be about to be taken away.
     edit.resign = std::ranges::count(nodes, node_.name) == 0;
     return absl::OkStatus();
@@ -178,11 +187,11 @@ absl::Status Rescale::Prepare(Planning& planning) {
     }));
   }
   FaultPoint("rescale.prepare");
-  AwaitReadiness(*forecast);
+  launched_ = AwaitReadiness(*forecast);
   return absl::OkStatus();
 }
 
-void Rescale::AwaitReadiness(const Plan& forecast) const {
+bool Rescale::AwaitReadiness(const Plan& forecast) const {
   // A scheduler may start a node's launcher together with the rescale.
   const absl::Time launchers_due = absl::Now() + absl::Seconds(2);
   const absl::Time limit = deadline_ - AllowedTime(request_) / 2;
@@ -206,9 +215,10 @@ void Rescale::AwaitReadiness(const Plan& forecast) const {
       ready[i] = static_cast<char>(reply.ok() && reply->ready());
       if ((!reply.ok() || reply->no_launcher()) && absl::Now() > launchers_due) hopeless = true;
     });
-    if (hopeless || std::ranges::count(ready, 0) == 0 || absl::Now() > limit) return;
+    if (hopeless || std::ranges::count(ready, 0) == 0 || absl::Now() > limit) break;
     absl::SleepFor(kPollTime);
   }
+  return !hopeless;
 }
 
 absl::StatusOr<Workforce> Rescale::AskWorkers(bool hold) {

@@ -30,7 +30,8 @@ class Rescale {
   absl::Status Drive();
   // Has the new nodes touch memory, connect and start their workers, while training goes on.
   absl::Status Prepare(Planning& planning);
-  void AwaitReadiness(const Plan& forecast) const;
+  // False if a node has turned out to have no launcher, or does not answer.
+  bool AwaitReadiness(const Plan& forecast) const;
   // Returns once the latest snapshot is the one to go on from.
   absl::StatusOr<StopVerdict> StopWorkers(Planning& planning);
   absl::StatusOr<Workforce> AskWorkers(bool hold);
@@ -55,6 +56,8 @@ class Rescale {
   std::optional<absl::Time> stopped_;
   absl::Time frozen_;
   double step_seconds_ = 0;
+  // Whether every new node seems to have a launcher.
+  bool launched_ = false;
   // What a placement that was settled ahead was forecast to move, if no other would move less.
   std::optional<int64_t> least_bytes_;
 };

@@ -63,6 +63,7 @@ void Advance(v1::JobRecord& job, v1::GenerationRecord next) {
     past = job.generation();
     past.clear_devices();
     past.clear_launch();
+    past.clear_rollback();
     KeepLast(*job.mutable_past_generations(), kGenerations);
   }
   if (!job.has_rescale()) job.set_last_generation(job.last_generation() + 1);
@@ -225,6 +226,7 @@ void OpenGeneration(v1::JobRecord& job, const Mesh& mesh, absl::Span<const Devic
 void Restart(v1::JobRecord& job, const std::string& recovery) {
   v1::GenerationRecord next;
   next.set_recovery(recovery);
+  if (MayRollBack(job)) *next.mutable_rollback() = job.generation().rollback();
   next.set_mesh(job.generation().mesh());
   next.set_devices(job.generation().devices());
   next.set_data_size(job.generation().data_size());
@@ -245,12 +247,19 @@ bool AwaitsRestart(const v1::JobRecord& job) {
   return !job.generation().launch().crash().empty() && !HasEnded(job);
 }
 
+bool MayRollBack(const v1::JobRecord& job) {
+  // An older daemon leaves `rollback` in place when it commits a step.
+  const v1::GenerationRecord& generation = job.generation();
+  return generation.has_rollback() && LastCommitted(generation) <= generation.start_step();
+}
+
 absl::Status CommitSnapshot(v1::JobRecord& job, v1::SnapshotRecord snapshot) {
   PTC_RETURN_IF_ERROR(CheckTakesSnapshots(job, snapshot.generation()));
   if (!MayCommit(job, {snapshot.generation(), snapshot.step()})) return absl::OkStatus();
   job.mutable_generation()->add_committed_steps(snapshot.step());
   KeepLast(*job.mutable_generation()->mutable_committed_steps(), kCommittedSteps);
   if (snapshot.step() > job.generation().start_step() && !AwaitsRestart(job)) job.clear_crashes();
+  if (!MayRollBack(job)) job.mutable_generation()->clear_rollback();
   snapshot.set_copies(1);
   *job.add_snapshots() = std::move(snapshot);
   DropUnneededSnapshots(job);
@@ -267,6 +276,10 @@ absl::Status RefuseSnapshot(v1::JobRecord& job, SnapshotId snapshot, const std::
   return absl::OkStatus();
 }
 
+std::string OperationId(const v1::JobRecord& job, int64_t number) {
+  return absl::StrFormat("%s/%s/%d", job.name(), job.uid(), number);
+}
+
 void BeginRescale(JobCatalog::Edit& edit, const v1::RescaleRequest& request) {
   v1::JobRecord& job = edit.record;
   const int64_t number = job.last_operation() + 1;
@@ -279,7 +292,7 @@ void BeginRescale(JobCatalog::Edit& edit, const v1::RescaleRequest& request) {
   job.mutable_rescale()->set_spec_hash(request.has_spec() ? ContentHash(request.spec())
                                                           : job.spec_hash());
   v1::Operation& operation = *job.mutable_rescale()->mutable_operation();
-  operation.set_id(absl::StrFormat("%s/%s/%d", job.name(), job.uid(), number));
+  operation.set_id(OperationId(job, number));
   operation.set_job(job.name());
   operation.set_state(v1::Operation::PREPARING);
   operation.set_mesh(request.mesh());
@@ -291,6 +304,13 @@ void BeginRescale(JobCatalog::Edit& edit, const v1::RescaleRequest& request) {
     KeepLast(*job.mutable_requests(), kRequests);
   }
   edit.claimed_devices = request.devices();
+}
+
+void BeginRecovery(JobCatalog::Edit& edit, const v1::RescaleRequest& request,
+                   const std::string& why) {
+  BeginRescale(edit, request);
+  edit.record.mutable_rescale()->set_recovery(true);
+  edit.record.mutable_rescale()->mutable_operation()->add_notes(why);
 }
 
 std::optional<int64_t> FindRequest(const v1::JobRecord& job, const std::string& request_id) {

@@ -65,14 +65,21 @@ void Restart(v1::JobRecord& job, const std::string& recovery);
 void RequestRestart(JobCatalog::Edit& edit, const std::string& why);
 // Whether the generation's workers have failed, and the next has yet to be opened.
 bool AwaitsRestart(const v1::JobRecord& job);
+// Whether the job has saved no new step since a rescale that can be undone.
+bool MayRollBack(const v1::JobRecord& job);
 
 // Both do nothing if the snapshot is settled already. They fail with Aborted for an old generation,
 // and with Unavailable while a rescale is moving the latest snapshot.
 absl::Status CommitSnapshot(v1::JobRecord& job, v1::SnapshotRecord snapshot);
 absl::Status RefuseSnapshot(v1::JobRecord& job, SnapshotId snapshot, const std::string& reason);
 
+// The `id` of the job's rescale with that number.
+std::string OperationId(const v1::JobRecord& job, int64_t number);
 // `request` has been checked, its spec is in the catalog, and no rescale is under way.
 void BeginRescale(JobCatalog::Edit& edit, const v1::RescaleRequest& request);
+// The same for a rescale that no scheduler has asked for, and that stops no workers.
+void BeginRecovery(JobCatalog::Edit& edit, const v1::RescaleRequest& request,
+                   const std::string& why);
 // The number of the recent rescale that had this request id.
 std::optional<int64_t> FindRequest(const v1::JobRecord& job, const std::string& request_id);
 // These need a rescale under way.

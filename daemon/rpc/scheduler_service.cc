@@ -44,8 +44,7 @@ class SchedulerService : public v1::Scheduler::Service {
   grpc::Status WatchOperation(grpc::ServerContext* context, const v1::OperationRequest* request,
                               grpc::ServerWriter<v1::Operation>* writer) override {
     return gate_.OrOwnerOfOperation(request->id()).Run(*context, [&] {
-      return ptc::WatchOperation(jobs_, request->id(), request->until_released(),
-                                 PatienceOf(*context),
+      return ptc::WatchOperation(jobs_, *request, PatienceOf(*context),
                                  [&](const v1::Operation& state) { writer->Write(state); });
     });
   }

@@ -6,6 +6,8 @@ It writes FOLDER/notes, a JSON object a line. Files in FOLDER steer it:
     pause      while it exists, no step is taken
     early      it attaches early
     crash      holds a status with which it exits at once
+    unfit      holds a number of ranks on which it exits with 9 after loading, as if out of memory
+    linger     while it exists, that exit is put off
 """
 
 import contextlib
@@ -60,6 +62,10 @@ def main():
             note("wrong", step=step, error=str(error))
             raise
         note("loaded", step=step)
+        if number("unfit") == place["world"]:
+            while (folder / "linger").exists():
+                time.sleep(STEP_SECONDS)
+            sys.exit(9)
         step = step or 0
         while (last := number("last")) is None or step < last:
             time.sleep(STEP_SECONDS)

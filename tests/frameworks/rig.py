@@ -199,7 +199,8 @@ class Job:
         launchers.wait_until(
             lambda: len(list(self.folder.glob(f"at-{event.step}-*"))) == ranks, f"step {event.step}"
         )
-        arguments = ["rescale", self.name, "--devices", event.devices, "--json"]
+        # The new workers' first step may be waiting at the next event's gate.
+        arguments = ["rescale", self.name, "--devices", event.devices, "--no-wait", "--json"]
         arguments += ["--mesh", event.mesh] if event.mesh else []
         command = [PTCCTL, "--endpoint", self.cluster.endpoint(), *arguments]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

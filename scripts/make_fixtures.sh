@@ -15,15 +15,9 @@ commit=$(git rev-parse --short=7 --verify "$1^{commit}")
 source=$(realpath "$(mktemp -d)")
 trap 'rm -rf "$source"' EXIT
 git archive "$commit" | tar -x -C "$source"
-if [[ -n $programs ]]; then
-  mkdir "$source/build"
-  ln -s "$programs" "$source/build/bin"
-else
-  # With the flags of the build here, so that ccache has whatever has not changed since.
-  werror=$(sed -n 's/^PTC_WERROR:BOOL=//p' build/CMakeCache.txt)
-  cmake -S "$source" -B "$source/build" -G Ninja --log-level=WARNING -DPTC_WERROR="$werror"
-  cmake --build "$source/build" --parallel "$(nproc)" --target ptcd ptcctl
-fi
+[[ -n $programs ]] || programs=$(scripts/build_release.sh "$commit")
+mkdir "$source/build"
+ln -s "$programs" "$source/build/bin"
 
 export PTC_BUILD_DIR=$source/build PYTHONPATH=$source/client/python
 build/venv/bin/python -c 'import pathlib, sys

@@ -6,7 +6,7 @@ A release's folder has three archives:
     sqlite.tar.gz    all that a cluster on SQLite stored, and `expected.json`
     etcd.tar.gz      the same for a cluster on etcd, without the training jobs
 
-No test needs git, or the release's daemon.
+Only the rolling upgrade needs git, from which it builds the release's daemon.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.cluster.harness import Cluster
+from tests.cluster.harness import ROOT, Cluster
 from tests.cluster.launchers import Launchers
 
 PROGRAMS = Path(__file__).with_name("programs")
@@ -35,6 +35,12 @@ needs_fuse = pytest.mark.skipif(
     not os.access("/dev/fuse", os.R_OK | os.W_OK) and "CI" not in os.environ,
     reason="cannot open /dev/fuse",
 )
+
+
+def build_programs(release):
+    """The folder with the release's ptcd and ptcctl."""
+    script = ROOT / "scripts/build_release.sh"
+    return Path(subprocess.check_output([script, release.name], text=True).strip())
 
 
 def start_nodes(cluster):

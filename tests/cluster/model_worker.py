@@ -73,7 +73,6 @@ def main():
                 continue
             step += 1
             stop = job.should_stop(step)
-            (folder / "saving").touch()
             job.save(step, shards(job, step))
             # In place of a collective, which keeps ranks together.
             job.wait(step)

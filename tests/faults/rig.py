@@ -4,6 +4,7 @@ import base64
 import contextlib
 import http.client
 import json
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -15,17 +16,20 @@ NODES = ["n0", "n1", "n2", "n3"]
 MEMBERS = ["e0", "e1", "e2"]
 # Slow enough for a transfer to last until a fault hits it.
 LINK_RATE = "100mbit"
-PLACES = {name: place for place, name in enumerate(NODES + MEMBERS)}
 
 
 class Rig(Cluster):
     """Raises OSError where it cannot make namespaces or mounts."""
 
-    def __init__(self, catalog, rate=LINK_RATE):
-        self.network = Switch(len(PLACES), rate)
+    def __init__(self, catalog, rate=LINK_RATE, fault_points=False):
+        self.nodes = list(NODES)
+        self._places = {name: place for place, name in enumerate(NODES + MEMBERS)}
+        self.network = Switch(len(self._places), rate)
         self.members = {}
         self._tmpfs = []
-        super().__init__(nodes=0, flags=["--insecure", "--transport=grpc"])
+        super().__init__(
+            nodes=0, flags=["--insecure", "--transport=grpc"], fault_points=fault_points
+        )
         try:
             self.durable = self._small_disk(self.data / "disk")
             if catalog == "etcd":
@@ -41,7 +45,7 @@ class Rig(Cluster):
             raise
 
     def _host(self, name):
-        return self.network.address(PLACES[name])
+        return self.network.address(self._places[name])
 
     def _small_disk(self, folder):
         folder.mkdir()
@@ -51,8 +55,17 @@ class Rig(Cluster):
         return folder
 
     def start(self, node):
-        with self.network.inside(PLACES[node]):
+        with self.network.inside(self._places[node]):
             super().start(node, f"--listen={self._host(node)}:0")
+
+    def replace(self, lost):
+        """Starts a node with a new name on the link of one that is gone, and returns the name."""
+        node = f"n{len(self._places) - len(MEMBERS)}"
+        self._places[node] = self._places[lost]
+        self._small_disk(self.shm / node)
+        self.start(node)
+        self.nodes.append(node)
+        return node
 
     def start_member(self, member):
         peers = ",".join(f"{name}=http://{self._host(name)}:2380" for name in MEMBERS)
@@ -60,14 +73,17 @@ class Rig(Cluster):
         command = ["etcd", f"--name={member}", f"--data-dir={self.shm / member}"]
         command += [f"--listen-client-urls={client}", f"--advertise-client-urls={client}"]
         command += [f"--listen-peer-urls={peer}", f"--initial-advertise-peer-urls={peer}"]
-        with self.network.inside(PLACES[member]), open(self.dir / f"{member}.log", "a") as log:
+        with (
+            self.network.inside(self._places[member]),
+            open(self.dir / f"{member}.log", "a") as log,
+        ):
             self.members[member] = subprocess.Popen(
                 [*command, f"--initial-cluster={peers}"], stdout=log, stderr=log
             )
 
     def _ask(self, member, path, request):
         with (
-            self.network.inside(PLACES[member]),
+            self.network.inside(self._places[member]),
             contextlib.closing(http.client.HTTPConnection(self._host(member), 2379, 2)) as server,
             contextlib.suppress(OSError),
         ):
@@ -94,13 +110,15 @@ class Rig(Cluster):
             for entry in found
         }
 
-    def coordinator(self):
-        offices = [value for key, value in self.entries().items() if key.endswith("/coordinator")]
-        return offices[0].decode() if offices else None
-
     def link(self, name, state):
         with self.network.inside("hub"):
-            subprocess.run(["ip", "link", "set", f"port{PLACES[name]}", state], check=True)
+            subprocess.run(["ip", "link", "set", f"port{self._places[name]}", state], check=True)
+
+    def copy_logs(self, folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        for pattern in "*.log", "run-*.txt", "notes":
+            for file in self.dir.glob(pattern):
+                shutil.copy(file, folder)
 
     def close(self):
         try:

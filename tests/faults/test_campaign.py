@@ -1,5 +1,6 @@
-"""A short run of the fault campaign, and a long one without faults."""
+"""Runs of the fault campaign, and a long run without faults."""
 
+import itertools
 import os
 import re
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 from tests.cluster.harness import wait_until
 from tests.cluster.model_job import SPEC, Ranks, await_protected, blocks
 from tests.faults import campaign
+from tests.faults.plan import KINDS, POINTS
 from tests.faults.rig import NODES, Rig
 
 pytestmark = pytest.mark.skipif(
@@ -16,9 +18,29 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-@pytest.mark.parametrize(("catalog", "seed"), [("sqlite", 1), ("etcd", 2)])
-def test_the_job_survives_faults(catalog, seed):
-    assert campaign.run(catalog, 5, seed).total() == 5
+def test_spare_copies_alone_carry_the_job_through_the_loss_of_nodes():
+    only = "wipe node at (commit.after|move.serve)|remove node at copy.record"
+    assert campaign.run("sqlite", 3, seed=1, only=only).shrinks == 1
+
+
+@pytest.mark.stress
+def test_a_job_with_a_durable_folder_survives_faults():
+    only = "kill leader at commit.before|fill disk at persist.part|kill node at restore.fill"
+    only += "|kill worker at rescale.stop|flip bytes at move.serve"
+    assert len(set(campaign.run("etcd", 5, seed=2, durable=True, only=only).landed)) == 5
+
+
+@pytest.mark.stress
+@pytest.mark.timeout(3600)
+def test_every_kind_of_fault_and_every_point_is_survived():
+    in_memory = campaign.run("etcd", 22, seed=1)
+    only = "(fill disk|kill node|wipe node|remove node) at (persist|restore)"
+    on_disk = campaign.run("sqlite", 4, seed=1, durable=True, only=only)
+    print(in_memory, on_disk, sep="\n")
+    landed = in_memory.landed + on_disk.landed
+    assert {fault.kind for fault in landed} == set(KINDS)
+    assert {fault.point for fault in landed} == set(itertools.chain(*POINTS.values()))
+    assert in_memory.shrinks > 0
 
 
 def test_many_saves_and_rescales_leave_memory_descriptors_and_the_catalog_flat():

@@ -178,10 +178,20 @@ absl::Status Draft::Commit(v1::DurableManifest manifest) {
   return folder_.Rename(name_, final_name_);
 }
 
-absl::Status Prune(const Folder& folder, int keep) {
+absl::Status Prune(const UserFiles& files, const Folder& folder, int keep, bool newest_is_equal) {
   PTC_ASSIGN_OR_RETURN(const std::vector<DurableEntry> entries, ListSnapshots(folder));
+  if (std::ssize(entries) <= keep) return absl::OkStatus();
+  size_t spared = 0;
+  if (!newest_is_equal) {
+    for (spared = 1; spared < entries.size(); ++spared) {
+      const auto snapshot = ReadSnapshot(files, folder.PathOf(entries[spared].name));
+      if (absl::IsDataLoss(snapshot.status())) continue;
+      PTC_RETURN_IF_ERROR(snapshot.status());
+      if (snapshot->manifest.unequal_replicas().empty()) break;
+    }
+  }
   for (size_t index = keep; index < entries.size(); ++index) {
-    PTC_RETURN_IF_ERROR(Discard(folder, entries[index].name));
+    if (index != spared) PTC_RETURN_IF_ERROR(Discard(folder, entries[index].name));
   }
   return absl::OkStatus();
 }

@@ -50,8 +50,10 @@ class Draft {
   const std::string final_name_;
 };
 
-// Removes all but the newest `keep` snapshots.
-absl::Status Prune(const Folder& folder, int keep);
+// Removes all but the newest `keep` snapshots, and the newest one whose replicas are equal, which
+// is what an unattended recovery goes back to. `newest_is_equal` saves it from reading any
+// manifest.
+absl::Status Prune(const UserFiles& files, const Folder& folder, int keep, bool newest_is_equal);
 
 struct DurableSnapshot {
   // Without its parts, which `files` stands for.

@@ -158,7 +158,8 @@ absl::Status Persist(const Node& node, const UserFiles& roots, LocalJob& job,
   FaultPoint("persist.commit");
   PTC_RETURN_IF_ERROR(draft->Commit(std::move(manifest)));
   FaultPoint("persist.record");
-  const absl::Status pruned = Prune(folder, record->policy().durable_keep());
+  const absl::Status pruned = Prune(files, folder, record->policy().durable_keep(),
+                                    snapshot.pin().snapshot().unequal_replicas().empty());
   return job.Update([&](JobCatalog::Edit& edit) {
     v1::DurableRecord& durable = *edit.record.mutable_durable();
     durable.set_generation(snapshot.ref().generation());

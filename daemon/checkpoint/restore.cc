@@ -215,6 +215,13 @@ absl::StatusOr<std::unique_ptr<Pin>> FolderSource::Restore(const std::shared_ptr
       return absl::NotFoundError(
           absl::StrFormat("%s has nothing newer than step %d", path, newer_than.step));
     }
+    // The folder has one replica of each tensor, and only a user may decide that it will do.
+    if (!manifest.unequal_replicas().empty() &&
+        !record->rescale().request().accept_unequal_replicas()) {
+      return absl::DataLossError(absl::StrFormat(
+          "step %d has replicas that differ, and needs `rescale --accept-unequal-replicas`",
+          manifest.step()));
+    }
     Progress progress;
     PTC_ASSIGN_OR_RETURN(loaded,
                          LoadFromFiles(node_, job, source, spec, target, patience, progress));

@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.cluster.harness import Cluster, CtlError, wait_until
-from tests.cluster.model_job import SPEC, STATE_BYTES, Ranks, labelled_bytes, whole
+from tests.cluster.model_job import SPEC, STATE_BYTES, Ranks, labelled_bytes, shards, whole
 
 needs_fuse = pytest.mark.skipif(
     not os.access("/dev/fuse", os.R_OK | os.W_OK) and "CI" not in os.environ,
@@ -255,6 +255,54 @@ def test_a_job_that_has_lost_its_only_copy_recovers_in_place(written, folder, in
             ranks.check(step)
             ranks.save(31)
         await_durable(cluster, 31)
+
+
+def persist_unequal(cluster, *steps):
+    with Ranks(cluster) as ranks:
+        for step in steps:
+            for job in ranks:
+                job.save(step, shards(job, step) | {"count": np.array(job.rank, np.int32)})
+            await_durable(cluster, step)
+
+
+@pytest.mark.parametrize(
+    ("copies", "source"),
+    [(2, "memory"), pytest.param(1, "the durable folder", marks=pytest.mark.stress)],
+)
+def test_a_job_shrinks_past_durable_snapshots_whose_replicas_differ(folder, copies, source):
+    with start(folder, 3) as cluster:
+        flags = ["--durable", folder, "--on-node-loss=shrink", "--copies", copies]
+        cluster.create_job("job", "dp=3", "n0:0,n1:0,n2:0", SPEC, *flags)
+        persist(cluster, 1)
+        wait_until(lambda: show(cluster)["protected_step"] == 1, "copies of step 1")
+        persist_unequal(cluster, 2)
+        cluster.stop("n2")
+        wait_until(lambda: len(show(cluster)["ranks"]) == 2, "the job to shrink")
+        assert f"went back to step 1, from {source}" in show(cluster)["recovery"]
+        check(cluster, 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*should be replicas")
+def test_the_newest_equal_snapshot_outlasts_unequal_ones(folder):
+    with start(folder, 1) as cluster:
+        cluster.create_job("job", "dp=2", "n0:0-1", SPEC, "--durable", folder, "--durable-keep", 1)
+        persist(cluster, 1, 2)
+        persist_unequal(cluster, 3, 4)
+        assert snapshots(folder) == ["00000002-step-2", "00000004-step-4"]
+        persist(cluster, 5)
+        assert snapshots(folder) == ["00000005-step-5"]
+
+
+def test_a_rescale_takes_an_unequal_durable_snapshot_only_if_it_accepts_that(folder):
+    with start(folder, 2) as cluster:
+        cluster.create_job("job", "dp=2", "n1:0-1", SPEC, "--durable", folder)
+        persist_unequal(cluster, 1)
+        cluster.ctl("rescale", "job", "--devices=none", "--accept-unequal-replicas")
+        cluster.stop("n1")
+        with pytest.raises(CtlError, match=r"step 1 .*--accept-unequal-replicas"):
+            cluster.ctl("rescale", "job", "--devices=n0:0")
+        accepted = cluster.ctl("rescale", "job", "--devices=n0:0", "--accept-unequal-replicas")
+        assert accepted["step"] == 1
 
 
 FEATURES, OUTPUTS, BATCH, STEPS = 5, 6, 12, 20

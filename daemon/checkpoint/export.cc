@@ -8,6 +8,7 @@
 #include "daemon/checkpoint/state_file.h"
 #include "daemon/job/transitions.h"
 #include "ptc/status.h"
+#include "re2/re2.h"
 
 namespace ptc::checkpoint {
 namespace {
@@ -34,6 +35,20 @@ absl::StatusOr<std::unique_ptr<SnapshotReader>> OpenSnapshot(const Node& node,
   return SnapshotReader::Open(node, std::move(job), id, v1::PinRecord::READING);
 }
 
+// The files in `folder` that hold `name`, such as model.safetensors, in shards as transformers
+// writes them. Their index comes first.
+absl::StatusOr<std::vector<std::string>> FindSharded(const Folder& folder,
+                                                     const std::string& name) {
+  const std::string stem = std::filesystem::path(name).stem();
+  const RE2 shard(RE2::QuoteMeta(stem) + R"(-\d+-of-\d+\.safetensors)");
+  PTC_ASSIGN_OR_RETURN(std::vector<std::string> found, folder.List());
+  std::erase_if(found, [&](const std::string& file) { return !RE2::FullMatch(file, shard); });
+  if (std::string index = name + ".index.json"; folder.Has(index)) {
+    found.insert(found.begin(), std::move(index));
+  }
+  return found;
+}
+
 // The files of one export. None has its name before all are written.
 class Output {
  public:
@@ -53,6 +68,24 @@ class Output {
     return created_.emplace_back(std::move(file)).get();
   }
 
+  // As Create. A sharded form of the same weights goes, or readers would take it for the new ones.
+  absl::StatusOr<const NewFile*> CreateWeights(const std::string& path) {
+    PTC_ASSIGN_OR_RETURN(const Folder* folder, FolderOf(path));
+    PTC_ASSIGN_OR_RETURN(const std::vector<std::string> sharded,
+                         FindSharded(*folder, NameOf(path)));
+    if (sharded.empty()) return Create(path);
+    if (!request_.overwrite()) {
+      return absl::AlreadyExistsError(
+          folder->PathOf(sharded[0]) +
+          " exists, and belongs to a sharded model; pass --overwrite to replace that model");
+    }
+    summary_.add_notes(
+        "removed the sharded model that was there: " + folder->PathOf(sharded[0]) +
+        (sharded.size() > 1 ? absl::StrCat(" and ", sharded.size() - 1, " more") : ""));
+    for (const std::string& name : sharded) replaced_.emplace_back(folder, name);
+    return Create(path);
+  }
+
   // Leaves a file that it may not replace as it is, with a note if that differs from `text`.
   absl::Status AddText(const std::string& path, const std::string& text) {
     PTC_ASSIGN_OR_RETURN(const Folder* folder, FolderOf(path));
@@ -69,6 +102,7 @@ class Output {
 
   absl::Status Commit() {
     for (const auto& file : created_) PTC_RETURN_IF_ERROR(file->Commit(request_.overwrite()));
+    for (const auto& [folder, name] : replaced_) PTC_RETURN_IF_ERROR(folder->RemoveFile(name));
     return absl::OkStatus();
   }
 
@@ -90,6 +124,7 @@ class Output {
   // Before the files, which refer to them.
   std::list<Folder> folders_;
   std::vector<std::unique_ptr<NewFile>> created_;
+  std::vector<std::pair<const Folder*, std::string>> replaced_;
 };
 
 absl::Status Write(SnapshotReader& snapshot, const StateFile& content, const NewFile& file,
@@ -138,7 +173,7 @@ absl::StatusOr<v1::CheckpointSummary> Export(JobTable& jobs, const UserFiles& fi
   Output output(files, request, summary);
   std::map<std::string, const NewFile*> created;
   for (const auto& [path, content] : contents) {
-    PTC_ASSIGN_OR_RETURN(created[path], output.Create(path));
+    PTC_ASSIGN_OR_RETURN(created[path], output.CreateWeights(path));
   }
   for (const auto& [path, text] : plan.texts) PTC_RETURN_IF_ERROR(output.AddText(path, text));
   for (const auto& [path, content] : contents) {

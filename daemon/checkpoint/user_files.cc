@@ -76,6 +76,14 @@ absl::Status Folder::Rename(const std::string& from, const std::string& to) cons
   return Sync();
 }
 
+absl::Status Folder::RemoveFile(const std::string& name) const {
+  const UnixUser::Acting acting(user_);
+  if (unlinkat(fd_.get(), name.c_str(), 0) != 0 && errno != ENOENT) {
+    return FileError("remove", PathOf(name));
+  }
+  return Sync();
+}
+
 absl::Status Folder::RemoveFolder(const std::string& name) const {
   const UnixUser::Acting acting(user_);
   PTC_ASSIGN_OR_RETURN(const Folder folder, OpenFolder(name));

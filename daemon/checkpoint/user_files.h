@@ -25,6 +25,8 @@ class Folder {
   absl::StatusOr<Folder> MakeFolder(const std::string& name) const;
   // Atomic, and on disk when it returns.
   absl::Status Rename(const std::string& from, const std::string& to) const;
+  // On disk when it returns. The file need not exist.
+  absl::Status RemoveFile(const std::string& name) const;
   // Removes a folder and the files in it.
   absl::Status RemoveFolder(const std::string& name) const;
   // As a NewFile that replaces any other.

@@ -301,6 +301,21 @@ def test_a_refused_export_writes_nothing(cluster, tmp_path):
     assert [file.read_text() for file in out.iterdir()] == ["mine"]
 
 
+def test_an_export_replaces_a_sharded_model_whole_and_only_if_asked(cluster):
+    write_shards(cluster.files, whole(0))
+    (cluster.files / "vision.safetensors").touch()
+    before = sorted(os.listdir(cluster.files))
+    saved_job(cluster, "dp=1", "n0:0")
+    with pytest.raises(CtlError, match=r"index\.json exists.*sharded model; pass --overwrite"):
+        cluster.ctl("export", "job", cluster.files)
+    assert sorted(os.listdir(cluster.files)) == before
+
+    (note,) = cluster.ctl("export", "job", cluster.files, "--overwrite")["notes"]
+    assert note.endswith("model.safetensors.index.json and 3 more")
+    assert sorted(os.listdir(cluster.files)) == ["model.safetensors", "vision.safetensors"]
+    assert_same(load_file(cluster.files / "model.safetensors"), whole(1))
+
+
 def test_an_export_that_loses_a_node_leaves_the_old_file():
     with Cluster(nodes=2) as cluster:
         cluster.create_job("job", "pp=2", "n0:0,n1:0", SPEC, "--copies", 1)

@@ -16,6 +16,7 @@
 #include "proto/tls.h"
 #include "ptc/devices.h"
 #include "ptc/status.h"
+#include "ptc/url.h"
 
 namespace ptc {
 namespace {
@@ -94,7 +95,19 @@ absl::Status SecureCatalog(Options& options) {
   return absl::OkStatus();
 }
 
+absl::Status CheckNoUrls(const Options& options) {
+  std::vector<std::filesystem::path> paths = options.data_roots;
+  paths.insert(paths.end(), {options.dir, options.shm_dir, options.mount, options.tls_dir,
+                             options.etcd_tls_dir, options.token_file});
+  if (absl::string_view file = options.catalog; absl::ConsumePrefix(&file, "sqlite:")) {
+    paths.emplace_back(std::string(file));
+  }
+  for (const std::filesystem::path& path : paths) PTC_RETURN_IF_ERROR(CheckNotUrl(path));
+  return absl::OkStatus();
+}
+
 absl::Status FillDefaults(Options& options) {
+  PTC_RETURN_IF_ERROR(CheckNoUrls(options));
   PTC_RETURN_IF_ERROR(CheckName("node", options.node));
   if (!options.rack.empty()) PTC_RETURN_IF_ERROR(CheckName("rack", options.rack));
   PTC_ASSIGN_OR_RETURN(const HostPort listen, AddressOf("--listen", options.listen));

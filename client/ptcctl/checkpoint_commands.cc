@@ -4,6 +4,7 @@
 #include "client/ptcctl/checkpoint_client.h"
 #include "client/ptcctl/commands.h"
 #include "ptc/status.h"
+#include "ptc/url.h"
 
 namespace ptc::ctl {
 namespace {
@@ -12,6 +13,7 @@ namespace {
 template <typename Request>
 absl::StatusOr<Output> Transfer(const DaemonAddress& daemon, const Request& request,
                                 std::string& path, const char* verb, const char* direction) {
+  PTC_RETURN_IF_ERROR(CheckNotUrl(path));
   std::error_code error;
   path = std::filesystem::absolute(path, error);
   if (error) return absl::ErrnoToStatus(error.value(), "cannot use that path");
@@ -63,7 +65,7 @@ class Export final : public Command {
     flags.Add("--step N", step_, "Of a snapshot that the job keeps; by default the latest");
     flags.Add("--prefix TEXT", *request_.mutable_prefix(),
               "Write only names that begin with this, and remove it");
-    flags.Add("--overwrite", overwrite_, "Replace the file if it exists");
+    flags.Add("--overwrite", overwrite_, "Replace the model that is there, even a sharded one");
     flags.Add("--verbatim", verbatim_,
               "Write one file with every name as it is saved, those of tied weights too");
   }

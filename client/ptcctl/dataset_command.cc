@@ -7,6 +7,7 @@
 #include "client/ptcctl/indexing_bar.h"
 #include "client/ptcctl/scheduler_client.h"
 #include "ptc/status.h"
+#include "ptc/url.h"
 
 namespace ptc::ctl {
 namespace {
@@ -27,6 +28,7 @@ absl::StatusOr<v1::BatchChange> ParseBatchChange(const std::string& text) {
 
 // Links and ".." are left to the daemon, whose files may not be visible from here.
 absl::StatusOr<std::string> MakeAbsolute(const std::string& path) {
+  PTC_RETURN_IF_ERROR(CheckNotUrl(path));
   std::error_code error;
   const std::filesystem::path absolute = std::filesystem::absolute(path, error);
   if (error) return absl::ErrnoToStatus(error.value(), "cannot use the path '" + path + "'");

@@ -10,6 +10,7 @@
 #include "client/ptcctl/scheduler_client.h"
 #include "client/ptcctl/spec_file.h"
 #include "ptc/status.h"
+#include "ptc/url.h"
 
 namespace ptc::ctl {
 namespace {
@@ -26,7 +27,8 @@ absl::StatusOr<uint32_t> ToUid(const std::string& user) {
   return absl::InvalidArgumentError("there is no user '" + user + "'");
 }
 
-std::string Absolute(const std::string& path) {
+absl::StatusOr<std::string> Absolute(const std::string& path) {
+  PTC_RETURN_IF_ERROR(CheckNotUrl(path));
   return path.empty() ? path : std::filesystem::absolute(path).string();
 }
 
@@ -57,10 +59,10 @@ class CreateJob final : public Command {
     PTC_ASSIGN_OR_RETURN(const int durable_keep, ToCount("--durable-keep", durable_keep_));
     policy.set_copies(copies);
     policy.set_durable_keep(durable_keep);
-    policy.set_durable_dir(Absolute(durable_dir_));
+    PTC_ASSIGN_OR_RETURN(*policy.mutable_durable_dir(), Absolute(durable_dir_));
     policy.set_memory_bytes(memory_bytes_);
     if (on_node_loss_ == "shrink") policy.set_on_node_loss(v1::JobPolicy::SHRINK);
-    request_.set_from_dir(Absolute(from_dir_));
+    PTC_ASSIGN_OR_RETURN(*request_.mutable_from_dir(), Absolute(from_dir_));
     if (!owner_.empty()) {
       PTC_ASSIGN_OR_RETURN(const uint32_t uid, ToUid(owner_));
       request_.set_owner_uid(uid);

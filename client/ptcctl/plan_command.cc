@@ -16,6 +16,7 @@
 #include "ptc/builtin_specs.h"
 #include "ptc/planner.h"
 #include "ptc/status.h"
+#include "ptc/url.h"
 
 namespace ptc::ctl {
 namespace {
@@ -91,6 +92,7 @@ class PlanCommand final : public Command {
   }
 
   absl::StatusOr<Output> Run(const DaemonAddress& /*daemon*/) override {
+    PTC_RETURN_IF_ERROR(CheckNotUrl(page_file_));
     PTC_ASSIGN_OR_RETURN(const SpecFile file, LoadSpecFile(spec_file_));
     PTC_ASSIGN_OR_RETURN(const Origin origin, ReadOrigin(file.spec));
     Target target{Mesh(), {}, placement_ == "fixed" ? Placement::kFixed : Placement::kBest};

@@ -7,11 +7,14 @@
 
 #include "absl/strings/str_cat.h"
 #include "proto/unique_fd.h"
+#include "ptc/status.h"
+#include "ptc/url.h"
 
 namespace ptc::ctl {
 
 absl::StatusOr<std::string> ReadFile(const std::string& kind, const std::string& path,
                                      size_t max_bytes) {
+  PTC_RETURN_IF_ERROR(CheckNotUrl(path));
   const std::string failure = absl::StrCat("cannot read the ", kind, " ", path);
   const UniqueFd file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   if (!file.valid()) return absl::ErrnoToStatus(errno, failure);

@@ -12,6 +12,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "ptc/status.h"
+#include "ptc/url.h"
 #include "re2/re2.h"
 
 namespace ptc::dataset {
@@ -37,6 +38,7 @@ bool IsWithin(const fs::path& path, const fs::path& folder) {
 }
 
 absl::Status CheckAbsolute(const std::string& path) {
+  PTC_RETURN_IF_ERROR(CheckNotUrl(path));
   if (path.starts_with('/') && path.find('\0') == std::string::npos) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrFormat("'%s' is not an absolute path", path));
 }

@@ -1,0 +1,56 @@
+"""A URL in place of a path is refused, and never becomes a local folder."""
+
+import os
+import subprocess
+
+import grpc
+import pytest
+
+from ptc.v1 import scheduler_pb2 as pb
+from tests.cluster.harness import PTCCTL, PTCD, Cluster
+from tests.cluster.model_job import saved_job, scheduler
+
+REFUSAL = "is a URL, and the scheme 's3' is not supported"
+
+
+def test_ptcctl_and_the_scheduler_api_refuse_urls():
+    with Cluster() as cluster:
+        saved_job(cluster, "dp=1", "n0:0")
+
+        def ctl(*arguments):
+            command = [PTCCTL, "--endpoint", cluster.endpoint(), *arguments]
+            return subprocess.run(command, cwd=cluster.data, capture_output=True, text=True)
+
+        create = ["job", "create", "new", "--mesh=dp=1", "--devices=n0:1"]
+        plan = ["plan", "--spec=builtin:gpt2", "--from-mesh=dp=1", "--from-devices=a:0"]
+        for command in (
+            [*create, "--durable"],
+            [*create, "--from"],
+            [*create, "--spec"],
+            ["import", "job"],
+            ["export", "job"],
+            ["dataset", "add", "job", "text", "--global-batch=1"],
+            [*plan, "--devices=b:0", "--html"],
+        ):
+            for url in ("s3://bucket/run", "s3:/bucket/run"):
+                result = ctl(*command, url)
+                assert result.returncode != 0 and REFUSAL in result.stderr, command
+        request = pb.CreateJobRequest(
+            job="new", mesh="dp=1", devices="n0:1", policy={"durable_dir": "s3://bucket/run"}
+        )
+        with pytest.raises(grpc.RpcError, match=REFUSAL):
+            scheduler(cluster).CreateJob(request)
+        assert os.listdir(cluster.data) == []
+
+        for path in ("./s3:/bucket", "run-12:30/out"):
+            assert ctl("export", "job", path).returncode == 0
+
+
+def test_ptcd_refuses_urls(tmp_path):
+    own = [f"--dir={tmp_path}/dir", f"--shm-dir={tmp_path}/shm", "--listen=127.0.0.1:0"]
+    flags = ["dir", "shm-dir", "mount", "data-root", "tls-dir", "etcd-tls-dir", "token-file"]
+    for flag in [*(f"--{name}=" for name in flags), "--catalog=sqlite:"]:
+        command = [PTCD, *own, "--mount=none", flag + "s3://bucket/run"]
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=30)
+        assert result.returncode == 2 and REFUSAL in result.stderr, flag
+    assert os.listdir(tmp_path) == []

@@ -83,6 +83,13 @@ groups:
         annotations:
           summary: "{{ $labels.training_job }}: The workers have crashed too often"
           remedy: "Fix what the workers' output shows, and start `ptcctl run` again"
+      - alert: PtcdImportInterrupted
+        expr: max by (training_job) (ptcd_job_condition{condition="import-interrupted"}) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.training_job }}: A daemon died during an import, so the job lacks its first snapshot"
+          remedy: "Run `ptcctl import` again, or delete the job"
       - alert: PtcdReplicasDiffer
         expr: max by (training_job) (ptcd_job_condition{condition="replicas-differ"}) > 0
         for: 1m
@@ -118,6 +125,13 @@ groups:
         annotations:
           summary: "{{ $labels.training_job }}: Writes to the durable folder are not keeping up with the saves"
           remedy: "Check that the folder's filesystem answers on every node, and how fast it is"
+      - alert: PtcdFirstSnapshotPending
+        expr: max by (training_job) (ptcd_job_condition{condition="first-snapshot-pending"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.training_job }}: The job's first snapshot is still being read from files, so it cannot start"
+          remedy: "Wait for `job create --from` or `import`. If that makes no progress, check its filesystem"
       - alert: PtcdSpecMismatch
         expr: max by (training_job) (ptcd_job_condition{condition="spec-mismatch"}) > 0
         for: 1m

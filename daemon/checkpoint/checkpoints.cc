@@ -4,6 +4,7 @@
 
 #include "daemon/checkpoint/export.h"
 #include "daemon/checkpoint/fill.h"
+#include "daemon/checkpoint/first_loads.h"
 #include "daemon/checkpoint/import.h"
 #include "daemon/checkpoint/persister.h"
 #include "daemon/checkpoint/restore.h"
@@ -35,6 +36,7 @@ struct Checkpoints::State {
   absl::Notification closing;
   checkpoint::StateTrees trees{jobs};
   checkpoint::FolderSource source{node, files};
+  checkpoint::FirstLoads loads{jobs, closing};
   std::optional<checkpoint::Persister> persister;
 };
 
@@ -47,6 +49,7 @@ Checkpoints::~Checkpoints() { Shutdown(); }
 
 void Checkpoints::StartPersisting() {
   state_->persister.emplace(state_->jobs, state_->files, state_->closing);
+  state_->loads.Start();
 }
 
 void Checkpoints::Shutdown() {
@@ -60,14 +63,16 @@ JobFolders Checkpoints::JobFolders() {
 absl::StatusOr<v1::Job> Checkpoints::CreateJob(const v1::CreateJobRequest& request,
                                                const Credentials& owner, const Patience& patience) {
   PTC_ASSIGN_OR_RETURN(const checkpoint::UserFiles files, state_->files.For(owner));
-  return checkpoint::CreateJob(state_->jobs, files, request, owner, state_->UntilClosing(patience));
+  return checkpoint::CreateJob(state_->jobs, state_->loads, files, request, owner,
+                               state_->UntilClosing(patience));
 }
 
 absl::StatusOr<v1::CheckpointSummary> Checkpoints::Import(const v1::ImportRequest& request,
                                                           const Patience& patience,
                                                           Progress& progress) {
   PTC_ASSIGN_OR_RETURN(const checkpoint::UserFiles files, state_->FilesOf(request.job()));
-  return checkpoint::Import(state_->jobs, files, request, state_->UntilClosing(patience), progress);
+  return checkpoint::Import(state_->jobs, state_->loads, files, request,
+                            state_->UntilClosing(patience), progress);
 }
 
 absl::StatusOr<v1::CheckpointSummary> Checkpoints::Export(const v1::ExportRequest& request,

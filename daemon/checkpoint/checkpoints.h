@@ -22,7 +22,8 @@ class Checkpoints {
   Checkpoints(Node& node, JobTable& jobs, dataset::DataRoots roots);
   ~Checkpoints();
 
-  // Begins to write durable folders in the background. The node has joined the cluster.
+  // Begins to write durable folders, and to clean up after interrupted restores and imports, in the
+  // background. The node has joined the cluster.
   void StartPersisting();
   // Makes long calls fail soon.
   void Shutdown();

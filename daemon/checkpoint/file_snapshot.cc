@@ -105,6 +105,8 @@ absl::Status CommitFirstSnapshot(v1::JobRecord& job, const Pin& loaded, const Ta
     return absl::AbortedError(absl::StrFormat(
         "job '%s' was restarted or rescaled, or lost this node, meanwhile; try again", job.name()));
   }
+  job.clear_restoring_node();
+  job.clear_import_interrupted();
   *job.add_snapshots() = loaded.snapshot();
   OpenGeneration(job, target.mesh, target.devices);
   return absl::OkStatus();

@@ -3,10 +3,12 @@
 #include <set>
 
 #include "absl/strings/str_format.h"
+#include "daemon/base/fault_point.h"
 #include "daemon/checkpoint/file_snapshot.h"
 #include "daemon/checkpoint/fill.h"
 #include "daemon/checkpoint/model_files.h"
 #include "daemon/cluster/membership.h"
+#include "daemon/job/transitions.h"
 #include "ptc/spec_data.h"
 #include "ptc/status.h"
 
@@ -110,11 +112,32 @@ std::vector<std::string> Doubts(const Spec& spec, absl::Span<const Tensor> tenso
   return doubts;
 }
 
+// Names this node in the job's record while `load` runs. Its commit takes the name out again.
+absl::Status WhileNamed(const Node& node, LocalJob& job, absl::FunctionRef<absl::Status()> load) {
+  absl::Status status = job.Update([&](JobCatalog::Edit& edit) {
+    PTC_RETURN_IF_ERROR(CheckHasNoSnapshot(edit.record));
+    if (!edit.record.restoring_node().empty()) return CheckNotAwaitingFiles(edit.record);
+    edit.record.set_restoring_node(node.name);
+    return absl::OkStatus();
+  });
+  if (status.ok()) status = load();
+  if (status.ok()) return status;
+  // If this fails too, FirstLoads marks the import as interrupted.
+  job.Update([&](JobCatalog::Edit& edit) {
+       if (edit.record.restoring_node() == node.name) edit.record.clear_restoring_node();
+       return absl::OkStatus();
+     })
+      .IgnoreError();
+  return status;
+}
+
 }  // namespace
 
-absl::StatusOr<v1::CheckpointSummary> Import(JobTable& jobs, const UserFiles& files,
+absl::StatusOr<v1::CheckpointSummary> Import(JobTable& jobs, FirstLoads& loads,
+                                             const UserFiles& files,
                                              const v1::ImportRequest& request,
                                              const Patience& patience, Progress& progress) {
+  PTC_RETURN_IF_ERROR(loads.CleanUp());
   PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, jobs.Refresh(request.job()));
   const JobView::Record record = job->view().record();
   PTC_RETURN_IF_ERROR(CheckHasNoSnapshot(*record));
@@ -134,14 +157,19 @@ absl::StatusOr<v1::CheckpointSummary> Import(JobTable& jobs, const UserFiles& fi
   const std::vector<Tensor>& tensors = source.manifest.tensors();
   if (tensors.empty()) return absl::InvalidArgumentError(request.path() + " holds no tensors");
 
-  PTC_ASSIGN_OR_RETURN(const std::unique_ptr<Pin> loaded,
-                       LoadFromFiles(jobs.node(), job, source, spec, target, patience, progress));
-  PTC_RETURN_IF_ERROR(job->Update([&](JobCatalog::Edit& edit) {
-    if (edit.record.generation().number() != record->generation().number()) {
-      return absl::AbortedError("the job was restarted or rescaled meanwhile; try again");
-    }
-    return CommitFirstSnapshot(edit.record, *loaded, target);
-  }));
+  const auto load = [&]() -> absl::Status {
+    PTC_ASSIGN_OR_RETURN(const std::unique_ptr<Pin> loaded,
+                         LoadFromFiles(jobs.node(), job, source, spec, target, patience, progress));
+    FaultPoint("import.commit");
+    return job->Update([&](JobCatalog::Edit& edit) {
+      if (edit.record.generation().number() != record->generation().number()) {
+        return absl::AbortedError("the job was restarted or rescaled meanwhile; try again");
+      }
+      return CommitFirstSnapshot(edit.record, *loaded, target);
+    });
+  };
+  PTC_RETURN_IF_ERROR(
+      loads.Run(record->uid(), [&] { return WhileNamed(jobs.node(), *job, load); }));
 
   v1::CheckpointSummary summary;
   summary.set_path(request.path());

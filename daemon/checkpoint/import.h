@@ -1,6 +1,7 @@
 #pragma once
 
 #include "absl/status/statusor.h"
+#include "daemon/checkpoint/first_loads.h"
 #include "daemon/checkpoint/user_files.h"
 #include "daemon/checkpoint/work.h"
 #include "daemon/job/job_table.h"
@@ -9,7 +10,8 @@
 namespace ptc::checkpoint {
 
 // Checkpoint.Import.
-absl::StatusOr<v1::CheckpointSummary> Import(JobTable& jobs, const UserFiles& files,
+absl::StatusOr<v1::CheckpointSummary> Import(JobTable& jobs, FirstLoads& loads,
+                                             const UserFiles& files,
                                              const v1::ImportRequest& request,
                                              const Patience& patience, Progress& progress);
 

@@ -94,24 +94,36 @@ absl::Status AddDatasets(JobCatalog& catalog, const v1::DurableManifest& manifes
 // The steps of creating one job. Until the last, a job that is restored has no devices.
 class Creation {
  public:
-  Creation(JobTable& jobs, const v1::CreateJobRequest& request, const Credentials& owner,
-           const Folder* durable, const Patience& patience)
-      : jobs_(jobs), request_(request), owner_(owner), durable_(durable), patience_(patience) {}
+  Creation(JobTable& jobs, FirstLoads& loads, const v1::CreateJobRequest& request,
+           const Credentials& owner, const Folder* durable, const Patience& patience)
+      : jobs_(jobs),
+        loads_(loads),
+        request_(request),
+        owner_(owner),
+        durable_(durable),
+        patience_(patience) {}
 
   // `start` is null for a job that starts with nothing.
   absl::Status Run(const Candidate* start) const {
     v1::CreateJobRequest request = request_;
     if (start != nullptr && request.spec().empty())
       request.set_spec(start->snapshot.manifest.spec());
-    PTC_RETURN_IF_ERROR(ptc::CreateJob(jobs_, request, owner_).status());
-    const absl::Status status = Finish(start);
-    if (!status.ok()) jobs_.node().catalog.Delete(request.job()).IgnoreError();
-    return status;
+    PTC_ASSIGN_OR_RETURN(v1::JobRecord record, NewJobRecord(jobs_.node(), request, owner_));
+    if (start != nullptr) record.set_restoring_node(jobs_.node().name);
+    return loads_.Run(record.uid(), [&] {
+      JobCatalog& catalog = jobs_.node().catalog;
+      PTC_RETURN_IF_ERROR(catalog.Create(record, request.spec()));
+      absl::Status status = Finish(record.uid(), start);
+      const auto is_ours = [&](const v1::JobRecord& job) { return job.uid() == record.uid(); };
+      if (!status.ok()) catalog.Delete(record.name(), is_ours).IgnoreError();
+      return status;
+    });
   }
 
  private:
-  absl::Status Finish(const Candidate* start) const {
+  absl::Status Finish(const std::string& uid, const Candidate* start) const {
     PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, jobs_.Refresh(request_.job()));
+    if (job->view().record()->uid() != uid) return absl::AbortedError("the job has been deleted");
     return start != nullptr ? Restore(job, *start) : TakeOverFolder(*job->view().record());
   }
 
@@ -157,6 +169,7 @@ class Creation {
   }
 
   JobTable& jobs_;
+  FirstLoads& loads_;
   const v1::CreateJobRequest& request_;
   const Credentials& owner_;
   // Null if the job is to have none.
@@ -166,13 +179,15 @@ class Creation {
 
 }  // namespace
 
-absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, const UserFiles& files,
+absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, FirstLoads& loads, const UserFiles& files,
                                   const v1::CreateJobRequest& request, const Credentials& owner,
                                   const Patience& patience) {
   const std::string& durable_dir = request.policy().durable_dir();
   if (durable_dir.empty() && request.from_dir().empty())
     return ptc::CreateJob(jobs, request, owner);
 
+  // An earlier attempt may have left a job with this name, or one that owns the folder.
+  PTC_RETURN_IF_ERROR(loads.CleanUp());
   std::optional<Folder> from;
   if (!request.from_dir().empty()) {
     PTC_ASSIGN_OR_RETURN(from, files.OpenFolder(request.from_dir()));
@@ -182,7 +197,7 @@ absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, const UserFiles& files,
     PTC_ASSIGN_OR_RETURN(durable, files.MakeFolder(durable_dir));
     PTC_RETURN_IF_ERROR(CheckMayTakeOver(jobs, files, *durable, request));
   }
-  const Creation creation(jobs, request, owner, durable ? &*durable : nullptr, patience);
+  const Creation creation(jobs, loads, request, owner, durable ? &*durable : nullptr, patience);
   const auto start_from = [&](const Candidate& start) { return creation.Run(&start); };
   PTC_RETURN_IF_ERROR(from ? UseNewestWhole(files, *from, start_from) : creation.Run(nullptr));
   return GetJob(jobs, request.job());

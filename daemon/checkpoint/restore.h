@@ -4,14 +4,16 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
+#include "daemon/checkpoint/first_loads.h"
 #include "daemon/checkpoint/user_files.h"
 #include "daemon/job/durable_source.h"
 #include "daemon/job/job_table.h"
 
 namespace ptc::checkpoint {
 
-// Creates a job, with what its request says of durable folders. If that fails there is no job.
-absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, const UserFiles& files,
+// Creates a job, with what its request says of durable folders. If that fails, or this node
+// dies meanwhile, no job remains.
+absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, FirstLoads& loads, const UserFiles& files,
                                   const v1::CreateJobRequest& request, const Credentials& owner,
                                   const Patience& patience);
 

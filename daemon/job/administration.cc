@@ -112,15 +112,15 @@ absl::Status CheckNewDataset(const v1::JobRecord& job, const std::string& name) 
 
 }  // namespace
 
-absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, const v1::CreateJobRequest& request,
-                                  const Credentials& owner) {
+absl::StatusOr<v1::JobRecord> NewJobRecord(const Node& node, const v1::CreateJobRequest& request,
+                                           const Credentials& owner) {
   PTC_RETURN_IF_ERROR(CheckName("job", request.job()));
   const absl::StatusOr<Spec> spec = ParseSpec(request.spec());
   PTC_RETURN_IF_ERROR(WithContext(spec.status(), "the spec"));
   PTC_ASSIGN_OR_RETURN(const Mesh mesh, ParseMesh(*spec, request.mesh()));
   PTC_ASSIGN_OR_RETURN(const std::vector<Device> devices, ParseDevices(request.devices()));
   PTC_RETURN_IF_ERROR(CheckDevicesFit(mesh, devices));
-  PTC_RETURN_IF_ERROR(jobs.node().membership.CheckAlive(NodesOf(devices)));
+  PTC_RETURN_IF_ERROR(node.membership.CheckAlive(NodesOf(devices)));
   v1::JobRecord record;
   record.set_name(request.job());
   record.set_owner_uid(owner.uid);
@@ -129,6 +129,12 @@ absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, const v1::CreateJobRequest& re
   record.set_uid(RandomId().substr(0, 16));
   // A job that is restored gets its devices with its snapshot, so no worker starts without it.
   OpenGeneration(record, mesh, request.from_dir().empty() ? devices : std::vector<Device>());
+  return record;
+}
+
+absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, const v1::CreateJobRequest& request,
+                                  const Credentials& owner) {
+  PTC_ASSIGN_OR_RETURN(const v1::JobRecord record, NewJobRecord(jobs.node(), request, owner));
   PTC_RETURN_IF_ERROR(jobs.node().catalog.Create(record, request.spec()));
   const std::shared_ptr<const Roll> roll = jobs.node().membership.roll();
   return Show(record, *roll, RecordConditions(record, *roll));

@@ -12,6 +12,9 @@
 
 namespace ptc {
 
+// Checks the request, and returns the record with which to create its job.
+absl::StatusOr<v1::JobRecord> NewJobRecord(const Node& node, const v1::CreateJobRequest& request,
+                                           const Credentials& owner);
 absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, const v1::CreateJobRequest& request,
                                   const Credentials& owner);
 absl::StatusOr<v1::Job> GetJob(JobTable& jobs, const std::string& name);

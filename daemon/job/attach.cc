@@ -35,6 +35,7 @@ absl::Status CheckPlacement(const v1::JobRecord& job, const std::string& node, i
 absl::StatusOr<bool> Enter(const Node& node, LocalJob& job, const v1::JobRecord& record,
                            const v1::worker::Attach& call) {
   const int64_t generation = record.generation().number();
+  if (!call.has_resume()) PTC_RETURN_IF_ERROR(CheckNotAwaitingFiles(record));
   PTC_RETURN_IF_ERROR(CheckPlacement(record, node.name, call.rank()));
   PTC_ASSIGN_OR_RETURN(bool first, node.catalog.MarkAttached(record, node.name, call.rank()));
   if (call.has_resume()) {
@@ -83,7 +84,7 @@ absl::StatusOr<std::shared_ptr<LocalJob>> FindJob(JobTable& jobs, const v1::work
 bool IsTooSoon(LocalJob& job, const v1::JobRecord& record, const v1::worker::Attach& call) {
   if (call.has_generation() && MayBegin(record, call.generation())) return true;
   if (!call.has_rank() || call.has_resume()) return false;
-  if (IsMoving(record) || AwaitsRestart(record)) return true;
+  if (IsMoving(record) || AwaitsRestart(record) || !record.restoring_node().empty()) return true;
   // They may still hold the GPU's memory.
   return call.has_generation() && !call.early() &&
          job.launcher().RunsEarlierThan(call.generation());
@@ -133,7 +134,7 @@ absl::StatusOr<std::unique_ptr<Attachment>> Attach(JobTable& jobs, const v1::wor
   };
   const std::string what = call.has_generation()
                                ? absl::StrFormat("generation %d to begin", call.generation())
-                               : "a rescale or restart of the job to end";
+                               : "a rescale, restart or import of the job to end";
   PTC_RETURN_IF_ERROR(job->view().Await(patience, what, attach));
   return attachment;
 }

@@ -79,6 +79,12 @@ inline constexpr ConditionKind kJobFailed{
     .summary = "The workers have crashed too often",
     .remedy = "Fix what the workers' output shows, and start `ptcctl run` again"};
 
+inline constexpr ConditionKind kImportInterrupted{
+    .name = "import-interrupted",
+    .severity = v1::Condition::CRITICAL,
+    .summary = "A daemon died during an import, so the job lacks its first snapshot",
+    .remedy = "Run `ptcctl import` again, or delete the job"};
+
 inline constexpr ConditionKind kReplicasDiffer{
     .name = "replicas-differ",
     .summary = "Replicas in the latest snapshot differ, so it is neither copied nor rescaled",
@@ -104,6 +110,13 @@ inline constexpr ConditionKind kDurableLagging{
     .summary = "Writes to the durable folder are not keeping up with the saves",
     .remedy = "Check that the folder's filesystem answers on every node, and how fast it is"};
 
+inline constexpr ConditionKind kFirstSnapshotPending{
+    .name = "first-snapshot-pending",
+    .summary = "The job's first snapshot is still being read from files, so it cannot start",
+    .remedy =
+        "Wait for `job create --from` or `import`. If that makes no progress, check its "
+        "filesystem"};
+
 inline constexpr ConditionKind kSpecMismatch{
     .name = "spec-mismatch",
     .summary = "The saved tensors suggest a mistake in the spec",
@@ -117,10 +130,23 @@ inline constexpr ConditionKind kBatchTooSmall{
     .separate_causes = true};
 
 inline constexpr std::array kConditionKinds = {
-    &kCatalogUnreachable, &kCatalogRefusesWrites, &kRankNotSaving,     &kCommitFailing,
-    &kSaveRefused,        &kSnapshotLost,         &kNodeDead,          &kJobFailed,
-    &kReplicasDiffer,     &kNoSpareCopies,        &kProtectionLagging, &kDurableFailing,
-    &kDurableLagging,     &kSpecMismatch,         &kBatchTooSmall,
+    &kCatalogUnreachable,
+    &kCatalogRefusesWrites,
+    &kRankNotSaving,
+    &kCommitFailing,
+    &kSaveRefused,
+    &kSnapshotLost,
+    &kNodeDead,
+    &kJobFailed,
+    &kImportInterrupted,
+    &kReplicasDiffer,
+    &kNoSpareCopies,
+    &kProtectionLagging,
+    &kDurableFailing,
+    &kDurableLagging,
+    &kFirstSnapshotPending,
+    &kSpecMismatch,
+    &kBatchTooSmall,
 };
 
 }  // namespace ptc

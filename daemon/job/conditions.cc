@@ -48,6 +48,15 @@ void RaiseForLatest(const v1::JobRecord& job, const v1::SnapshotRecord& latest, 
   }
 }
 
+void RaiseForFirstSnapshot(const v1::JobRecord& job, Conditions& out) {
+  if (!job.restoring_node().empty()) {
+    Raise(out, kFirstSnapshotPending,
+          "node '" + job.restoring_node() + "' is still reading the first snapshot from files");
+  } else if (job.import_interrupted()) {
+    Raise(out, kImportInterrupted, "its import was interrupted, so it has no snapshot");
+  }
+}
+
 void RaiseForDatasets(const v1::JobRecord& job, Conditions& out) {
   const int data_size = job.generation().data_size();
   for (const v1::Dataset& dataset : job.datasets()) {
@@ -116,6 +125,7 @@ Conditions RecordConditions(const v1::JobRecord& job, const Roll& roll) {
   }
   RaiseForDeadNodes(job, roll, out);
   if (const v1::SnapshotRecord* latest = FindSnapshot(job)) RaiseForLatest(job, *latest, out);
+  if (job.snapshots().empty()) RaiseForFirstSnapshot(job, out);
   if (!job.unprotected().empty()) {
     Raise(out, kNoSpareCopies, "no spare copies: " + job.unprotected());
   }

@@ -82,6 +82,7 @@ absl::StatusOr<v1::RescaleRequest> Complete(const Node& node, const Spec& spec,
                                               job.generation().number(),
                                               request.expected_generation()));
   }
+  PTC_RETURN_IF_ERROR(CheckNotAwaitingFiles(job));
   if (request.request_id().size() > kMaxRequestIdBytes) {
     return absl::InvalidArgumentError(
         absl::StrFormat("a request id has at most %d bytes", kMaxRequestIdBytes));

@@ -176,6 +176,19 @@ bool IsMoving(const v1::JobRecord& job) {
   return job.rescale().operation().state() == v1::Operation::MOVING;
 }
 
+absl::Status CheckNotAwaitingFiles(const v1::JobRecord& job) {
+  if (!job.snapshots().empty()) return absl::OkStatus();
+  if (!job.restoring_node().empty()) {
+    return absl::AbortedError(absl::StrFormat(
+        "node '%s' is still reading the first snapshot of job '%s' from files; try again later",
+        job.restoring_node(), job.name()));
+  }
+  if (!job.import_interrupted()) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "the import into job '%s' was interrupted; run `ptcctl import` again, or delete the job",
+      job.name()));
+}
+
 bool HasPin(const v1::JobRecord& job, const std::string& id) {
   return std::any_of(job.pins().begin(), job.pins().end(),
                      [&](const v1::PinRecord& pin) { return pin.id() == id; });

@@ -46,6 +46,9 @@ std::optional<absl::Status> Outcome(const v1::JobRecord& job, SnapshotId snapsho
 
 // Whether a rescale is moving the job's state, so that no snapshot commits.
 bool IsMoving(const v1::JobRecord& job);
+// Fails while the job lacks a first snapshot that is to come from files: workers would start with
+// nothing.
+absl::Status CheckNotAwaitingFiles(const v1::JobRecord& job);
 bool HasPin(const v1::JobRecord& job, const std::string& id);
 
 // Whether `node` must keep what it has of a snapshot. `in_use`: the node has workers or readers.

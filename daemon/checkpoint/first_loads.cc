@@ -1,0 +1,90 @@
+#include "daemon/checkpoint/first_loads.h"
+
+#include <algorithm>
+
+#include "daemon/job/safety.h"
+#include "ptc/status.h"
+#include "spdlog/spdlog.h"
+
+namespace ptc::checkpoint {
+namespace {
+
+// A job that `job create --from` makes gets its devices with its snapshot.
+bool IsBeingCreated(const v1::JobRecord& job) {
+  return RankNodes(job).empty() && job.last_operation() == 0;
+}
+
+}  // namespace
+
+void FirstLoads::Start() {
+  watcher_ = std::jthread([this] { Watch(); });
+}
+
+absl::Status FirstLoads::Run(const std::string& uid, absl::FunctionRef<absl::Status()> load) {
+  {
+    const absl::MutexLock lock(&mutex_);
+    if (!running_.insert(uid).second) {
+      return absl::AbortedError("this node is already reading the job's first snapshot from files");
+    }
+  }
+  absl::Status status = load();
+  const absl::MutexLock lock(&mutex_);
+  running_.erase(uid);
+  return status;
+}
+
+bool FirstLoads::IsAbandoned(const v1::JobRecord& job, const Roll& roll) const {
+  const std::string& loader = job.restoring_node();
+  if (loader.empty()) return false;
+  if (loader != jobs_.node().name) return !roll.contains(loader);
+  const absl::MutexLock lock(&mutex_);
+  return !running_.contains(job.uid());
+}
+
+absl::Status FirstLoads::CleanUp() {
+  // The jobs come first, so that the roll has every node that has begun one of their loads.
+  PTC_ASSIGN_OR_RETURN(const JobCatalog::Listing listing, jobs_.node().catalog.List());
+  PTC_ASSIGN_OR_RETURN(const auto roll, jobs_.node().membership.CallRoll());
+  for (const JobCatalog::Stored& stored : listing.jobs) {
+    if (!IsAbandoned(stored.record, *roll)) continue;
+    // NotFound: another node has come first, or the load has ended after all.
+    if (absl::Status status = CleanUp(stored.record); !absl::IsNotFound(status)) {
+      PTC_RETURN_IF_ERROR(status);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status FirstLoads::CleanUp(const v1::JobRecord& job) {
+  JobCatalog& catalog = jobs_.node().catalog;
+  const auto same_load = [&](const v1::JobRecord& now) {
+    return now.uid() == job.uid() && now.restoring_node() == job.restoring_node();
+  };
+  if (IsBeingCreated(job)) {
+    PTC_RETURN_IF_ERROR(catalog.Delete(job.name(), same_load));
+    spdlog::warn("job '{}' is deleted, since node '{}' did not finish creating it", job.name(),
+                 job.restoring_node());
+    return absl::OkStatus();
+  }
+  const auto mark = [&](JobCatalog::Edit& edit) {
+    if (same_load(edit.record)) {
+      edit.record.clear_restoring_node();
+      edit.record.set_import_interrupted(true);
+    }
+    return absl::OkStatus();
+  };
+  return catalog.Update(job, mark).status();
+}
+
+void FirstLoads::Watch() {
+  while (!closing_.WaitForNotificationWithTimeout(absl::Milliseconds(500))) {
+    const std::shared_ptr<const Roll> roll = jobs_.node().membership.roll();
+    const auto abandoned = [&](const std::shared_ptr<LocalJob>& job) {
+      return IsAbandoned(*job->view().record(), *roll);
+    };
+    // If it fails, the next round tries again.
+    if (std::ranges::any_of(jobs_.All(), abandoned)) CleanUp().IgnoreError();
+  }
+}
+
+}  // namespace ptc::checkpoint

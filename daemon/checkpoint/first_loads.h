@@ -1,0 +1,49 @@
+#pragma once
+
+#include <set>
+#include <string>
+#include <thread>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/synchronization/notification.h"
+#include "daemon/cluster/membership.h"
+#include "daemon/job/job_table.h"
+
+namespace ptc::checkpoint {
+
+// A first load reads a job's first snapshot from files, for `job create --from` or `import`. The
+// job's record names the node that does it, and meanwhile the job is not rescaled and no rank
+// attaches. This class knows which loads run here, and cleans up after a node that died in one: a
+// job that was being created is deleted, and one that was being imported into is marked as
+// interrupted. Thread-safe.
+class FirstLoads {
+ public:
+  // Both outlive it. Its work ends soon after `closing` is notified.
+  FirstLoads(JobTable& jobs, const absl::Notification& closing) : jobs_(jobs), closing_(closing) {}
+
+  // Begins to clean up in the background. The node has joined the cluster.
+  void Start();
+
+  // Calls `load`, which may name this node in the record of the job `uid`. Fails without calling it
+  // if this node runs another load of that job.
+  absl::Status Run(const std::string& uid, absl::FunctionRef<absl::Status()> load);
+
+  // Cleans up after every load that has been abandoned, going by the catalog as it is now.
+  absl::Status CleanUp();
+
+ private:
+  bool IsAbandoned(const v1::JobRecord& job, const Roll& roll) const;
+  absl::Status CleanUp(const v1::JobRecord& job);
+  void Watch();
+
+  JobTable& jobs_;
+  const absl::Notification& closing_;
+  mutable absl::Mutex mutex_;
+  // Job uids.
+  std::set<std::string> running_ ABSL_GUARDED_BY(mutex_);
+  std::jthread watcher_;
+};
+
+}  // namespace ptc::checkpoint

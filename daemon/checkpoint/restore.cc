@@ -6,6 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "daemon/base/fault_point.h"
 #include "daemon/checkpoint/durable_folder.h"
+#include "daemon/dataset/listed_paths.h"
 #include "daemon/dataset/partition.h"
 #include "daemon/job/administration.h"
 #include "daemon/job/owner.h"
@@ -85,8 +86,10 @@ absl::Status AddDatasets(JobCatalog& catalog, const v1::DurableManifest& manifes
     }
     PTC_RETURN_IF_ERROR(dataset::OrderOf(saved.dataset()).status());
     v1::Dataset& dataset = *job.add_datasets() = saved.dataset();
-    PTC_ASSIGN_OR_RETURN(*dataset.mutable_sources_hash(),
-                         catalog.PutBlob(job.uid(), saved.sources()));
+    // The first release kept any number of paths in the record, and so in the folder.
+    std::string sources = saved.sources();
+    dataset::MoveLongPaths(dataset, sources);
+    PTC_ASSIGN_OR_RETURN(*dataset.mutable_sources_hash(), catalog.PutBlob(job.uid(), sources));
   }
   return absl::OkStatus();
 }

@@ -11,8 +11,8 @@ target_link_libraries(ptc_formats PUBLIC ptc_absl ptc_dataset_proto ptc_sources_
 
 add_library(ptc_dataset STATIC
   buffer_pool.cc corpus.cc data_roots.cc datasets.cc generation_tree.cc index_file.cc
-  index_keeper.cc indexer.cc job_tree.cc local_file.cc part_reader.cc partition.cc peer_reader.cc
-  read_ahead.cc source_files.cc)
+  index_keeper.cc indexer.cc job_tree.cc listed_paths.cc local_file.cc part_reader.cc partition.cc
+  peer_reader.cc read_ahead.cc source_files.cc)
 target_link_libraries(ptc_dataset PUBLIC ptc_access ptc_core ptc_formats ptc_fuse
   PRIVATE ptc_store nlohmann_json::nlohmann_json PkgConfig::RE2 PkgConfig::XXHASH spdlog::spdlog)
 

@@ -24,6 +24,7 @@ namespace {
 using dataset::Corpus;
 
 constexpr int kCachedCorpora = 64;
+constexpr int kCachedPathLists = 64;
 // They are kept in the job's record.
 constexpr int kMaxBatchChanges = 4096;
 
@@ -144,6 +145,8 @@ struct Datasets::State {
   dataset::SourceCache cache;
   dataset::Storage storage;
   dataset::LruCache<Corpus> corpora{kCachedCorpora};
+  // By the hash of the sources. Each has only `listed_paths`.
+  dataset::LruCache<v1::Sources> path_lists{kCachedPathLists};
   dataset::PartCache parts;
   absl::Mutex mutex;
   std::map<std::string, v1::IndexingProgress> progress ABSL_GUARDED_BY(mutex);
@@ -214,6 +217,23 @@ v1::IndexingProgress Datasets::Progress(const std::string& name,
   const absl::MutexLock lock(&state_->mutex);
   const auto found = state_->progress.find(ProgressKey(name, options));
   return found == state_->progress.end() ? v1::IndexingProgress() : found->second;
+}
+
+absl::Status Datasets::FillInPaths(const std::string& job, v1::Dataset& dataset) {
+  if (!dataset.options().paths().empty()) return absl::OkStatus();
+  const auto load = [&]() -> absl::StatusOr<std::shared_ptr<v1::Sources>> {
+    const std::optional<MountedJob> found = state_->jobs.FindJob(job);
+    if (!found) return absl::NotFoundError("job '" + job + "' is deleted");
+    PTC_ASSIGN_OR_RETURN(const std::string text, state_->jobs.ReadSources(*found, dataset));
+    v1::Sources all;
+    if (!all.ParseFromString(text)) return absl::DataLossError("a dataset's sources are damaged");
+    auto list = std::make_shared<v1::Sources>();
+    list->mutable_listed_paths()->Swap(all.mutable_listed_paths());
+    return list;
+  };
+  PTC_ASSIGN_OR_RETURN(const auto list, state_->path_lists.Get(dataset.sources_hash(), load));
+  *dataset.mutable_options()->mutable_paths() = list->listed_paths();
+  return absl::OkStatus();
 }
 
 absl::StatusOr<v1::DatasetReadReply> Datasets::Answer(const v1::DatasetReadRequest& request) {

@@ -102,6 +102,9 @@ class Datasets {
   // Of a Register in progress with this name and these paths; zeros if there is none.
   v1::IndexingProgress Progress(const std::string& name, const v1::DatasetOptions& options) const;
 
+  // Gives one of a job's datasets the paths that its record leaves out; see listed_paths.h.
+  absl::Status FillInPaths(const std::string& job, v1::Dataset& dataset);
+
   // Serves another node from this node's files and indexes.
   absl::StatusOr<v1::DatasetReadReply> Answer(const v1::DatasetReadRequest& request);
 

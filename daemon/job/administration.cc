@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "daemon/cluster/membership.h"
+#include "daemon/dataset/listed_paths.h"
 #include "daemon/job/monitor.h"
 #include "daemon/job/owner.h"
 #include "daemon/job/safety.h"
@@ -201,6 +202,7 @@ absl::StatusOr<v1::Dataset> AddDataset(JobTable& jobs, Datasets& datasets,
 
   JobCatalog& catalog = jobs.node().catalog;
   v1::Dataset& dataset = registered.dataset;
+  dataset::MoveLongPaths(dataset, registered.sources);
   const auto add = [&](JobCatalog::Edit& edit) -> absl::Status {
     const v1::JobRecord& current = edit.record;
     PTC_RETURN_IF_ERROR(CheckNewDataset(current, request.name()));
@@ -210,6 +212,7 @@ absl::StatusOr<v1::Dataset> AddDataset(JobTable& jobs, Datasets& datasets,
     return absl::OkStatus();
   };
   PTC_RETURN_IF_ERROR(catalog.Update(*record, add).status());
+  *dataset.mutable_options()->mutable_paths() = options.paths();
   return dataset;
 }
 

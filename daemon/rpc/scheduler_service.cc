@@ -53,7 +53,7 @@ class SchedulerService : public v1::Scheduler::Service {
                         grpc::ServerWriter<v1::Job>* writer) override {
     return gate_.OrOwnerOf(request->job()).Run(*context, [&] {
       return ptc::WatchJob(jobs_, request->job(), PatienceOf(*context),
-                           [&](const v1::Job& state) { writer->Write(state); });
+                           [&](const v1::Job& state) { writer->Write(WithPaths(state)); });
     });
   }
 
@@ -70,15 +70,19 @@ class SchedulerService : public v1::Scheduler::Service {
       const auto wanted =
           request->has_owner_uid() ? std::optional(request->owner_uid()) : std::nullopt;
       PTC_ASSIGN_OR_RETURN(const Credentials owner, gate_.OwnerOfNewJob(*context, wanted));
-      return checkpoints_.CreateJob(*request, owner, PatienceOf(*context));
+      PTC_ASSIGN_OR_RETURN(v1::Job job,
+                           checkpoints_.CreateJob(*request, owner, PatienceOf(*context)));
+      return WithPaths(std::move(job));
     });
   }
 
   grpc::Status GetJob(grpc::ServerContext* context, const v1::JobRequest* request,
                       v1::Job* reply) override {
-    return gate_.OrOwnerOf(request->job()).Answer(*context, *reply, [&] {
-      return ptc::GetJob(jobs_, request->job());
-    });
+    return gate_.OrOwnerOf(request->job())
+        .Answer(*context, *reply, [&]() -> absl::StatusOr<v1::Job> {
+          PTC_ASSIGN_OR_RETURN(v1::Job job, ptc::GetJob(jobs_, request->job()));
+          return WithPaths(std::move(job));
+        });
   }
 
   grpc::Status ListJobs(grpc::ServerContext* context, const v1::ListJobsRequest* /*request*/,
@@ -87,7 +91,7 @@ class SchedulerService : public v1::Scheduler::Service {
       PTC_ASSIGN_OR_RETURN(const Caller caller, gate_.Identify(*context));
       PTC_ASSIGN_OR_RETURN(const v1::ListJobsReply all, ptc::ListJobs(jobs_));
       for (const v1::Job& job : all.jobs()) {
-        if (caller.admin || job.owner_uid() == caller.uid) *reply->add_jobs() = job;
+        if (caller.admin || job.owner_uid() == caller.uid) *reply->add_jobs() = WithPaths(job);
       }
       return absl::OkStatus();
     });
@@ -143,6 +147,14 @@ class SchedulerService : public v1::Scheduler::Service {
   }
 
  private:
+  // Without the catalog a job is still shown, though it may lack a long list of paths.
+  v1::Job WithPaths(v1::Job job) const {
+    for (v1::Dataset& dataset : *job.mutable_datasets()) {
+      if (jobs_.reachable()) datasets_.FillInPaths(job.name(), dataset).IgnoreError();
+    }
+    return job;
+  }
+
   const Gatekeeper& gate_;
   JobTable& jobs_;
   Datasets& datasets_;

@@ -213,7 +213,8 @@ class Session {
                            std::vector<UniqueFd>& loans) {
     PTC_ASSIGN_OR_RETURN(loans.emplace_back(), block.Lend(writable));
     out.set_id(block.id());
-    out.set_size_bytes(block.size_bytes());
+    // A worker that maps the slack too need not map again when it grows into it.
+    out.set_size_bytes(writable ? block.capacity_bytes() : block.size_bytes());
     return absl::OkStatus();
   }
 

@@ -11,10 +11,13 @@
 namespace ptc {
 namespace {
 
-constexpr int64_t kPageBytes = 4096;
-
-int64_t WholePages(int64_t bytes) {
-  return std::max<int64_t>(1, bytes / kPageBytes + (bytes % kPageBytes != 0 ? 1 : 0)) * kPageBytes;
+// The capacity that a user's block should have for `size_bytes`, if it has `has_bytes` now.
+int64_t CapacityWithSlack(int64_t size_bytes, int64_t has_bytes) {
+  const int64_t slack_bytes = WholePages(size_bytes / 8);
+  if (has_bytes < size_bytes - slack_bytes || has_bytes > size_bytes + 2 * slack_bytes) {
+    return size_bytes;
+  }
+  return has_bytes < size_bytes ? size_bytes + slack_bytes : has_bytes;
 }
 
 }  // namespace
@@ -32,7 +35,8 @@ absl::StatusOr<std::unique_ptr<Arena>> Arena::Open(const std::filesystem::path& 
     if (entry.path().extension() != ".block") continue;
     PTC_ASSIGN_OR_RETURN(std::unique_ptr<Block> block, Block::Open(entry));
     const absl::MutexLock guard(&arena->mutex_);
-    arena->Charge(block->job_uid(), block->size_bytes());
+    arena->Charge(block->job_uid(), block->capacity_bytes());
+    arena->with_slack_.insert(block.get());
     arena->adopted_.push_back(arena->Share(std::move(block), -1));
   }
   arena->maintainer_ = std::thread(&Arena::Maintain, arena.get());
@@ -56,16 +60,24 @@ std::shared_ptr<Block> Arena::Share(std::unique_ptr<Block> block, int user) {
   return {block.release(), [this, user](Block* released) {
             std::unique_ptr<Block> owned(released);
             // Still labelled, it holds state for the next daemon.
-            if (owned->HasLabel()) return;
+            const bool labelled = owned->HasLabel();
             absl::MutexLock lock(&mutex_);
-            spares_.push_back({std::move(owned), user});
+            with_slack_.erase(released);
+            if (!labelled) spares_.push_back({std::move(owned), user});
           }};
 }
 
 std::list<Arena::Spare>::iterator Arena::BestSpare(const std::string& job_uid, int64_t size_bytes,
                                                    int user) {
   const auto cost = [&](const Spare& spare) {
-    return std::tuple(std::abs(spare.block->size_bytes() - size_bytes), spare.user != user);
+    const Block& block = *spare.block;
+    const bool own = spare.user == user;
+    const bool has_slack = block.capacity_bytes() > block.size_bytes();
+    const bool fits =
+        own && user >= 0 &&
+        CapacityWithSlack(size_bytes, block.capacity_bytes()) == block.capacity_bytes();
+    return std::tuple(has_slack && !own, fits ? 0 : std::abs(block.capacity_bytes() - size_bytes),
+                      !own);
   };
   auto best = spares_.end();
   for (auto it = spares_.begin(); it != spares_.end(); ++it) {
@@ -91,6 +103,7 @@ absl::StatusOr<std::shared_ptr<Block>> Arena::Take(const std::string& job_uid, i
   size_bytes = WholePages(size_bytes);
 
   std::unique_ptr<Block> block;
+  int64_t block_bytes = size_bytes;
   std::list<Spare> evicted;
   {
     absl::MutexLock lock(&mutex_);
@@ -103,8 +116,13 @@ absl::StatusOr<std::shared_ptr<Block>> Arena::Take(const std::string& job_uid, i
       mutex_.Await(absl::Condition(&progressed));
       best = BestSpare(job_uid, size_bytes, user);
     }
-    const int64_t growth_bytes =
-        size_bytes - (best == spares_.end() ? 0 : best->block->size_bytes());
+    const int64_t has_bytes = best == spares_.end() ? 0 : best->block->capacity_bytes();
+    if (user >= 0 && has_bytes > 0) block_bytes = CapacityWithSlack(size_bytes, has_bytes);
+    if (block_bytes - has_bytes > Room(job_uid)) block_bytes = size_bytes;
+    const int64_t growth_bytes = block_bytes - has_bytes;
+    if (growth_bytes > 0 && growth_bytes > Room(job_uid)) {
+      DropSlack(used_bytes_ + growth_bytes > capacity_bytes_ ? "" : job_uid);
+    }
     int64_t free_bytes = capacity_bytes_ - used_bytes_;
     int64_t allowed_bytes = Quota(job_uid) - Used(job_uid);
     std::vector<std::list<Spare>::iterator> victims;
@@ -112,8 +130,8 @@ absl::StatusOr<std::shared_ptr<Block>> Arena::Take(const std::string& job_uid, i
       const bool own = it->block->job_uid() == job_uid;
       const bool helps = free_bytes < growth_bytes || (own && allowed_bytes < growth_bytes);
       if (!helps || it == best || it->block->OnLoan()) continue;
-      free_bytes += it->block->size_bytes();
-      if (own) allowed_bytes += it->block->size_bytes();
+      free_bytes += it->block->capacity_bytes();
+      if (own) allowed_bytes += it->block->capacity_bytes();
       victims.push_back(it);
     }
     if (growth_bytes > 0 && free_bytes < growth_bytes) {
@@ -126,7 +144,7 @@ absl::StatusOr<std::shared_ptr<Block>> Arena::Take(const std::string& job_uid, i
           FormatBytes(Quota(job_uid))));
     }
     for (const auto& victim : victims) {
-      Charge(victim->block->job_uid(), -victim->block->size_bytes());
+      Charge(victim->block->job_uid(), -victim->block->capacity_bytes());
       evicted.splice(evicted.end(), spares_, victim);
     }
     Charge(job_uid, growth_bytes);
@@ -137,32 +155,60 @@ absl::StatusOr<std::shared_ptr<Block>> Arena::Take(const std::string& job_uid, i
   }
   for (Spare& spare : evicted) spare.block->Remove();
 
-  absl::StatusOr<std::unique_ptr<Block>> fitted = Fit(std::move(block), job_uid, size_bytes);
+  absl::StatusOr<std::unique_ptr<Block>> fitted =
+      Fit(std::move(block), job_uid, size_bytes, block_bytes);
   if (absl::IsResourceExhausted(fitted.status())) {
     // The filesystem ran out before the cap did.
     Trim(/*all=*/true);
     {
       absl::MutexLock lock(&mutex_);
+      DropSlack("");
       if (size_bytes > Room(job_uid)) return full(Room(job_uid));
       Charge(job_uid, size_bytes);
     }
-    fitted = Fit(nullptr, job_uid, size_bytes);
+    fitted = Fit(nullptr, job_uid, size_bytes, size_bytes);
   }
   if (!fitted.ok()) {
     return WithContext(fitted.status(), "no room in --shm-dir for " + FormatBytes(size_bytes));
   }
+  if ((*fitted)->capacity_bytes() > size_bytes) {
+    absl::MutexLock lock(&mutex_);
+    with_slack_.insert(fitted->get());
+  }
   return Share(*std::move(fitted), user);
 }
 
+absl::Status Arena::Shrink(Block& block, int64_t size_bytes) {
+  absl::MutexLock lock(&mutex_);
+  return Cut(block, WholePages(size_bytes));
+}
+
+absl::Status Arena::Cut(Block& block, int64_t size_bytes) {
+  const int64_t had_bytes = block.capacity_bytes();
+  PTC_RETURN_IF_ERROR(block.Shrink(size_bytes));
+  Charge(block.job_uid(), size_bytes - had_bytes);
+  return absl::OkStatus();
+}
+
+void Arena::DropSlack(const std::string& job_uid) {
+  for (Block* block : with_slack_) {
+    // After a failure the slack is still counted.
+    if (job_uid.empty() || block->job_uid() == job_uid)
+      Cut(*block, block->size_bytes()).IgnoreError();
+  }
+}
+
 absl::StatusOr<std::unique_ptr<Block>> Arena::Fit(std::unique_ptr<Block> block,
-                                                  const std::string& job_uid, int64_t size_bytes) {
+                                                  const std::string& job_uid, int64_t size_bytes,
+                                                  int64_t capacity_bytes) {
   absl::StatusOr<std::unique_ptr<Block>> result =
       block != nullptr ? std::move(block) : Block::Create(dir_, job_uid);
-  absl::Status status = result.ok() ? (*result)->Resize(size_bytes) : result.status();
+  absl::Status status =
+      result.ok() ? (*result)->Resize(size_bytes, capacity_bytes) : result.status();
   if (status.ok()) return result;
   if (result.ok()) (*result)->Remove();
   absl::MutexLock lock(&mutex_);
-  Charge(job_uid, -size_bytes);
+  Charge(job_uid, -capacity_bytes);
   return status;
 }
 
@@ -259,7 +305,7 @@ void Arena::Trim(bool all) {
         next = it;
         continue;
       }
-      Charge(it->block->job_uid(), -it->block->size_bytes());
+      Charge(it->block->job_uid(), -it->block->capacity_bytes());
       removed.splice(removed.end(), spares_, it);
     }
   }
@@ -281,7 +327,7 @@ void Arena::Maintain() {
       continue;
     }
     // After a failure, Take tries again and reports it.
-    auto block = Fit(nullptr, warmup->job_uid, warmup->size_bytes);
+    auto block = Fit(nullptr, warmup->job_uid, warmup->size_bytes, warmup->size_bytes);
     absl::MutexLock lock(&mutex_);
     if (block.ok()) spares_.push_back({*std::move(block)});
     warmups_.pop_front();

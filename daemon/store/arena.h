@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "daemon/store/block.h"
@@ -21,6 +22,9 @@ namespace ptc {
 // First touching a page costs many times more than copying into it, so a block whose last
 // reference goes becomes a spare of its job, and never of another. Spares give way when memory is
 // short. A spare that is still on loan is neither reused nor removed.
+//
+// A worker maps a block anew, and pins it anew for its GPU, whenever its capacity changes. So a
+// block whose user needs a little more than last time gets slack. That too gives way.
 class Arena {
  public:
   // Adopts the blocks that are in `dir`, a folder on tmpfs that no one else uses.
@@ -36,6 +40,9 @@ class Arena {
   // had last, whose mapping is warm. Fails with ResourceExhausted if there is no room now.
   absl::StatusOr<std::shared_ptr<Block>> Take(const std::string& job_uid, int64_t size_bytes,
                                               int user = -1);
+
+  // Gives back all but the first `size_bytes` of a block that was taken.
+  absl::Status Shrink(Block& block, int64_t size_bytes);
 
   // Makes a spare of this size in the background, if there is room.
   void Warm(const std::string& job_uid, int64_t size_bytes);
@@ -77,9 +84,13 @@ class Arena {
   int64_t Room(const std::string& job_uid) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   void Charge(const std::string& job_uid, int64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool IsWarming(const std::string& job_uid) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
-  // Makes `block`, or a new one, this size. `used_bytes_` counts it at that size already.
+  absl::Status Cut(Block& block, int64_t size_bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // From the blocks in use: of one job, or of all if `job_uid` is empty.
+  void DropSlack(const std::string& job_uid) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Resizes `block`, or a new one. `used_bytes_` counts it at that capacity already.
   absl::StatusOr<std::unique_ptr<Block>> Fit(std::unique_ptr<Block> block,
-                                             const std::string& job_uid, int64_t size_bytes);
+                                             const std::string& job_uid, int64_t size_bytes,
+                                             int64_t capacity_bytes);
   // Removes spares beyond their job's limit, or with `all` every one.
   void Trim(bool all);
   void Maintain();
@@ -93,6 +104,8 @@ class Arena {
   absl::flat_hash_map<std::string, int64_t> used_by_job_ ABSL_GUARDED_BY(mutex_);
   int64_t job_limit_bytes_ ABSL_GUARDED_BY(mutex_) = capacity_bytes_;
   absl::flat_hash_map<std::string, int64_t> job_limits_ ABSL_GUARDED_BY(mutex_);
+  // Blocks in use that may have slack.
+  absl::flat_hash_set<Block*> with_slack_ ABSL_GUARDED_BY(mutex_);
   // Oldest first.
   std::list<Spare> spares_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<std::string, int> spare_limits_ ABSL_GUARDED_BY(mutex_);

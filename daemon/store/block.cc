@@ -27,6 +27,11 @@ uint64_t NewId() { return absl::Uniform<uint64_t>(absl::BitGen()); }
 
 }  // namespace
 
+int64_t WholePages(int64_t bytes) {
+  constexpr int64_t kPageBytes = 4096;
+  return std::max<int64_t>(1, bytes / kPageBytes + (bytes % kPageBytes != 0 ? 1 : 0)) * kPageBytes;
+}
+
 Block::Block(std::filesystem::path path, UniqueFd fd, std::string job_uid)
     : path_(std::move(path)), fd_(std::move(fd)), job_uid_(std::move(job_uid)), id_(NewId()) {}
 
@@ -53,37 +58,43 @@ absl::StatusOr<std::unique_ptr<Block>> Block::Open(const std::filesystem::path& 
   return block;
 }
 
-absl::Status Block::Resize(int64_t size_bytes) {
-  if (size_bytes == size_bytes_) return absl::OkStatus();
-  if (size_bytes < size_bytes_) {
-    id_ = NewId();
-    if (ftruncate(fd_.get(), size_bytes) != 0) return FileError("shrink", path_);
-  }
+absl::Status Block::Resize(int64_t size_bytes, int64_t capacity_bytes) {
+  if (capacity_bytes < capacity_bytes_) PTC_RETURN_IF_ERROR(Shrink(capacity_bytes));
   // Several times faster than touching a mapping, and pages from fallocate stay slow until written.
   static const std::vector<char> zeros(1 << 20);
-  for (int64_t offset = size_bytes_; offset < size_bytes;) {
-    const int64_t count = std::min<int64_t>(zeros.size(), size_bytes - offset);
+  for (int64_t offset = capacity_bytes_; offset < capacity_bytes;) {
+    const int64_t count = std::min<int64_t>(zeros.size(), capacity_bytes - offset);
     const ssize_t written = pwrite(fd_.get(), zeros.data(), count, offset);
     if (written < 0 && errno != EINTR) return FileError("grow", path_);
     offset += std::max<ssize_t>(written, 0);
   }
-  return Map(size_bytes);
+  if (capacity_bytes > capacity_bytes_) PTC_RETURN_IF_ERROR(Map(capacity_bytes));
+  size_bytes_ = size_bytes;
+  return absl::OkStatus();
+}
+
+absl::Status Block::Shrink(int64_t size_bytes) {
+  if (size_bytes == capacity_bytes_) return absl::OkStatus();
+  if (ftruncate(fd_.get(), size_bytes) != 0) return FileError("shrink", path_);
+  size_bytes_ = capacity_bytes_ = size_bytes;
+  id_ = NewId();  // Last, so that no worker pins the lost pages under the new id.
+  return absl::OkStatus();
 }
 
 absl::Status Block::Map(int64_t size_bytes) {
   if (data_ != nullptr) {
     Unguard(data_);
-    munmap(data_, size_bytes_);
+    munmap(data_, mapped_bytes_);
   }
   data_ = nullptr;
-  size_bytes_ = 0;
+  size_bytes_ = capacity_bytes_ = mapped_bytes_ = 0;
   if (size_bytes == 0) return absl::OkStatus();
   void* data =
       mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, fd_.get(), 0);
   if (data == MAP_FAILED) return FileError("map", path_);
   data_ = static_cast<std::byte*>(data);
-  size_bytes_ = size_bytes;
-  GuardAgainstTruncation(data_, size_bytes_, fd_.get());
+  size_bytes_ = capacity_bytes_ = mapped_bytes_ = size_bytes;
+  GuardAgainstTruncation(data_, size_bytes, fd_.get());
   return absl::OkStatus();
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -11,6 +12,9 @@
 #include "proto/unique_fd.h"
 
 namespace ptc {
+
+// Rounds up to the size of a block: whole pages, and at least one.
+int64_t WholePages(int64_t bytes);
 
 // One mapped file of shared memory, `JOB_UID-ID.block`. A label beside it says what it holds.
 // The files outlive the object unless Remove is called. Const methods are thread-safe.
@@ -30,12 +34,21 @@ class Block {
   // a GPU would go on writing to those.
   uint64_t id() const { return id_; }
   const std::string& job_uid() const { return job_uid_; }
+  // What may be used.
   int64_t size_bytes() const { return size_bytes_; }
+  // Of the file: the size, and after that any slack to grow into. The slack may go at any time.
+  int64_t capacity_bytes() const { return capacity_bytes_; }
   std::byte* data() const { return data_; }
 
   // Writes every new page, so that no later access is slow or raises SIGBUS. Fails with
   // ResourceExhausted if the filesystem is full; the block is then fit only for Remove.
-  absl::Status Resize(int64_t size_bytes);
+  absl::Status Resize(int64_t size_bytes, int64_t capacity_bytes);
+  // Gives back all memory beyond `size_bytes`, which is at most the capacity. What is before that
+  // stays mapped, and others may be using it.
+  absl::Status Shrink(int64_t size_bytes);
+
+  // For a block that was opened: all beyond `size_bytes`, which is at most the capacity, is slack.
+  void SetSize(int64_t size_bytes) { size_bytes_ = size_bytes; }
 
   // A descriptor for a worker. The loan is a lock that the kernel keeps, so it outlives this
   // daemon, and lasts until the worker unlocks it or exits.
@@ -62,9 +75,11 @@ class Block {
   const std::filesystem::path path_;
   const UniqueFd fd_;
   const std::string job_uid_;
-  uint64_t id_;
+  std::atomic<uint64_t> id_;
   std::byte* data_ = nullptr;
-  int64_t size_bytes_ = 0;
+  int64_t mapped_bytes_ = 0;
+  std::atomic<int64_t> size_bytes_ = 0;
+  std::atomic<int64_t> capacity_bytes_ = 0;
 };
 
 }  // namespace ptc

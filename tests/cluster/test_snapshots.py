@@ -3,11 +3,13 @@
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import ptc
+from ptc import _mappings
 from tests.cluster.harness import Cluster, CtlError, wait_until
 from tests.cluster.model_job import (
     SPEC,
@@ -204,6 +206,21 @@ def test_steady_saves_reuse_two_blocks(cluster):
             job.wait(step)
             seen.update(blocks(cluster, "n0"))
     assert len(seen) == 2
+
+
+def test_a_growing_array_does_not_have_its_block_mapped_at_every_save(cluster, monkeypatch):
+    """A worker with a GPU pins each new mapping, which takes far longer than the save."""
+    mapped_file = mock.Mock(wraps=_mappings._MappedFile)
+    monkeypatch.setattr(_mappings, "_MappedFile", mapped_file)
+    cluster.create_job("job", "dp=1", "n0:0")
+    with attach(cluster, 0) as job:
+        for step in range(40):
+            state = {**filled(step, 2 * MIB), "losses": np.arange(1024 * (step + 1), dtype="f4")}
+            job.save(step, state)
+            job.wait(step)
+        # Each of up to three blocks once as it is made, and once as it gets its slack.
+        assert 2 <= mapped_file.call_count <= 6
+        assert_same(job.load()[1], state)
 
 
 def test_the_first_save_says_so_if_two_snapshots_cannot_fit(cluster):

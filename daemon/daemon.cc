@@ -14,6 +14,7 @@
 #include "daemon/job/monitor.h"
 #include "daemon/job/mounted_jobs.h"
 #include "daemon/job/rescaler.h"
+#include "daemon/job/scrubber.h"
 #include "daemon/rpc/grpc_server.h"
 #include "daemon/rpc/local_socket.h"
 #include "daemon/rpc/worker_session.h"
@@ -119,6 +120,7 @@ struct Daemon::Parts {
   std::unique_ptr<MetricsServer> metrics;
   std::optional<Rescaler> rescaler;
   std::optional<Keeper> keeper;
+  std::optional<Scrubber> scrubber;
   std::unique_ptr<LocalSocket> socket;
 };
 
@@ -225,6 +227,9 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options, Pa
   PTC_RETURN_IF_ERROR(AwaitRoom(pause, [&] { return parts.membership->Join(self); }));
   parts.rescaler.emplace(*parts.jobs);
   parts.keeper.emplace(*parts.jobs);
+  if (options.scrub_bytes_per_second > 0) {
+    parts.scrubber.emplace(*parts.jobs, options.scrub_bytes_per_second);
+  }
   parts.checkpoints->StartPersisting();
 
   // Last, so that whoever can connect finds the node ready.

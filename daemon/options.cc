@@ -186,16 +186,20 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
   app.add_option("--shm-dir", options.shm_dir, "Where arenas live, on tmpfs")
       ->type_name("DIR")
       ->default_str(options.shm_dir);
-  const auto add_size = [&](const char* flag, int64_t& bytes, const char* help) {
+  const auto add_size = [&](const char* flag, int64_t& bytes, const char* help,
+                            int64_t least_bytes = 4096) {
     app.add_option(flag, bytes, help)
         ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
-        ->check(CLI::Range(int64_t{4096}, int64_t{1} << 56).description(""))
+        ->check(CLI::Range(least_bytes, int64_t{1} << 56).description(""))
         ->type_name("SIZE");
   };
   add_size("--memory", options.memory_bytes,
            "The cap on arenas, such as 8GiB; 3/4 of --shm-dir by default");
   add_size("--job-memory", options.job_memory_bytes,
            "The most of that for one job; all by default");
+  add_size("--scrub-rate", options.scrub_bytes_per_second,
+           "How much of idle snapshots to check each second, or 0; 64MiB by default",
+           /*least_bytes=*/0);
   app.add_option("--data-root", options.data_roots,
                  "Where datasets may be; repeatable; the working folder by default")
       ->type_name("DIR");

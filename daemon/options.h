@@ -26,6 +26,8 @@ struct Options {
   std::filesystem::path shm_dir = "/dev/shm";
   int64_t memory_bytes = 0;
   int64_t job_memory_bytes = 0;
+  // 0: no scrubbing.
+  int64_t scrub_bytes_per_second = 64 << 20;
   std::vector<std::filesystem::path> data_roots;
   bool insecure = false;
   std::vector<std::string> admins;

@@ -76,6 +76,7 @@ class Planner {
     }
     Demand demand = FindDemand(tensors_, classes_, RanksByNode(plan_.ranks), exact);
     plan_.kept_bytes = demand.kept_bytes;
+    if (!target_.slow_nodes.empty()) SpareSlowNodes(demand);
 
     const LinkSpeeds link_speeds = target_.link_speeds.value_or(LinkSpeeds());
     std::vector<double> speeds;
@@ -117,6 +118,15 @@ class Planner {
     }
     if (gaps.empty()) return absl::OkStatus();
     return absl::DataLossError(absl::StrCat("no surviving copy of ", gaps.ToString()));
+  }
+
+  void SpareSlowNodes(Demand& demand) const {
+    for (Flow& flow : demand.flows) {
+      std::vector<int> holders = demand.sets[flow.holders];
+      std::erase_if(holders,
+                    [&](int node) { return target_.slow_nodes.contains(plan_.nodes[node].name); });
+      if (!holders.empty()) flow.holders = demand.sets.Add(std::move(holders));
+    }
   }
 
   // Returns the bytes of each new rank.

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -35,6 +36,8 @@ struct Target {
   Placement placement = Placement::kBest;
   // If absent, all nodes count as equally fast, and the plan predicts no time.
   std::optional<LinkSpeeds> link_speeds;
+  // Holders that send only what no holder outside this set has.
+  std::set<std::string> slow_nodes;
 };
 
 // What a node has of a snapshot. Regions refer to the manifest's tensors, and may overlap.

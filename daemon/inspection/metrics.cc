@@ -65,6 +65,12 @@ void AddJob(const Node& node, LocalJob& local, const Roll& roll, Families& out) 
           {labels[0], {"purpose", "rescale"}}, local.receiver().received_bytes());
   out.Add("ptcd_job_received_bytes_total", "", {labels[0], {"purpose", "copy"}},
           local.copier().received_bytes());
+  out.Add("ptcd_job_verified_bytes_total", "What this node has checked for transfers and restarts.",
+          labels, local.verifier().verified_bytes());
+  out.Add("ptcd_job_scrubbed_bytes_total", "What this node has checked of idle snapshots.", labels,
+          local.scrubbed_bytes());
+  out.Add("ptcd_job_corrupt_pieces_total", "Pieces that this node has found corrupt and discarded.",
+          labels, local.store().Corruptions());
   out.Add("ptcd_job_generation", "The current generation.", labels, job->generation().number());
   out.Add("ptcd_job_rescales_total", "Rescales that were begun.", labels, job->last_operation());
   out.Add("ptcd_job_rescaling", "Whether a rescale is under way.", labels, job->has_rescale());

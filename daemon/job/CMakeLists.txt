@@ -31,7 +31,9 @@ add_library(ptc_job STATIC
   rescaler.cc
   rollback.cc
   safety.cc
+  scrubber.cc
   sealer.cc
+  slow_source.cc
   source_check.cc
   stop_gate.cc
   stop_verdict.cc

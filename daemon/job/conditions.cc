@@ -43,8 +43,12 @@ void RaiseForLatest(const v1::JobRecord& job, const v1::SnapshotRecord& latest, 
     }
   }
   if (LatestIsLost(job)) {
-    Raise(out, kSnapshotLost,
-          absl::StrFormat("some of the snapshot of step %d is lost", latest.step()));
+    std::string cause = absl::StrFormat("some of the snapshot of step %d is lost", latest.step());
+    if (!latest.corrupt_node().empty()) {
+      absl::StrAppendFormat(&cause, ": node '%s' has found corrupt bytes in its memory",
+                            latest.corrupt_node());
+    }
+    Raise(out, kSnapshotLost, cause);
   }
 }
 

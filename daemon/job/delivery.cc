@@ -1,7 +1,9 @@
 #include "daemon/job/delivery.h"
 
 #include <algorithm>
+#include <tuple>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/time/clock.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/job/fan_out.h"
@@ -11,10 +13,26 @@
 
 namespace ptc {
 
+std::vector<int> FindOrigins(absl::Span<const Transfer> transfers) {
+  // By receiver, tensor and box.
+  absl::flat_hash_map<std::tuple<int, int, Box>, int> known;
+  std::vector<int> origins;
+  origins.reserve(transfers.size());
+  for (const Transfer& transfer : transfers) {
+    const auto& [tensor, box] = transfer.region;
+    origins.push_back(transfer.relayed ? known.at({transfer.source, tensor, box})
+                                       : transfer.source);
+    known[{transfer.receiver, tensor, box}] = origins.back();
+  }
+  return origins;
+}
+
 Delivery::Delivery(const Node& node, const v1::PrefetchRequest& purpose, const Manifest& manifest,
                    absl::Span<const NodeTraffic> nodes, absl::Span<const Transfer> transfers)
     : node_(node), recipients_(nodes.size()) {
-  for (const Transfer& transfer : transfers) {
+  const std::vector<int> origins = FindOrigins(transfers);
+  for (size_t i = 0; i < transfers.size(); ++i) {
+    const Transfer& transfer = transfers[i];
     Recipient& recipient = recipients_[transfer.receiver];
     if (recipient.node.empty()) {
       recipient = {
@@ -23,6 +41,7 @@ Delivery::Delivery(const Node& node, const v1::PrefetchRequest& purpose, const M
     const Fetch::Item& item = items_.emplace_back(Fetch::Item{nodes[transfer.source].name,
                                                               BoxOf(manifest, transfer.region),
                                                               transfer.relayed, transfer.bundle});
+    recipient.origins.push_back(nodes[origins[i]].name);
     v1::PrefetchRequest::Transfer& out = *recipient.request.add_transfers();
     out.set_source(item.source);
     out.set_relayed(item.relayed);
@@ -39,7 +58,11 @@ void Delivery::Ask(Recipient& recipient) const {
                               [&](auto& input) { return reply.ParseFromCodedStream(&input); });
   if (!recipient.status.ok()) return;
   recipient.request.clear_transfers();
-  recipient.progress = reply;
+  if (recipient.request.discard()) {
+    recipient.progress.set_retained(true);  // The reply is empty.
+  } else {
+    recipient.progress = std::move(reply);
+  }
   recipient.last_answer = absl::Now();
 }
 
@@ -55,19 +78,38 @@ absl::Status Delivery::Judge(const Recipient& recipient) const {
   return node_.membership.CheckAlive({recipient.node});
 }
 
-absl::Status Delivery::Run(absl::FunctionRef<absl::Status()> proceed) {
+absl::Status Delivery::AskAll(Condition finished) {
+  FanOut(recipients_.size(), [&](size_t i) {
+    if (!finished(recipients_[i])) Ask(recipients_[i]);
+  });
+  for (const Recipient& recipient : recipients_) {
+    if (const absl::Status status = Judge(recipient); !status.ok()) {
+      // To callers DataLoss would mean that no copy is left.
+      return {absl::IsDataLoss(status) ? absl::StatusCode::kUnavailable : status.code(),
+              absl::StrCat("the transfer failed: ", status.message())};
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Delivery::AskUntil(Condition finished, Proceed proceed) {
+  for (Recipient& recipient : recipients_) {
+    recipient.status = absl::OkStatus();
+    recipient.last_answer = absl::Now();
+  }
+  while (!std::ranges::all_of(recipients_, finished)) {
+    PTC_RETURN_IF_ERROR(proceed());
+    PTC_RETURN_IF_ERROR(AskAll(finished));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Delivery::Run(Proceed proceed) {
   const auto done = [](const Recipient& recipient) { return recipient.progress.done(); };
   while (!std::ranges::all_of(recipients_, done)) {
     PTC_RETURN_IF_ERROR(proceed());
-    FanOut(recipients_.size(), [&](size_t i) {
-      if (!done(recipients_[i])) Ask(recipients_[i]);
-    });
+    PTC_RETURN_IF_ERROR(AskAll(done));
     for (const Recipient& recipient : recipients_) {
-      if (const absl::Status status = Judge(recipient); !status.ok()) {
-        // To callers DataLoss would mean that no copy is left.
-        return {absl::IsDataLoss(status) ? absl::StatusCode::kUnavailable : status.code(),
-                absl::StrCat("the transfer failed: ", status.message())};
-      }
       if (recipient.progress.failed_source().empty()) continue;
       failed_source_ = recipient.progress.failed_source();
       return absl::UnavailableError("the transfer failed: " + recipient.progress.failure());
@@ -82,20 +124,45 @@ int64_t Delivery::moved_bytes() const {
   return total_bytes;
 }
 
-absl::Status Delivery::Discard() {
-  FanOut(recipients_.size(), [&](size_t i) {
-    Recipient& recipient = recipients_[i];
-    recipient.request.clear_transfers();
-    recipient.request.set_discard(true);
-    recipient.last_answer = absl::Now();
-    do {
-      Ask(recipient);
-    } while (!recipient.status.ok() && Judge(recipient).ok());
-  });
+Flows Delivery::flows() const {
+  Flows flows;
   for (const Recipient& recipient : recipients_) {
-    PTC_RETURN_IF_ERROR(WithContext(recipient.status, "the transfer failed"));
+    for (const v1::PrefetchReply::Flow& flow : recipient.progress.flows()) {
+      flows[{flow.source(), recipient.node}] = flow;
+    }
   }
-  return absl::OkStatus();
+  return flows;
+}
+
+std::vector<std::string> Delivery::receivers() const {
+  std::vector<std::string> names(recipients_.size());
+  std::ranges::transform(recipients_, names.begin(), &Recipient::node);
+  return names;
+}
+
+absl::Status Delivery::Stop(Proceed proceed) {
+  for (Recipient& recipient : recipients_) recipient.request.set_stop(true);
+  const auto stopped = [](const Recipient& recipient) {
+    const bool answered = recipient.request.transfers().empty();
+    return answered && (recipient.progress.done() || !recipient.progress.can_retain());
+  };
+  return AskUntil(stopped, proceed);
+}
+
+absl::Status Delivery::Retain(const std::set<std::string>& untrusted, Proceed proceed) {
+  for (Recipient& recipient : recipients_) {
+    recipient.request.clear_stop();
+    if (!recipient.progress.can_retain()) {
+      recipient.request.set_discard(true);
+      continue;
+    }
+    v1::PrefetchRequest::Retain& retain = *recipient.request.mutable_retain();
+    for (int i = 0; i < recipient.origins.size(); ++i) {
+      if (untrusted.contains(recipient.origins[i])) retain.add_except(i);
+    }
+  }
+  return AskUntil([](const Recipient& recipient) { return recipient.progress.retained(); },
+                  proceed);
 }
 
 }  // namespace ptc

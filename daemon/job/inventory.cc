@@ -1,20 +1,26 @@
 #include "daemon/job/inventory.h"
 
+#include <chrono>
+
 #include "absl/container/flat_hash_set.h"
+#include "absl/random/random.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "daemon/base/fault_point.h"
+#include "absl/time/clock.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/job/fan_out.h"
 #include "daemon/transport/peer_client.h"
+#include "ptc/byte_size.h"
 #include "ptc/status.h"
+#include "spdlog/spdlog.h"
 
 namespace ptc {
 namespace {
 
 absl::StatusOr<Holdings> Ask(const Node& node, const std::string& holder,
                              const v1::InventoryRequest& request, const Manifest& manifest,
-                             v1::InventoryReply& totals) {
-  PTC_ASSIGN_OR_RETURN(v1::InventoryReply reply, AskInventory(node, holder, request));
+                             v1::InventoryReply& totals, Proceed proceed) {
+  PTC_ASSIGN_OR_RETURN(v1::InventoryReply reply, AskInventory(node, holder, request, proceed));
   Holdings holdings{.node = holder};
   for (const v1::KeyedBox& keyed : reply.boxes()) {
     PTC_ASSIGN_OR_RETURN(Box box, FromProto(keyed.bounds()));
@@ -29,25 +35,39 @@ absl::StatusOr<Holdings> Ask(const Node& node, const std::string& holder,
   return holdings;
 }
 
-std::vector<int> PiecesAskedFor(const StoredPart& part,
-                                const absl::flat_hash_set<std::string>& keys) {
-  std::vector<int> pieces;
-  for (int i = 0; i < part.contents->pieces().size(); ++i) {
-    if (keys.empty() || keys.contains(part.contents->pieces()[i].key)) pieces.push_back(i);
-  }
-  return pieces;
+uint64_t NewVerificationId() { return absl::Uniform<uint64_t>(absl::BitGen()) | 1; }
+
+absl::Status AskOnce(const Node& node, const std::string& holder,
+                     const v1::InventoryRequest& request, v1::InventoryReply& reply) {
+  const auto ask = [&] {
+    return node.peers.CallWatched(holder, "/ptc.v1.Peer/Inventory", request,
+                                  [&](auto& input) { return reply.ParseFromCodedStream(&input); });
+  };
+  absl::Status status = ask();
+  // The connection may have been to a daemon that has restarted since.
+  if (absl::IsUnavailable(status)) status = ask();
+  // To the caller DeadlineExceeded would mean that its own time is up.
+  return absl::IsDeadlineExceeded(status) ? absl::UnavailableError(status.message()) : status;
 }
 
 }  // namespace
 
-v1::InventoryReply ServeInventory(Store& store, const v1::InventoryRequest& request) {
-  const absl::flat_hash_set<std::string> keys(request.keys().begin(), request.keys().end());
+v1::InventoryReply ServeInventory(Store& store, Verifier& verifier,
+                                  const v1::InventoryRequest& request) {
+  const TensorKeys keys(request.keys().begin(), request.keys().end());
   const SnapshotId snapshot{request.snapshot().generation(), request.snapshot().step()};
-  if (request.verify()) {
-    for (const StoredPart& part : store.Parts(snapshot)) {
-      FaultPoint("verify.part");
-      store.Verify(part, PiecesAskedFor(part, keys));
-    }
+  // An older daemon sends no id, and expects its answer from this one call.
+  const bool polls = request.verification_id() != 0;
+  const uint64_t id = polls || !request.verify() ? request.verification_id() : NewVerificationId();
+  while (request.verify()) {
+    if (request.pin().empty()) store.PartsForPeer(snapshot);  // Keeps it while it is checked.
+    const Verifier::Progress progress = verifier.Poll(id, snapshot, keys, absl::Milliseconds(500));
+    if (progress.done) break;
+    if (!polls) continue;
+    v1::InventoryReply unfinished;
+    unfinished.set_verifying(true);
+    unfinished.set_verified_bytes(progress.verified_bytes);
+    return unfinished;
   }
   absl::flat_hash_set<TensorBox> listed;
   v1::InventoryReply reply;
@@ -57,7 +77,7 @@ v1::InventoryReply ServeInventory(Store& store, const v1::InventoryRequest& requ
     if (request.saved_only() && !part.rank) continue;
     reply.set_held_bytes(reply.held_bytes() + part.block->size_bytes());
     if (part.rank) reply.set_saved_bytes(reply.saved_bytes() + part.block->size_bytes());
-    for (const int index : PiecesAskedFor(part, keys)) {
+    for (const int index : part.contents->Select(keys)) {
       const Contents::Piece& piece = part.contents->pieces()[index];
       const TensorBox box{piece.key, piece.view.box, piece.element_bytes};
       if (listed.insert(box).second) ToProto(box, *reply.add_boxes());
@@ -68,18 +88,41 @@ v1::InventoryReply ServeInventory(Store& store, const v1::InventoryRequest& requ
 }
 
 absl::StatusOr<v1::InventoryReply> AskInventory(const Node& node, const std::string& holder,
-                                                const v1::InventoryRequest& request) {
+                                                v1::InventoryRequest request, Proceed proceed) {
+  using Clock = std::chrono::steady_clock;
+  constexpr auto kStallLimit = std::chrono::seconds(60);
+  constexpr auto kLogInterval = std::chrono::seconds(10);
+  if (request.verify()) request.set_verification_id(NewVerificationId());
   v1::InventoryReply reply;
-  const auto ask = [&] {
-    return node.peers.CallWatched(holder, "/ptc.v1.Peer/Inventory", request,
-                                  [&](auto& input) { return reply.ParseFromCodedStream(&input); });
-  };
-  absl::Status status = ask();
-  // The connection may have been to a daemon that has restarted since.
-  if (absl::IsUnavailable(status)) status = ask();
-  // To the caller DeadlineExceeded would mean that its own time is up.
-  if (absl::IsDeadlineExceeded(status)) return absl::UnavailableError(status.message());
-  PTC_RETURN_IF_ERROR(status);
+  PTC_RETURN_IF_ERROR(AskOnce(node, holder, request, reply));
+  Clock::time_point progressed = Clock::now();
+  Clock::time_point logged = progressed;
+  while (reply.verifying()) {
+    PTC_RETURN_IF_ERROR(proceed());
+    v1::InventoryReply next;
+    const absl::Status status = AskOnce(node, holder, request, next);
+    const Clock::time_point now = Clock::now();
+    if (status.ok()) {
+      if (!next.verifying() || next.verified_bytes() != reply.verified_bytes()) progressed = now;
+      reply = std::move(next);
+    } else if (absl::IsUnavailable(status) && node.membership.roll()->contains(holder)) {
+      // The check goes on there. To give up now would have the caller begin another.
+      absl::SleepFor(absl::Milliseconds(250));
+    } else {
+      return status;
+    }
+    if (now > progressed + kStallLimit) {
+      PTC_RETURN_IF_ERROR(status);
+      return absl::UnavailableError(absl::StrCat(
+          "node '", holder, "' has made no progress with checking its memory for a minute"));
+    }
+    if (reply.verifying() && now > logged + kLogInterval) {
+      logged = now;
+      spdlog::info("job '{}': node '{}' has checked {} of step {} so far",
+                   request.snapshot().job().name(), holder, FormatBytes(reply.verified_bytes()),
+                   request.snapshot().step());
+    }
+  }
   return reply;
 }
 
@@ -111,11 +154,13 @@ absl::Status Inventory::Judge(const Membership& membership, const absl::Status& 
 }
 
 Inventory TakeInventory(const Node& node, const std::vector<std::string>& holders,
-                        const v1::InventoryRequest& request, const Manifest& manifest) {
+                        const v1::InventoryRequest& request, const Manifest& manifest,
+                        Proceed proceed) {
   std::vector<absl::StatusOr<Holdings>> answers(holders.size());
   std::vector<v1::InventoryReply> totals(holders.size());
-  FanOut(holders.size(),
-         [&](size_t i) { answers[i] = Ask(node, holders[i], request, manifest, totals[i]); });
+  FanOut(holders.size(), [&](size_t i) {
+    answers[i] = Ask(node, holders[i], request, manifest, totals[i], proceed);
+  });
   Inventory inventory;
   for (size_t i = 0; i < holders.size(); ++i) {
     absl::StatusOr<Holdings>& answer = answers[i];

@@ -5,21 +5,29 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "daemon/job/node.h"
 #include "daemon/store/store.h"
+#include "daemon/store/verifier.h"
 #include "ptc/manifest.h"
 #include "ptc/planner.h"
 #include "ptc/v1/peer.pb.h"
 
 namespace ptc {
 
-// Leaves out `room_bytes`.
-v1::InventoryReply ServeInventory(Store& store, const v1::InventoryRequest& request);
+// Is asked now and then during a long wait, perhaps from several threads. An error ends the wait.
+using Proceed = absl::FunctionRef<absl::Status()>;
 
-// Gives up on a frozen node within seconds.
+// Leaves out `room_bytes`.
+v1::InventoryReply ServeInventory(Store& store, Verifier& verifier,
+                                  const v1::InventoryRequest& request);
+
+// Gives up on a frozen node within seconds. One that is verifying gets as long as it makes
+// progress, or until `proceed` fails.
 absl::StatusOr<v1::InventoryReply> AskInventory(const Node& node, const std::string& holder,
-                                                const v1::InventoryRequest& request);
+                                                v1::InventoryRequest request,
+                                                Proceed proceed = absl::OkStatus);
 // The same question, but for no boxes.
 v1::InventoryRequest TotalsOnly(v1::InventoryRequest request);
 
@@ -39,7 +47,8 @@ struct Inventory {
 
 // Asks `holders` what they have of the tensors in `request`.
 Inventory TakeInventory(const Node& node, const std::vector<std::string>& holders,
-                        const v1::InventoryRequest& request, const Manifest& manifest);
+                        const v1::InventoryRequest& request, const Manifest& manifest,
+                        Proceed proceed = absl::OkStatus);
 
 TensorBox BoxOf(const Manifest& manifest, const Region& region);
 

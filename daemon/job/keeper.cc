@@ -109,7 +109,7 @@ class Ward {
     if (damaged_.empty() && !first_step_ && !stale_pins) return;
     reporting_.Start([this] {
       PTC_RETURN_IF_ERROR(DropStalePins(node_, *job_));
-      if (!damaged_.empty()) PTC_RETURN_IF_ERROR(ReportDamage());
+      if (!damaged_.empty()) PTC_RETURN_IF_ERROR(ReportDamage(node_, *job_, damaged_));
       damaged_.clear();
       if (first_step_) PTC_RETURN_IF_ERROR(RecordFirstStep(node_.catalog, *job_, *first_step_));
       first_step_.reset();
@@ -128,19 +128,6 @@ class Ward {
       // A manifest is deleted with its last snapshot, which a newer one may have replaced.
       const bool replaced = FindSnapshot(*after, snapshot.step()) == nullptr;
       return replaced ? absl::OkStatus() : status;
-    });
-  }
-
-  absl::Status ReportDamage() {
-    spdlog::error("job '{}': discarded corrupt bytes in this node's memory",
-                  job_->view().record()->name());
-    return job_->Update([&](JobCatalog::Edit& edit) {
-      for (const SnapshotId id : damaged_) {
-        v1::SnapshotRecord* kept = FindKept(edit.record, id);
-        if (kept != nullptr && kept->copies() > 1) kept->set_copies(kept->copies() - 1);
-      }
-      StopCopying(edit.record);
-      return absl::OkStatus();
     });
   }
 

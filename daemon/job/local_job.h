@@ -17,6 +17,7 @@
 #include "daemon/job/sealer.h"
 #include "daemon/job/stop_gate.h"
 #include "daemon/store/store.h"
+#include "daemon/store/verifier.h"
 
 namespace ptc {
 
@@ -30,6 +31,7 @@ class LocalJob {
 
   const JobView& view() const { return view_; }
   Store& store() { return store_; }
+  Verifier& verifier() { return verifier_; }
   StopGate& gate() { return gate_; }
   Sealer& sealer() { return sealer_; }
   Committer& committer() { return committer_; }
@@ -53,6 +55,10 @@ class LocalJob {
 
   // Frees what was fetched and is not counted on. False if there was nothing.
   bool DropExtras();
+
+  // What the Scrubber has read of the job.
+  void NoteScrubbed(int64_t size_bytes) { scrubbed_bytes_ += size_bytes; }
+  int64_t scrubbed_bytes() const { return scrubbed_bytes_; }
 
   // Counts workers and readers. While there are any, extras stay until memory is short.
   void AddUsers(int count) { users_ += count; }
@@ -91,6 +97,7 @@ class LocalJob {
   const EarlierWorkers earlier_workers_;
   JobView view_;
   Store store_;
+  Verifier verifier_{store_};
   StopGate gate_;
   Sealer sealer_;
   Committer committer_;
@@ -99,6 +106,7 @@ class LocalJob {
   Loader loader_;
   LauncherPost launcher_;
   std::atomic<int> users_ = 0;
+  std::atomic<int64_t> scrubbed_bytes_ = 0;
 
   mutable absl::Mutex mutex_;
   int64_t generation_ ABSL_GUARDED_BY(mutex_) = 0;

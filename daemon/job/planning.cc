@@ -129,10 +129,16 @@ absl::StatusOr<RescalePlan> Planning::FromHolders(const v1::JobRecord& job,
       holders.push_back(holder);
     }
   }
+  if (const auto received = receivers_.find(IdOf(snapshot)); received != receivers_.end()) {
+    for (const std::string& receiver : received->second) {
+      if (std::ranges::count(holders, receiver) == 0) holders.push_back(receiver);
+    }
+  }
   Inventory inventory = TakeInventory(node_, holders, question, *result.manifest);
   inventory.silent.merge(unasked);
   absl::StatusOr<Plan> plan = PlanRescale(spec_, *result.manifest, inventory.holdings, target_);
   if (!plan.ok()) return inventory.Judge(node_.membership, plan.status());
+  result.holdings = std::move(inventory.holdings);
   PTC_RETURN_IF_ERROR(CheckRoom(node_.membership, job, *plan, std::move(inventory)));
   result.plan = *std::move(plan);
   return result;

@@ -3,11 +3,14 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "daemon/job/job_view.h"
 #include "daemon/job/node.h"
+#include "daemon/store/store.h"
 #include "ptc/planner.h"
 #include "ptc/v1/peer.pb.h"
 
@@ -18,6 +21,8 @@ struct RescalePlan {
   // Both unset if there is no snapshot or the job is being suspended: then nothing moves.
   v1::SnapshotRef snapshot;
   std::shared_ptr<const Manifest> manifest;
+  // What the plan was made from.
+  std::vector<Holdings> holdings;
 };
 
 // Plans one request. Plans fail with DataLoss if the live holders do not cover the snapshot, with
@@ -43,6 +48,12 @@ class Planning {
   void Settle(const Plan& plan);
   // Later plans do not read from that node.
   void Avoid(const std::string& node, const std::string& why) { avoided_[node] = why; }
+  // Later plans read from that node only what no other has.
+  void NoteSlow(const std::string& node) { target_.slow_nodes.insert(node); }
+  // Later plans from that snapshot count on what the node has received of it, which is sound.
+  void NoteReceiver(SnapshotId snapshot, const std::string& node) {
+    receivers_[snapshot].insert(node);
+  }
 
  private:
   Planning(const Node& node, const JobView& view, Spec spec, Target target, bool accept_unequal);
@@ -58,6 +69,7 @@ class Planning {
   Target target_;
   bool accept_unequal_;
   std::map<std::string, std::string> avoided_;
+  std::map<SnapshotId, std::set<std::string>> receivers_;
 };
 
 }  // namespace ptc

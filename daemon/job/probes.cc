@@ -47,17 +47,26 @@ absl::StatusOr<std::vector<uint64_t>> DigestProbes(const Node& node,
   std::vector<uint64_t> digests(probes.size());
   const auto ask = [&](const std::string& holder,
                        const std::vector<size_t>& indices) -> absl::Status {
-    v1::DigestRequest request;
-    *request.mutable_snapshot() = snapshot;
-    for (const size_t index : indices) {
-      v1::DigestRequest::Probe& probe = *request.add_probes();
-      probe.set_rank(probes[index].rank);
-      probe.set_piece(probes[index].piece);
-      ToProto(probes[index].box, *probe.mutable_bounds());
+    // So that no call outlasts its deadline, however much a node has to hash.
+    constexpr int64_t kElementsPerCall = 1 << 28;
+    for (size_t next = 0; next < indices.size();) {
+      const size_t first = next;
+      v1::DigestRequest request;
+      *request.mutable_snapshot() = snapshot;
+      for (int64_t elements = 0; next < indices.size() && elements < kElementsPerCall; ++next) {
+        const ReplicaCheck::Probe& wanted = probes[indices[next]];
+        v1::DigestRequest::Probe& probe = *request.add_probes();
+        probe.set_rank(wanted.rank);
+        probe.set_piece(wanted.piece);
+        ToProto(wanted.box, *probe.mutable_bounds());
+        elements += Volume(wanted.box);
+      }
+      PTC_ASSIGN_OR_RETURN(const v1::DigestReply reply, node.peers.Call(holder, request));
+      if (reply.digests_size() != request.probes_size()) {
+        return absl::InternalError("digests are missing");
+      }
+      for (int i = 0; i < reply.digests_size(); ++i) digests[indices[first + i]] = reply.digests(i);
     }
-    PTC_ASSIGN_OR_RETURN(const v1::DigestReply reply, node.peers.Call(holder, request));
-    if (reply.digests_size() != indices.size()) return absl::InternalError("digests are missing");
-    for (int i = 0; i < indices.size(); ++i) digests[indices[i]] = reply.digests(i);
     return absl::OkStatus();
   };
   std::vector<absl::Status> results(asked.size());

@@ -17,6 +17,31 @@ namespace {
 
 absl::Status Overtaken() { return absl::AbortedError("the copying is no longer wanted"); }
 
+// Some of `seen` is on none of the nodes in `inventory`. Does nothing if it has moved since.
+void MarkLost(v1::JobRecord& job, const v1::SnapshotRecord& seen, const Inventory& inventory) {
+  v1::SnapshotRecord* kept = FindKept(job, IdOf(seen));
+  if (kept == nullptr || kept->placed_by() != seen.placed_by()) return;
+  kept->set_copies(0);
+  for (const auto& [holder, totals] : inventory.totals) {
+    if (totals.corruptions() > 0) kept->set_corrupt_node(holder);
+  }
+}
+
+absl::Status MarkIfLost(const Node& node, LocalJob& job, const v1::SnapshotRecord& snapshot) {
+  PTC_ASSIGN_OR_RETURN(const auto manifest, job.view().manifest(snapshot));
+  v1::InventoryRequest question;
+  *question.mutable_snapshot() = RefOf(*job.view().record(), snapshot);
+  const Inventory inventory = TakeInventory(
+      node, {snapshot.holders().begin(), snapshot.holders().end()}, question, *manifest);
+  absl::Status whole =
+      inventory.Judge(node.membership, CheckCovered(*manifest, inventory.holdings));
+  if (!absl::IsDataLoss(whole)) return whole;
+  return job.Update([&](JobCatalog::Edit& edit) {
+    MarkLost(edit.record, snapshot, inventory);
+    return absl::OkStatus();
+  });
+}
+
 // The copying of one pinned snapshot.
 class Copying {
  public:
@@ -25,8 +50,11 @@ class Copying {
 
   // Fails with DataLoss if the live nodes do not cover it.
   absl::Status Run(bool verify, const Patience& patience) {
+    const auto proceed = [&] {
+      return HasPin(*job_.view().record(), pin_.id()) ? patience.Check("copies") : Overtaken();
+    };
     PTC_ASSIGN_OR_RETURN(const auto manifest, job_.view().manifest(pin_.snapshot()));
-    PTC_RETURN_IF_ERROR(Survey(*manifest, verify));
+    PTC_RETURN_IF_ERROR(Survey(*manifest, verify, proceed));
     if (pin_.snapshot().copies() > 1) PTC_RETURN_IF_ERROR(Recount(*manifest));
     int copies = WantedCopies(*record_);
     if (sites_.size() < copies) return absl::UnavailableError("too few of its nodes answer");
@@ -41,15 +69,14 @@ class Copying {
     v1::PrefetchRequest purpose;
     *purpose.mutable_snapshot() = RefOf(*record_, pin_.snapshot());
     purpose.set_pin(pin_.id());
-    PTC_RETURN_IF_ERROR(Delivery(node_, purpose, *manifest, plan.nodes, plan.transfers).Run([&] {
-      return HasPin(*job_.view().record(), pin_.id()) ? patience.Check("copies") : Overtaken();
-    }));
+    PTC_RETURN_IF_ERROR(
+        Delivery(node_, purpose, *manifest, plan.nodes, plan.transfers).Run(proceed));
     FaultPoint("copy.record");
     return Record(copies, shortage);
   }
 
  private:
-  absl::Status Survey(const Manifest& manifest, bool verify) {
+  absl::Status Survey(const Manifest& manifest, bool verify, Proceed proceed) {
     const std::vector<std::string> home = HomeNodes(*record_);
     std::set<std::string> asked(home.begin(), home.end());
     asked.insert(pin_.snapshot().holders().begin(), pin_.snapshot().holders().end());
@@ -57,12 +84,15 @@ class Copying {
     *question.mutable_snapshot() = RefOf(*record_, pin_.snapshot());
     question.set_pin(pin_.id());
     question.set_verify(verify);
-    inventory_ = TakeInventory(node_, {asked.begin(), asked.end()}, question, manifest);
+    inventory_ = TakeInventory(node_, {asked.begin(), asked.end()}, question, manifest, proceed);
+    PTC_RETURN_IF_ERROR(proceed());
 
     if (const absl::Status lost = CheckCovered(manifest, inventory_.holdings); !lost.ok()) {
       absl::Status verdict = inventory_.Judge(node_.membership, lost);
       // Or it would pass for as safe as an older one that is whole. A holder may yet return.
-      if (absl::IsDataLoss(verdict)) PTC_RETURN_IF_ERROR(RecordCopies(0));
+      if (!absl::IsDataLoss(verdict)) return verdict;
+      PTC_RETURN_IF_ERROR(
+          Update([&](v1::JobRecord& job) { MarkLost(job, pin_.snapshot(), inventory_); }));
       return verdict;
     }
     PTC_ASSIGN_OR_RETURN(const std::vector<v1::Node> nodes, node_.membership.Nodes());
@@ -147,6 +177,7 @@ class Copying {
         kept = job.mutable_snapshots(last - 1);
       }
       Place(*kept, Holders(), copies);
+      kept->clear_corrupt_node();
       job.set_unprotected(shortage);
       DropUnneededSnapshots(job);
       StopCopying(job);
@@ -180,6 +211,28 @@ absl::Status Protect(const Node& node, const std::shared_ptr<LocalJob>& job, int
     if (!absl::IsDataLoss(status)) return status;
     spdlog::warn("job '{}': step {} has {}", record->name(), pin->snapshot().step(),
                  std::string(status.message()));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReportDamage(const Node& node, LocalJob& job, const std::set<SnapshotId>& damaged) {
+  spdlog::error("job '{}': discarded corrupt bytes in this node's memory",
+                job.view().record()->name());
+  // No repair follows for these, so nothing else would find out whether they are still whole.
+  std::vector<v1::SnapshotRecord> without_spares;
+  PTC_RETURN_IF_ERROR(job.Update([&](JobCatalog::Edit& edit) {
+    without_spares.clear();
+    for (const SnapshotId id : damaged) {
+      v1::SnapshotRecord* kept = FindKept(edit.record, id);
+      if (kept == nullptr) continue;
+      if (kept->copies() == 1) without_spares.push_back(*kept);
+      if (kept->copies() > 1) kept->set_copies(kept->copies() - 1);
+    }
+    StopCopying(edit.record);
+    return absl::OkStatus();
+  }));
+  for (const v1::SnapshotRecord& snapshot : without_spares) {
+    PTC_RETURN_IF_ERROR(MarkIfLost(node, job, snapshot));
   }
   return absl::OkStatus();
 }

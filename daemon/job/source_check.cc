@@ -1,53 +1,59 @@
 #include "daemon/job/source_check.h"
 
-#include <map>
-#include <set>
+#include <algorithm>
+#include <utility>
 
 #include "daemon/job/fan_out.h"
-#include "daemon/job/inventory.h"
+#include "ptc/status.h"
 
 namespace ptc {
 
 SourceCheck::SourceCheck(const Node& node, const v1::SnapshotRef& snapshot,
                          absl::Span<const Fetch::Item> items)
     : node_(node) {
-  std::map<std::string, std::set<std::string>> keys;
+  *question_.mutable_snapshot() = snapshot;
+  std::map<std::string, Source> by_node;
   for (const Fetch::Item& item : items) {
-    if (!item.relayed) keys[item.source].insert(item.box.key);
+    if (!item.relayed) by_node[item.source].read[item.box.key].push_back(item.box.box);
   }
-  for (const auto& [name, read] : keys) {
-    Source& source = sources_.emplace_back(Source{name});
-    *source.question.mutable_snapshot() = snapshot;
-    source.question.set_verify(true);
-    source.question.mutable_keys()->Assign(read.begin(), read.end());
-  }
+  for (auto& [name, source] : by_node) sources_.push_back({name, std::move(source.read)});
   FanOut(sources_.size(), [&](size_t i) {
-    sources_[i].before = AskInventory(node_, sources_[i].node, TotalsOnly(sources_[i].question));
+    sources_[i].before = AskInventory(node_, sources_[i].node, TotalsOnly(question_));
   });
 }
 
-SourceCheck::Result SourceCheck::Finish() const {
-  std::vector<absl::StatusOr<v1::InventoryReply>> after(sources_.size());
-  FanOut(sources_.size(), [&](size_t i) {
-    const Source& source = sources_[i];
-    after[i] =
-        source.before.ok() ? AskInventory(node_, source.node, source.question) : source.before;
-    // It dropped the snapshot before it was asked.
-    if (after[i].ok() && after[i]->held_bytes() == 0) {
-      after[i] = absl::NotFoundError("node '" + source.node + "' no longer has the snapshot");
-    }
-  });
-  Result result;
-  for (size_t i = 0; i < sources_.size(); ++i) {
-    const Source& source = sources_[i];
-    if (!after[i].ok()) {
-      result.silent = source.node;
-      result.silence = after[i].status();
-    } else if (after[i]->corruptions() != source.before->corruptions()) {
-      result.corrupt = source.node;
-    }
+absl::Status SourceCheck::Check(const Source& source, Proceed proceed) const {
+  PTC_RETURN_IF_ERROR(source.before.status());
+  v1::InventoryRequest question = question_;
+  question.set_verify(true);
+  for (const auto& [key, boxes] : source.read) question.add_keys(key);
+  PTC_ASSIGN_OR_RETURN(const v1::InventoryReply after,
+                       AskInventory(node_, source.node, std::move(question), proceed));
+  if (after.held_bytes() > 0 && after.corruptions() != source.before->corruptions()) {
+    return absl::DataLossError("node '" + source.node + "' has found corrupt bytes");
   }
-  return result;
+  // What it has dropped since, it has not checked. Nor does its count survive a restart.
+  std::map<std::string, std::vector<Box>> unchecked = source.read;
+  for (const v1::KeyedBox& keyed : after.boxes()) {
+    PTC_ASSIGN_OR_RETURN(const Box held, FromProto(keyed.bounds()));
+    std::vector<Box>& gaps = unchecked[keyed.key()];
+    if (!gaps.empty() && gaps.front().size() == held.size()) Cover(gaps, held);
+  }
+  if (std::ranges::all_of(unchecked, [](const auto& entry) { return entry.second.empty(); })) {
+    return absl::OkStatus();
+  }
+  return absl::NotFoundError("node '" + source.node + "' no longer has what was read from it");
+}
+
+SourceCheck::Faults SourceCheck::Finish(Proceed proceed, Faults faults) const {
+  std::vector<absl::Status> results(sources_.size());
+  FanOut(sources_.size(), [&](size_t i) {
+    if (!faults.contains(sources_[i].node)) results[i] = Check(sources_[i], proceed);
+  });
+  for (size_t i = 0; i < sources_.size(); ++i) {
+    if (!results[i].ok()) faults[sources_[i].node] = results[i];
+  }
+  return faults;
 }
 
 absl::StatusOr<StoredPart> FetchChecked(const Node& node, const Fetch& fetch, std::string& blamed) {
@@ -57,11 +63,15 @@ absl::StatusOr<StoredPart> FetchChecked(const Node& node, const Fetch& fetch, st
     blamed = FailedSource(part.status()).value_or("");
     return part;
   }
-  const SourceCheck::Result result = check.Finish();
-  if (result.corrupt.empty() && result.silent.empty()) return part;
-  blamed = result.silent;
-  if (!blamed.empty()) return result.silence;
-  return absl::DataLossError("node '" + result.corrupt + "' has found corrupt bytes");
+  const SourceCheck::Faults faults = check.Finish(fetch.proceed);
+  if (faults.empty()) return part;
+  PTC_RETURN_IF_ERROR(fetch.proceed());
+  for (const auto& [source, fault] : faults) {
+    if (absl::IsDataLoss(fault)) continue;
+    blamed = source;
+    return fault;
+  }
+  return faults.begin()->second;
 }
 
 }  // namespace ptc

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "daemon/job/inventory.h"
 #include "daemon/job/node.h"
 #include "daemon/store/store.h"
 #include "daemon/transport/fetch.h"
@@ -21,24 +23,24 @@ class SourceCheck {
   SourceCheck(const Node& node, const v1::SnapshotRef& snapshot,
               absl::Span<const Fetch::Item> items);
 
-  struct Result {
-    // A source that has found corrupt bytes, which it no longer offers; else empty.
-    std::string corrupt;
-    // One that could not be asked, and why.
-    std::string silent;
-    absl::Status silence;
-  };
-  // After the last read.
-  Result Finish() const;
+  // The sources whose bytes cannot be trusted, and why. DataLoss: it has found corrupt bytes, which
+  // it no longer offers. Any other error: it could not be checked.
+  using Faults = std::map<std::string, absl::Status>;
+  // After the last read. Adds to the `faults` that are known, and does not ask those sources.
+  Faults Finish(Proceed proceed, Faults faults = {}) const;
 
  private:
   struct Source {
     std::string node;
-    v1::InventoryRequest question;
+    // By tensor key.
+    std::map<std::string, std::vector<Box>> read;
     absl::StatusOr<v1::InventoryReply> before = absl::UnknownError("not asked yet");
   };
 
+  absl::Status Check(const Source& source, Proceed proceed) const;
+
   const Node& node_;
+  v1::InventoryRequest question_;
   std::vector<Source> sources_;
 };
 

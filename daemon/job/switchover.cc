@@ -1,12 +1,18 @@
 #include "daemon/job/switchover.h"
 
+#include <chrono>
+#include <set>
+
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 #include "daemon/job/delivery.h"
 #include "daemon/job/durable_source.h"
 #include "daemon/job/inventory.h"
 #include "daemon/job/safety.h"
+#include "daemon/job/slow_source.h"
 #include "daemon/job/source_check.h"
 #include "daemon/job/transitions.h"
+#include "daemon/transport/peer_client.h"
 #include "ptc/copy_plan.h"
 #include "ptc/status.h"
 
@@ -19,7 +25,8 @@ absl::StatusOr<Switchover::Result> Switchover::Run() && {
     bool again = false;
     absl::Status status = Move(attempt, again);
     if (status.ok()) return std::move(result_);
-    if (!again || attempt == kAttempts) return status;
+    // A slow source is no failure, and each is replaced only once.
+    if (!again || attempt - std::ssize(planning_.target().slow_nodes) >= kAttempts) return status;
     result_.notes.push_back(absl::StrCat("planned again, since ", status.message()));
   }
 }
@@ -92,9 +99,35 @@ absl::Status Switchover::CheckArrival() const {
   v1::InventoryRequest question;
   *question.mutable_snapshot() = result_.planned.snapshot;
   question.set_verify(!options_.fresh);
-  const Inventory inventory = TakeInventory(node_, nodes, question, *result_.planned.manifest);
+  const Inventory inventory =
+      TakeInventory(node_, nodes, question, *result_.planned.manifest, options_.proceed);
   const absl::Status covered = CheckCovered(*result_.planned.manifest, inventory.holdings);
   return WithContext(inventory.Judge(node_.membership, covered), "on the new nodes");
+}
+
+absl::Status Switchover::Deliver(Delivery& delivery, std::string& slow) {
+  using Clock = std::chrono::steady_clock;
+  SlowSourceDetector detector(result_.planned, planning_.target().slow_nodes);
+  const Clock::time_point began = Clock::now();
+  Clock::time_point reported = began;
+  return delivery.Run([&] {
+    PTC_RETURN_IF_ERROR(options_.proceed());
+    if (Clock::now() < reported + std::chrono::milliseconds(500)) return absl::OkStatus();
+    reported = Clock::now();
+    PTC_RETURN_IF_ERROR(options_.report(result_.planned.plan, delivery.moved_bytes()));
+    const auto suspicion = detector.Observe(delivery.flows(), reported - began);
+    if (!suspicion) return absl::OkStatus();
+    // If the receiver has failed, the delivery will find that out.
+    v1::TestSourceReply reply;
+    const absl::Status asked =
+        node_.peers.CallWatched(suspicion->receiver, "/ptc.v1.Peer/TestSource", suspicion->test,
+                                [&](auto& input) { return reply.ParseFromCodedStream(&input); });
+    if (!asked.ok() || !reply.fast_enough()) return absl::OkStatus();
+    slow = suspicion->source;
+    return absl::UnavailableError(
+        absl::StrFormat("node '%s' is slow: node '%s' sends the same bytes over %d times as fast",
+                        slow, suspicion->test.source(), kBetterSourceFactor));
+  });
 }
 
 absl::Status Switchover::Move(int attempt, bool& again) {
@@ -112,36 +145,44 @@ absl::Status Switchover::Move(int attempt, bool& again) {
   Delivery delivery(node_, purpose, *planned.manifest, planned.plan.nodes, planned.plan.transfers);
   const SourceCheck check(node_, planned.snapshot, delivery.items());
 
-  absl::Time reported = absl::Now();
-  absl::Status status = delivery.Run([&] {
-    PTC_RETURN_IF_ERROR(options_.proceed());
-    if (absl::Now() < reported + absl::Milliseconds(500)) return absl::OkStatus();
-    reported = absl::Now();
-    return options_.report(planned.plan, delivery.moved_bytes());
-  });
-  result_.moved_bytes += delivery.moved_bytes();
-
-  const SourceCheck::Result checked = status.ok() ? check.Finish() : SourceCheck::Result();
-  result_.transfer_time += absl::Now() - began;
-
-  std::string failed = delivery.failed_source();
-  if (status.ok()) {
-    failed = checked.silent;
-    status = checked.silence;
-    if (failed.empty() && checked.corrupt.empty()) {
-      status = CheckArrival();
-      if (!absl::IsDataLoss(status)) return status;
-    } else if (failed.empty()) {
-      status = absl::DataLossError("node '" + checked.corrupt + "' has found corrupt bytes");
+  std::string slow;
+  absl::Status status = Deliver(delivery, slow);
+  SourceCheck::Faults faults;
+  {
+    const absl::Cleanup count = [&] {
+      result_.moved_bytes += delivery.moved_bytes();
+      result_.transfer_time += absl::Now() - began;
+    };
+    if (!delivery.failed_source().empty()) {
+      faults[delivery.failed_source()] = absl::UnavailableError(status.message());
     }
-  } else if (failed.empty()) {
-    return status;
+    if (!status.ok() && faults.empty() && slow.empty()) return status;
+    // A check vouches only for what was read before it.
+    PTC_RETURN_IF_ERROR(delivery.Stop(options_.proceed));
+    faults = check.Finish(options_.proceed, std::move(faults));
   }
-  // A new node is needed anyway, and one that is still there offers only what is sound.
-  if (!failed.empty() && std::ranges::count(planned.plan.ranks, failed, &Device::node) == 0) {
-    planning_.Avoid(failed, std::string(status.message()));
+  PTC_RETURN_IF_ERROR(options_.proceed());
+  if (status.ok() && faults.empty()) {
+    status = CheckArrival();
+    if (!absl::IsDataLoss(status)) return status;
   }
-  again = delivery.Discard().ok();
+
+  if (!slow.empty()) planning_.NoteSlow(slow);
+  std::set<std::string> untrusted;
+  for (const auto& [source, fault] : faults) {
+    status.Update(fault);
+    untrusted.insert(source);
+    // A new node is needed anyway, and one that has found corrupt bytes offers only what is sound.
+    if (!absl::IsDataLoss(fault) &&
+        std::ranges::count(planned.plan.ranks, source, &Device::node) == 0) {
+      planning_.Avoid(source, std::string(fault.message()));
+    }
+  }
+  PTC_RETURN_IF_ERROR(delivery.Retain(untrusted, options_.proceed));
+  for (const std::string& receiver : delivery.receivers()) {
+    planning_.NoteReceiver({planned.snapshot.generation(), planned.snapshot.step()}, receiver);
+  }
+  again = true;
   return status;
 }
 

@@ -5,13 +5,15 @@
 #include <string>
 #include <vector>
 
+#include "daemon/job/delivery.h"
 #include "daemon/job/pin.h"
 #include "daemon/job/planning.h"
 
 namespace ptc {
 
 // The moving part of a rescale: chooses the snapshot to start from, and brings the new nodes what
-// they need of it. Where a source fails or turns out corrupt, it plans again without those bytes.
+// they need of it. Where a source fails or turns out corrupt, it drops the bytes that came from
+// there, and plans again for what is missing. It also plans again to replace a slow source.
 class Switchover {
  public:
   struct Options {
@@ -56,6 +58,8 @@ class Switchover {
   absl::Status CheckArrival() const;
   // Sets `again` if another plan may succeed where this one has failed.
   absl::Status Move(int attempt, bool& again);
+  // Runs the transfers. Ends them early, with an error, if it finds a source that is `slow`.
+  absl::Status Deliver(Delivery& delivery, std::string& slow);
 
   const Node& node_;
   const std::shared_ptr<LocalJob> job_;

@@ -5,6 +5,7 @@
 #include "daemon/job/transitions.h"
 #include "daemon/rpc/services.h"
 #include "daemon/store/arena.h"
+#include "daemon/transport/speed_check.h"
 #include "ptc/status.h"
 #include "ptc/v1/peer.grpc.pb.h"
 
@@ -60,12 +61,12 @@ class PeerService : public v1::Peer::Service {
 
   grpc::Status Inventory(grpc::ServerContext* context, const v1::InventoryRequest* request,
                          v1::InventoryReply* reply) override {
-    return ForJob(*context, request->snapshot().job(), KnowsPurpose(*request), *reply,
-                  [&](LocalJob& job) {
-                    v1::InventoryReply inventory = ServeInventory(job.store(), *request);
-                    inventory.set_room_bytes(RoomBytes(jobs_, request->snapshot().job().uid()));
-                    return inventory;
-                  });
+    return ForJob(
+        *context, request->snapshot().job(), KnowsPurpose(*request), *reply, [&](LocalJob& job) {
+          v1::InventoryReply inventory = ServeInventory(job.store(), job.verifier(), *request);
+          inventory.set_room_bytes(RoomBytes(jobs_, request->snapshot().job().uid()));
+          return inventory;
+        });
   }
 
   grpc::Status Conditions(grpc::ServerContext* context, const v1::ConditionsRequest* /*request*/,
@@ -91,6 +92,12 @@ class PeerService : public v1::Peer::Service {
         *context, request->snapshot().job(), KnowsPurpose(*request), *reply, [&](LocalJob& job) {
           return (request->pin().empty() ? job.receiver() : job.copier()).Prefetch(*request);
         });
+  }
+
+  grpc::Status TestSource(grpc::ServerContext* context, const v1::TestSourceRequest* request,
+                          v1::TestSourceReply* reply) override {
+    return ForJob(*context, request->chunk().snapshot().job(), AnyRecord, *reply,
+                  [&](LocalJob&) { return CheckSpeed(jobs_.node().transport, *request); });
   }
 
  private:

@@ -1,5 +1,7 @@
 #include "daemon/store/contents.h"
 
+#include <algorithm>
+
 #include "ptc/status.h"
 
 namespace ptc {
@@ -76,6 +78,26 @@ absl::StatusOr<Contents> Contents::FromLabel(const v1::BlockLabel& label, int64_
 absl::Span<const int> Contents::Find(const std::string& key) const {
   const auto it = by_key_.find(key);
   return it == by_key_.end() ? absl::Span<const int>() : absl::MakeConstSpan(it->second);
+}
+
+int64_t Contents::EndBytes() const {
+  int64_t end_bytes = 0;
+  for (const auto& [key, view, element_bytes] : pieces_) {
+    int64_t last_bytes = view.offset_bytes;
+    for (size_t d = 0; d < view.box.size(); ++d) {
+      last_bytes += view.strides_bytes[d] * (view.box[d].size() - 1);
+    }
+    end_bytes = std::max(end_bytes, last_bytes + element_bytes);
+  }
+  return end_bytes;
+}
+
+std::vector<int> Contents::Select(const TensorKeys& keys) const {
+  std::vector<int> selected;
+  for (int i = 0; i < pieces_.size(); ++i) {
+    if (keys.empty() || keys.contains(pieces_[i].key)) selected.push_back(i);
+  }
+  return selected;
 }
 
 }  // namespace ptc

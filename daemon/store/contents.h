@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "ptc/box.h"
@@ -35,6 +36,9 @@ void ToProto(const TensorBox& box, v1::KeyedBox& out);
 absl::StatusOr<Box> FromProto(const google::protobuf::RepeatedField<int64_t>& bounds);
 absl::StatusOr<TensorBox> FromProto(const v1::KeyedBox& box);
 
+// Some tensors, by Tensor::Key(). Empty: all tensors.
+using TensorKeys = absl::flat_hash_set<std::string>;
+
 // The pieces of a block. Immutable, and shared by the blocks that a rank saves step after step.
 class Contents {
  public:
@@ -42,6 +46,8 @@ class Contents {
     std::string key;
     View view;
     int element_bytes = 1;
+
+    int64_t SizeBytes() const { return Volume(view.box) * element_bytes; }
   };
 
   explicit Contents(std::vector<Piece> pieces);
@@ -51,6 +57,10 @@ class Contents {
   const std::vector<Piece>& pieces() const { return pieces_; }
   // The indices of the pieces of one tensor.
   absl::Span<const int> Find(const std::string& key) const;
+  // Those of several, in ascending order.
+  std::vector<int> Select(const TensorKeys& keys) const;
+  // The offset that follows the last byte of any piece.
+  int64_t EndBytes() const;
   // A serialised BlockLabel with only the pieces.
   const std::string& label() const { return label_; }
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <future>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -9,6 +10,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/types/span.h"
 #include "daemon/store/block.h"
+#include "daemon/store/checksum.h"
 #include "daemon/store/contents.h"
 
 namespace ptc {
@@ -44,5 +46,9 @@ class SharedDigests {
 std::vector<uint64_t> DigestPieces(const Block& block, const Contents& contents,
                                    absl::Span<const int> pieces,
                                    SharedDigests::Check* check = nullptr);
+// The same, but null for the pieces on which `progress` gave up. It is called from those threads.
+std::vector<std::optional<uint64_t>> DigestPiecesWhile(const Block& block, const Contents& contents,
+                                                       absl::Span<const int> pieces,
+                                                       HashProgress progress);
 
 }  // namespace ptc

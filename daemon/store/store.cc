@@ -1,7 +1,6 @@
 #include "daemon/store/store.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/time/clock.h"
@@ -53,6 +52,7 @@ absl::StatusOr<std::optional<StoredPart>> StoredPart::Adopt(std::shared_ptr<Bloc
   if (!text) return std::nullopt;
   PTC_ASSIGN_OR_RETURN(const auto label, Decode<v1::BlockLabel>(*text, "a block's label"));
   PTC_ASSIGN_OR_RETURN(Contents contents, Contents::FromLabel(label, block->size_bytes()));
+  block->SetSize(std::min(WholePages(contents.EndBytes()), block->capacity_bytes()));
   StoredPart part{{label.generation(), label.step()},
                   label.has_rank() ? std::optional(label.rank()) : std::nullopt,
                   std::move(block),
@@ -119,8 +119,7 @@ StoredPart* Store::Find(const StoredPart& part) {
 
 std::shared_ptr<const std::vector<uint64_t>> Store::Digest(const StoredPart& part) {
   if (part.digests != nullptr) return part.digests;
-  std::vector<int> all(part.contents->pieces().size());
-  std::iota(all.begin(), all.end(), 0);
+  const std::vector<int> all = part.contents->Select({});
   auto digests =
       std::make_shared<const std::vector<uint64_t>>(DigestPieces(*part.block, *part.contents, all));
   absl::MutexLock lock(&mutex_);
@@ -135,15 +134,28 @@ bool Store::Verify(const StoredPart& part, absl::Span<const int> pieces,
                    SharedDigests::Check* check) {
   if (part.digests == nullptr) return true;
   const std::vector<uint64_t> actual = DigestPieces(*part.block, *part.contents, pieces, check);
+  return Compare(part, pieces, std::vector<std::optional<uint64_t>>(actual.begin(), actual.end()));
+}
+
+void Store::VerifyWhile(const StoredPart& part, absl::Span<const int> pieces,
+                        HashProgress progress) {
+  if (part.digests == nullptr) return;
+  Compare(part, pieces, DigestPiecesWhile(*part.block, *part.contents, pieces, progress));
+}
+
+bool Store::Compare(const StoredPart& part, absl::Span<const int> pieces,
+                    absl::Span<const std::optional<uint64_t>> actual) {
   absl::flat_hash_set<int64_t> corrupt;
   for (size_t i = 0; i < pieces.size(); ++i) {
-    if (actual[i] == (*part.digests)[pieces[i]]) continue;
+    if (!actual[i] || actual[i] == (*part.digests)[pieces[i]]) continue;
     corrupt.insert(part.contents->pieces()[pieces[i]].view.offset_bytes);
   }
   if (corrupt.empty()) return true;
   absl::MutexLock lock(&mutex_);
   if (StoredPart* own = Find(part)) {
-    snapshots_[part.snapshot].corruptions += RemovePieces(*own, corrupt);
+    const size_t removed = RemovePieces(*own, corrupt);
+    snapshots_[part.snapshot].corruptions += removed;
+    corruptions_ += removed;
     WriteLabel(*own).IgnoreError();  // Then the next daemon finds them again.
     if (std::ranges::count(damaged_, part.snapshot) == 0) damaged_.push_back(part.snapshot);
   }
@@ -154,6 +166,11 @@ int64_t Store::Corruptions(SnapshotId snapshot) const {
   absl::MutexLock lock(&mutex_);
   const auto it = snapshots_.find(snapshot);
   return it == snapshots_.end() ? 0 : it->second.corruptions;
+}
+
+int64_t Store::Corruptions() const {
+  absl::MutexLock lock(&mutex_);
+  return corruptions_;
 }
 
 std::vector<SnapshotId> Store::TakeDamaged() {

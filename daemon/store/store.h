@@ -79,8 +79,11 @@ class Store {
   // taken out of the store, so that they count as missing.
   bool Verify(const StoredPart& part, absl::Span<const int> pieces,
               SharedDigests::Check* check = nullptr);
-  // How many pieces of a snapshot have been taken out so.
+  // The same, but leaves out the pieces on which `progress` gives up. Several threads may call it.
+  void VerifyWhile(const StoredPart& part, absl::Span<const int> pieces, HashProgress progress);
+  // How many pieces have been taken out so: of one snapshot, or ever.
   int64_t Corruptions(SnapshotId snapshot) const;
+  int64_t Corruptions() const;
   // The snapshots that have lost pieces since the last call.
   std::vector<SnapshotId> TakeDamaged();
 
@@ -113,10 +116,14 @@ class Store {
 
   // The store's own entry for that block; null if it has been dropped.
   StoredPart* Find(const StoredPart& part) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Takes out the pieces whose `actual` digest is known and wrong. False if there are any.
+  bool Compare(const StoredPart& part, absl::Span<const int> pieces,
+               absl::Span<const std::optional<uint64_t>> actual);
 
   mutable absl::Mutex mutex_;
   std::map<SnapshotId, Held> snapshots_ ABSL_GUARDED_BY(mutex_);
   std::vector<SnapshotId> damaged_ ABSL_GUARDED_BY(mutex_);
+  int64_t corruptions_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace ptc

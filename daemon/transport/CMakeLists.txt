@@ -1,9 +1,11 @@
 add_library(ptc_transport STATIC
   chunk.cc
   fetch.cc
+  flow_meter.cc
   grpc_transport.cc
   inbox.cc
   peer_client.cc
+  speed_check.cc
 )
 target_link_libraries(ptc_transport PUBLIC ptc_store PRIVATE ptc_peer_grpc ptc_tls spdlog::spdlog)
 

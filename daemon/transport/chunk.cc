@@ -28,9 +28,7 @@ v1::ReadRequest AskForChunk(const ChunkRequest& chunk) {
   return request;
 }
 
-absl::StatusOr<PackedChunk> PackChunk(Store& store, const Inbox& inbox,
-                                      const v1::ReadRequest& request,
-                                      absl::FunctionRef<std::byte*(int64_t)> room) {
+absl::StatusOr<std::vector<TensorBox>> SlicesOf(const v1::ReadRequest& request) {
   std::vector<TensorBox> slices;
   slices.reserve(request.slices_size());
   int64_t size_bytes = 0;
@@ -41,9 +39,16 @@ absl::StatusOr<PackedChunk> PackChunk(Store& store, const Inbox& inbox,
     }
     size_bytes += slices.back().SizeBytes();
   }
+  return slices;
+}
+
+absl::StatusOr<PackedChunk> PackChunk(Store& store, const Inbox& inbox,
+                                      const v1::ReadRequest& request,
+                                      absl::FunctionRef<std::byte*(int64_t)> room) {
+  PTC_ASSIGN_OR_RETURN(const std::vector<TensorBox> slices, SlicesOf(request));
   const SnapshotId snapshot{request.snapshot().generation(), request.snapshot().step()};
   const std::vector<StoredPart> parts = store.PartsForPeer(snapshot);
-  std::byte* const bytes = room(size_bytes);
+  std::byte* const bytes = room(SizeBytes(slices, slices.size()));
   PackedChunk packed;
   for (const TensorBox& slice : slices) {
     std::byte* const target = bytes + packed.size_bytes;

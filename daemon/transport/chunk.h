@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "daemon/store/store.h"
@@ -11,6 +12,8 @@
 namespace ptc {
 
 v1::ReadRequest AskForChunk(const ChunkRequest& chunk);
+// Fails unless they are well formed and fit one chunk.
+absl::StatusOr<std::vector<TensorBox>> SlicesOf(const v1::ReadRequest& request);
 
 // Packs the chunk that `request` asks for into `room(size_bytes)`, which is at most kChunkBytes.
 // Fails with NotFound if the node lacks some of it.

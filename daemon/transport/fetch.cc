@@ -6,8 +6,10 @@
 #include <map>
 #include <thread>
 #include <tuple>
+#include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/cord.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
@@ -20,7 +22,6 @@
 namespace ptc {
 namespace {
 
-constexpr size_t kMaxSlicesPerChunk = 4096;
 constexpr int kAttempts = 3;
 constexpr absl::Duration kStallLimit = absl::Seconds(60);
 constexpr char kSourcePayload[] = "ptc/failed-source";
@@ -54,7 +55,9 @@ struct Chunk {
 };
 
 struct Schedule {
+  // One for each item, in the order in which they lie, and the indices of those items.
   std::vector<Contents::Piece> pieces;
+  std::vector<int> items;
   std::vector<Chunk> chunks;
   int64_t size_bytes = 0;
   std::vector<std::string> sources;
@@ -64,19 +67,21 @@ struct Schedule {
 // A chunk of a bundle has the same place in that order on every node. So a relay is asked for
 // chunks as it gets them, and the earliest chunk that any node lacks is always on its way.
 Schedule MakeSchedule(const std::vector<Fetch::Item>& items) {
-  std::map<std::tuple<std::string, bool, int>, std::vector<const TensorBox*>> lanes;
-  for (const Fetch::Item& item : items) {
-    lanes[{item.source, item.relayed, item.bundle}].push_back(&item.box);
+  std::map<std::tuple<std::string, bool, int>, std::vector<int>> lanes;
+  for (int index = 0; index < items.size(); ++index) {
+    lanes[{items[index].source, items[index].relayed, items[index].bundle}].push_back(index);
   }
 
   Schedule schedule;
-  auto& [pieces, chunks, offset_bytes, sources] = schedule;
-  for (const auto& [lane, boxes] : lanes) {
+  auto& [pieces, order, chunks, offset_bytes, sources] = schedule;
+  for (const auto& [lane, indices] : lanes) {
     const auto& [source, relayed, bundle] = lane;
     if (sources.empty() || sources.back() != source) sources.push_back(source);
     const size_t first_chunk = chunks.size();
     const int64_t first_byte = offset_bytes;
-    for (const TensorBox* box : boxes) {
+    for (const int index : indices) {
+      order.push_back(index);
+      const TensorBox* box = &items[index].box;
       const int element_bytes = box->element_bytes;
       pieces.push_back(
           {box->key, PackedView(box->box, element_bytes, offset_bytes), element_bytes});
@@ -105,6 +110,42 @@ Schedule MakeSchedule(const std::vector<Fetch::Item>& items) {
   return schedule;
 }
 
+// Extends `box` by `next`, which follows it, if together they are a box.
+bool Join(Box& box, const Box& next) {
+  const auto [own, other] = std::ranges::mismatch(box, next);
+  if (own == box.end() || own->end != other->begin || !std::equal(own + 1, box.end(), other + 1)) {
+    return false;
+  }
+  own->end = other->end;
+  return true;
+}
+
+// The slices of `whole` that begin at these offsets, joined into few pieces.
+std::vector<Contents::Piece> ArrivedPieces(const Contents::Piece& whole,
+                                           const absl::flat_hash_set<int64_t>& arrived) {
+  std::vector<Contents::Piece> pieces;
+  const auto piece_at = [&](const Box& box, int64_t offset_bytes) {
+    return Contents::Piece{whole.key, PackedView(box, whole.element_bytes, offset_bytes),
+                           whole.element_bytes};
+  };
+  int64_t offset_bytes = whole.view.offset_bytes;
+  for (const Box& slice : Slice(whole.view.box, kSliceBytes / whole.element_bytes)) {
+    const int64_t begin_bytes =
+        std::exchange(offset_bytes, offset_bytes + Volume(slice) * whole.element_bytes);
+    if (!arrived.contains(begin_bytes)) continue;
+    Contents::Piece piece = piece_at(slice, begin_bytes);
+    for (; !pieces.empty(); pieces.pop_back()) {
+      View last = pieces.back().view;
+      const bool adjacent =
+          last.offset_bytes + pieces.back().SizeBytes() == piece.view.offset_bytes;
+      if (!adjacent || !Join(last.box, piece.view.box)) break;
+      piece = piece_at(last.box, last.offset_bytes);
+    }
+    pieces.push_back(std::move(piece));
+  }
+  return pieces;
+}
+
 absl::StatusOr<std::shared_ptr<Block>> TakeBlock(const Fetch& fetch, Arena& arena,
                                                  int64_t size_bytes) {
   // Long enough for a snapshot that another node has just read to be freed.
@@ -126,7 +167,10 @@ class Puller {
 
   absl::Status Run(std::vector<Chunk> chunks) {
     std::array<std::deque<Chunk>, 2> queues;
-    for (Chunk& chunk : chunks) queues[chunk.relayed].push_back(std::move(chunk));
+    for (Chunk& chunk : chunks) {
+      if (FlowMeter* meter = MeterOf(chunk)) meter->Expect(chunk.source, chunk.size_bytes);
+      queues[chunk.relayed].push_back(std::move(chunk));
+    }
     std::vector<std::jthread> streams;
     for (const bool relayed : {false, true}) {
       for (size_t left = std::min(MaxStreams(relayed), queues[relayed].size()); left > 0; --left) {
@@ -138,8 +182,28 @@ class Puller {
   }
 
   int64_t nccl_bytes() const { return nccl_bytes_; }
+  // The offsets of the slices that have arrived.
+  absl::flat_hash_set<int64_t> TakeArrived() {
+    absl::MutexLock lock(&mutex_);
+    return std::move(arrived_);
+  }
 
  private:
+  FlowMeter* MeterOf(const Chunk& chunk) const { return chunk.relayed ? nullptr : fetch_.meter; }
+
+  bool Ending() const { return !status().ok() || !fetch_.proceed().ok(); }
+
+  absl::StatusOr<Pulled> PullOnce(const Chunk& chunk) {
+    FlowMeter* const meter = MeterOf(chunk);
+    if (meter != nullptr) meter->Begin(chunk.source);
+    absl::StatusOr<Pulled> pulled =
+        transport_.Pull({chunk.source, fetch_.snapshot, chunk.slices, chunk.relayed, fetch_.use_gpu,
+                         [this] { return Ending(); }},
+                        block_ + chunk.offset_bytes);
+    if (meter != nullptr) meter->End(chunk.source, pulled.ok() ? chunk.size_bytes : 0);
+    return pulled;
+  }
+
   absl::Status status() const {
     absl::MutexLock lock(&mutex_);
     return status_;
@@ -167,10 +231,9 @@ class Puller {
   // Pulls for as long as slices come, and leaves the rest in `chunk`.
   absl::Status Pull(Chunk& chunk) {
     while (!chunk.slices.empty()) {
-      const absl::StatusOr<Pulled> pulled = transport_.Pull(
-          {chunk.source, fetch_.snapshot, chunk.slices, chunk.relayed, fetch_.use_gpu},
-          block_ + chunk.offset_bytes);
+      const absl::StatusOr<Pulled> pulled = PullOnce(chunk);
       if (!pulled.ok()) {
+        if (Ending()) return absl::OkStatus();  // The source is not to blame.
         const bool passing =
             absl::IsUnavailable(pulled.status()) || absl::IsDataLoss(pulled.status());
         if (!passing || ++chunk.failures == kAttempts) return pulled.status();
@@ -187,12 +250,15 @@ class Puller {
       const auto arrived = absl::MakeConstSpan(chunk.slices).first(pulled->count);
       if (fetch_.inbox != nullptr) fetch_.inbox->Arrived(arrived, chunk.offset_bytes);
       const int64_t size_bytes = SizeBytes(arrived, arrived.size());
-      chunk.offset_bytes += size_bytes;
       if (fetch_.moved_bytes != nullptr) *fetch_.moved_bytes += size_bytes;
       FaultPoint(fetch_.inbox != nullptr ? "move.pull" : "copy.pull");
       if (pulled->over_nccl) nccl_bytes_ += size_bytes;
-      chunk.slices.erase(chunk.slices.begin(), chunk.slices.begin() + pulled->count);
       absl::MutexLock lock(&mutex_);
+      for (const TensorBox& slice : arrived) {
+        arrived_.insert(chunk.offset_bytes);
+        chunk.offset_bytes += slice.SizeBytes();
+      }
+      chunk.slices.erase(chunk.slices.begin(), chunk.slices.begin() + pulled->count);
       last_arrival_ = absl::Now();
     }
     return absl::OkStatus();
@@ -204,33 +270,51 @@ class Puller {
   std::atomic<int64_t> nccl_bytes_ = 0;
   mutable absl::Mutex mutex_;
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_set<int64_t> arrived_ ABSL_GUARDED_BY(mutex_);
   absl::Time last_arrival_ ABSL_GUARDED_BY(mutex_) = absl::Now();
 };
 
 }  // namespace
 
 absl::StatusOr<StoredPart> RunFetch(const Fetch& fetch, Transport& transport, Arena& arena) {
+  Fetched fetched = RunPartialFetch(fetch, transport, arena);
+  PTC_RETURN_IF_ERROR(fetched.status);
+  return std::move(fetched.part);
+}
+
+Fetched RunPartialFetch(const Fetch& fetch, Transport& transport, Arena& arena) {
   const absl::Time start = absl::Now();
   Schedule schedule = MakeSchedule(fetch.items);
   if (fetch.use_gpu) transport.Connect(schedule.sources, schedule.size_bytes);
+  absl::StatusOr<std::shared_ptr<Block>> block = TakeBlock(fetch, arena, schedule.size_bytes);
+  if (!block.ok()) return {block.status()};
   StoredPart part{.snapshot = {fetch.snapshot.generation(), fetch.snapshot.step()},
+                  .block = *std::move(block),
                   .extra_under = fetch.snapshot.placed_by()};
-  PTC_ASSIGN_OR_RETURN(part.block, TakeBlock(fetch, arena, schedule.size_bytes));
-  part.contents = std::make_shared<Contents>(std::move(schedule.pieces));
 
   if (fetch.inbox != nullptr) fetch.inbox->Reset(part.snapshot, part.block);
   const absl::Cleanup close_inbox = [&] {
     if (fetch.inbox != nullptr) fetch.inbox->Reset(part.snapshot, nullptr);
   };
   Puller puller(fetch, transport, part.block->data());
-  PTC_RETURN_IF_ERROR(puller.Run(std::move(schedule.chunks)));
+  Fetched fetched{puller.Run(std::move(schedule.chunks)), part};
+  const absl::flat_hash_set<int64_t> arrived = puller.TakeArrived();
+  std::vector<Contents::Piece> pieces;
+  for (size_t i = 0; i < schedule.pieces.size(); ++i) {
+    for (Contents::Piece& piece : ArrivedPieces(schedule.pieces[i], arrived)) {
+      fetched.items[piece.view.offset_bytes] = schedule.items[i];
+      pieces.push_back(std::move(piece));
+    }
+  }
+  fetched.part.contents = std::make_shared<Contents>(std::move(pieces));
+  if (!fetched.status.ok()) return fetched;
   // Copies and loads may come with every step.
   spdlog::log(fetch.use_gpu ? spdlog::level::info : spdlog::level::debug,
               "job '{}': received {} in {:.2f} s: {} over NCCL, {} over gRPC",
               fetch.snapshot.job().name(), FormatBytes(schedule.size_bytes),
               absl::ToDoubleSeconds(absl::Now() - start), FormatBytes(puller.nccl_bytes()),
               FormatBytes(schedule.size_bytes - puller.nccl_bytes()));
-  return part;
+  return fetched;
 }
 
 std::optional<std::string> FailedSource(const absl::Status& status) {

@@ -61,11 +61,14 @@ bool ParseReply(google::protobuf::io::CodedInputStream& input, std::byte* target
 }  // namespace
 
 absl::StatusOr<Pulled> GrpcTransport::Pull(const ChunkRequest& chunk, std::byte* target) {
+  // A slow source that no other can replace must get its time. A frozen one is noticed sooner.
+  constexpr absl::Duration kChunkTime = absl::Minutes(1);
   PackedChunk packed;
-  PTC_RETURN_IF_ERROR(
-      peers_.CallWatched(chunk.source, kReadChunkMethod, AskForChunk(chunk), [&](auto& input) {
-        return ParseReply(input, target, SizeBytes(chunk.slices, chunk.slices.size()), packed);
-      }));
+  const auto parse = [&](auto& input) {
+    return ParseReply(input, target, SizeBytes(chunk.slices, chunk.slices.size()), packed);
+  };
+  PTC_RETURN_IF_ERROR(peers_.CallWatched(chunk.source, kReadChunkMethod, AskForChunk(chunk), parse,
+                                         kChunkTime, chunk.abandoned));
   PTC_RETURN_IF_ERROR(CheckChunk(chunk, packed, target));
   return Pulled{.count = packed.count};
 }

@@ -78,14 +78,16 @@ class PeerClient::Channels {
   }
 
   absl::Status CallWatched(const std::string& node, const std::string& method,
-                           const std::string& request, Parser parse) {
+                           const std::string& request, Parser parse, absl::Duration time,
+                           const std::function<bool()>& abandoned) {
     bool frozen = false;
     grpc::ByteBuffer reply;
-    absl::Status status = Invoke(node, kCallTime, [&](Peer& peer, grpc::ClientContext& context) {
+    absl::Status status = Invoke(node, time, [&](Peer& peer, grpc::ClientContext& context) {
       PendingCall call(peer.channels[turn_++ % kChannelsPerNode], context, method, request);
       while (!call.Await(kCheckInterval)) {
-        frozen = frozen || IsFrozen(node);
-        if (frozen) context.TryCancel();
+        const bool wanted = !abandoned || !abandoned();
+        frozen = frozen || (wanted && IsFrozen(node));
+        if (frozen || !wanted) context.TryCancel();
       }
       reply.Swap(&call.reply);
       return call.status;
@@ -201,8 +203,15 @@ absl::Status PeerClient::Invoke(const std::string& node, absl::Duration time, Ca
 
 absl::Status PeerClient::CallWatched(const std::string& node, const std::string& method,
                                      const google::protobuf::MessageLite& request, Parser parse) {
-  return WithContext(channels_->CallWatched(node, method, request.SerializeAsString(), parse),
-                     "node '" + node + "'");
+  return CallWatched(node, method, request, parse, kCallTime, nullptr);
+}
+
+absl::Status PeerClient::CallWatched(const std::string& node, const std::string& method,
+                                     const google::protobuf::MessageLite& request, Parser parse,
+                                     absl::Duration time, const std::function<bool()>& abandoned) {
+  return WithContext(
+      channels_->CallWatched(node, method, request.SerializeAsString(), parse, time, abandoned),
+      "node '" + node + "'");
 }
 
 absl::StatusOr<v1::ReportReply> PeerClient::Call(const std::string& node,

@@ -50,6 +50,11 @@ class PeerClient {
   using Parser = absl::FunctionRef<bool(google::protobuf::io::CodedInputStream&)>;
   absl::Status CallWatched(const std::string& node, const std::string& method,
                            const google::protobuf::MessageLite& request, Parser parse);
+  // The same within `time`. While the reply is overdue it also asks `abandoned`, if that is set,
+  // and fails once that is true.
+  absl::Status CallWatched(const std::string& node, const std::string& method,
+                           const google::protobuf::MessageLite& request, Parser parse,
+                           absl::Duration time, const std::function<bool()>& abandoned);
 
   // Has `call` make one call of any service, which may be a stream, within `time`.
   using Caller =

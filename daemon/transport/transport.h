@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -14,6 +15,7 @@ namespace ptc {
 // box in the same way, so that a relay can pass on each slice as it arrives.
 inline constexpr int64_t kSliceBytes = 1 << 20;
 inline constexpr int64_t kChunkBytes = 2 << 20;
+inline constexpr int kMaxSlicesPerChunk = 4096;
 // The most chunks that a fetch pulls at once: from holders, and besides those from relays.
 inline constexpr int kDirectStreams = 6;
 inline constexpr int kRelayStreams = 12;
@@ -26,6 +28,8 @@ struct ChunkRequest {
   bool relayed = false;
   // Training is paused, so the GPUs at both ends may carry it.
   bool use_gpu = false;
+  // If set, it is asked now and then while the chunk is overdue. True ends the pull with an error.
+  std::function<bool()> abandoned;
 };
 
 struct Pulled {
@@ -45,7 +49,7 @@ class Transport {
     return true;
   }
 
-  // Writes the slices, packed one after another, to `target`. Returns within seconds. Fails with
+  // Writes the slices, packed one after another, to `target`. Returns within a minute. Fails with
   // DataLoss if the chunk was damaged on its way, Unavailable if the source cannot be reached, and
   // DeadlineExceeded if it is frozen. What it has written is then unspecified.
   virtual absl::StatusOr<Pulled> Pull(const ChunkRequest& chunk, std::byte* target) = 0;

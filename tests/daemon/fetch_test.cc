@@ -5,6 +5,7 @@
 #include <map>
 #include <numeric>
 
+#include "daemon/store/compaction.h"
 #include "daemon/transport/chunk.h"
 #include "tests/status_matchers.h"
 #include "tests/temp_dir.h"
@@ -37,6 +38,7 @@ class FetchTest : public testing::Test, public Transport {
       absl::MutexLock lock(&mutex);
       asked_of_relays.push_back(chunk.slices[0].box);
     }
+    if (chunk.slices[0].box == unreachable) return absl::NotFoundError("a gap");
     Site& site = sites.at(chunk.source);
     PTC_ASSIGN_OR_RETURN(
         const PackedChunk packed,
@@ -74,6 +76,8 @@ class FetchTest : public testing::Test, public Transport {
   TempDir dir;
   std::unique_ptr<Arena> arena;
   std::map<std::string, Site> sites;
+  // The chunk that begins with this slice fails.
+  Box unreachable;
   // How many chunks get a bit flipped.
   std::atomic<int> damage = 0;
   std::atomic<int64_t> moved_bytes = 0;
@@ -98,6 +102,37 @@ TEST_F(FetchTest, WhatTheSourceLacksIsNamed) {
   const absl::Status status = Get("c", {{"a", low}, {"b", high}}).status();
   EXPECT_THAT(status, FailsWith(absl::StatusCode::kNotFound, "of 'x'"));
   EXPECT_EQ(FailedSource(status), "b");
+}
+
+TEST_F(FetchTest, WhatArrivedOfAFailedFetchCanBeCompactedAndCompleted) {
+  constexpr int64_t kChunkElements = kChunkBytes / 4;
+  unreachable = {{2 * kChunkElements, 2 * kChunkElements + kSliceBytes / 4}};
+  Fetch fetch{
+      .items = {{"a", low}, {"a", high}}, .proceed = absl::OkStatus, .moved_bytes = &moved_bytes};
+  fetch.snapshot.mutable_job()->set_uid("job");
+  Fetched fetched = RunPartialFetch(fetch, *this, *arena);
+  EXPECT_EQ(FailedSource(fetched.status), "a");
+
+  std::vector<int> kept;
+  std::vector<Box> missing = {{{0, kElements}}};
+  for (const Contents::Piece& piece : fetched.part.contents->pieces()) {
+    const TensorBox& item = fetch.items[fetched.items.at(piece.view.offset_bytes)].box;
+    EXPECT_EQ(Intersect(piece.view.box, item.box), piece.view.box);
+    kept.push_back(std::ssize(kept));
+    Cover(missing, piece.view.box);
+  }
+  EXPECT_LE(kept.size(), 4) << "slices that follow each other are joined";
+  EXPECT_EQ(Compact(fetched.part, kept), moved_bytes);
+  ASSERT_OK(arena->Shrink(*fetched.part.block, moved_bytes));
+  ASSERT_OK(sites["b"].store.Add(fetched.part));
+
+  unreachable.clear();
+  std::vector<Fetch::Item> rest;
+  rest.reserve(missing.size());
+  for (const Box& box : missing) rest.push_back({"a", {"x", box, 4}});
+  ASSERT_OK(Get("b", rest));
+  ExpectWhole("b");
+  EXPECT_EQ(moved_bytes, 4 * kElements);
 }
 
 TEST_F(FetchTest, TwoNodesRelayToEachOther) {

@@ -4,10 +4,12 @@
 
 #include <cstring>
 #include <numeric>
+#include <set>
 
 #include "absl/time/clock.h"
 #include "daemon/store/arena.h"
 #include "daemon/store/checksum.h"
+#include "daemon/store/verifier.h"
 #include "tests/status_matchers.h"
 #include "tests/temp_dir.h"
 
@@ -75,6 +77,82 @@ TEST_F(StoreTest, ASpareIsReusedByItsJobAndNeverShownToAnother) {
   ASSERT_OK_AND_ASSIGN(block, arena->Take("other", 3 * kMiB));
   EXPECT_EQ(block->data()[0], std::byte{0});
   EXPECT_EQ(arena->used_bytes(), 3 * kMiB);
+}
+
+TEST_F(StoreTest, ABlockThatGrowsOrShrinksALittleKeepsItsPages) {
+  std::set<std::pair<uint64_t, int64_t>> mappings;
+  for (const int pages : {0, 1, 2, 9, 4, 20, 30}) {
+    ASSERT_OK_AND_ASSIGN(const auto block, arena->Take("job", kMiB + pages * 4096, /*user=*/0));
+    EXPECT_EQ(block->size_bytes(), kMiB + pages * 4096);
+    EXPECT_EQ(arena->used_bytes(), block->capacity_bytes());
+    mappings.emplace(block->id(), block->capacity_bytes());
+  }
+  EXPECT_EQ(mappings.size(), 2);
+}
+
+TEST_F(StoreTest, SlackGivesWayToTheCapAndToAQuota) {
+  for (const char* taker : {"other", "job"}) {
+    const int64_t limit_bytes = taker == std::string("job") ? 3 * kMiB : 4 * kMiB;
+    arena->LimitJob("job", limit_bytes);
+    ASSERT_OK(arena->Take("job", 2 * kMiB - 4096, /*user=*/0));
+    ASSERT_OK_AND_ASSIGN(auto grown, arena->Take("job", 2 * kMiB, /*user=*/0));
+    ASSERT_GT(grown->capacity_bytes(), 2 * kMiB);
+    grown->data()[2 * kMiB - 1] = std::byte{7};
+    const uint64_t id = grown->id();
+
+    ASSERT_OK(arena->Take(taker, limit_bytes - 2 * kMiB));
+    EXPECT_EQ(grown->capacity_bytes(), 2 * kMiB);
+    EXPECT_EQ(grown->data()[2 * kMiB - 1], std::byte{7});
+    EXPECT_NE(grown->id(), id) << "a worker may have pinned the pages that it has lost";
+    grown.reset();
+    Reopen();
+  }
+}
+
+TEST_F(StoreTest, TheSlackOfAnAdoptedBlockGivesWayToo) {
+  ASSERT_OK(arena->Take("job", 2 * kMiB - 4096, /*user=*/0));
+  const auto contents =
+      std::make_shared<Contents>(Contents({{"x", PackedView({{0, 2}, {0, kMiB}}, 1), 1}}));
+  ASSERT_OK(Store().Add({{1, 1}, 0, *arena->Take("job", 2 * kMiB, /*user=*/0), contents}));
+  Reopen();
+  ASSERT_GT(arena->used_bytes(), 2 * kMiB);
+  ASSERT_OK_AND_ASSIGN(const auto part, StoredPart::Adopt(arena->TakeAdopted().at(0)));
+  ASSERT_OK(arena->Take("job", 2 * kMiB));
+  EXPECT_EQ(part->block->capacity_bytes(), 2 * kMiB);
+}
+
+TEST_F(StoreTest, ABlockGetsNoSlackBeyondTheCap) {
+  ASSERT_OK(arena->Take("job", 4 * kMiB - 8192, /*user=*/0));
+  ASSERT_OK(arena->Take("job", 4 * kMiB - 4096, /*user=*/0));
+  EXPECT_EQ(arena->used_bytes(), 4 * kMiB - 4096);
+}
+
+TEST_F(StoreTest, ACheckThatIsAskedAboutAgainReadsNothingAgain) {
+  Store store;
+  const StoredPart part = Square({1, 1});
+  ASSERT_OK(store.Add(part));
+  store.Digest(part);
+  Verifier verifier(store);
+  for (int repeat = 0; repeat < 3; ++repeat) {
+    EXPECT_TRUE(verifier.Poll(1, {1, 1}, {}, absl::Minutes(1)).done);
+    EXPECT_EQ(verifier.verified_bytes(), 16);
+  }
+  part.block->data()[3] ^= std::byte{1};
+  EXPECT_TRUE(verifier.Poll(2, {1, 1}, {"x"}, absl::Minutes(1)).done);
+  EXPECT_EQ(store.Corruptions({1, 1}), 1);
+}
+
+TEST_F(StoreTest, ACheckShowsProgressWithinAPieceAndBlamesNothingThatItGaveUpOn) {
+  const Contents contents({{"x", PackedView({{0, 3 * kMiB}}, 1), 1}});
+  StoredPart part{{1, 1}, 0, *arena->Take("job", 3 * kMiB), std::make_shared<Contents>(contents)};
+  Store store;
+  ASSERT_OK(store.Add(part));
+  part.digests = store.Digest(part);
+  EXPECT_THAT(*part.digests, ElementsAre(Checksum(part.block->data(), 3 * kMiB)));
+  int64_t read_bytes = 0;
+  store.VerifyWhile(part, {0}, [&](int64_t bytes) { return (read_bytes += bytes) < 2 * kMiB; });
+  EXPECT_EQ(read_bytes, 2 * kMiB);
+  EXPECT_EQ(store.Corruptions(), 0);
 }
 
 TEST_F(StoreTest, ABlockOnLoanIsNeitherReusedNorEvicted) {

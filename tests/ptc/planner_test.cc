@@ -200,6 +200,21 @@ TEST(PlannerTest, CountsThatWouldOverflowAreRefused) {
   EXPECT_THAT(change.Run(), FailsWith(absl::StatusCode::kInvalidArgument, "more than 2 EiB"));
 }
 
+TEST(PlannerTest, ASlowNodeSendsOnlyWhatNoOtherHas) {
+  const Spec spec = ParseSpec(OneTensor(8, 1)).value();
+  const Mesh one = ParseMesh(spec, "tp=1").value();
+  const Part part = LayOutSave(spec, one, 0, {{"w", DType::kU8, {8, 1}}}, nullptr).value();
+  const Manifest manifest = Manifest::Build(spec, one, {&part}, nullptr).value();
+  Target target{one, ParseDevices("c:0").value()};
+  target.slow_nodes = {"a"};
+  const auto rows = [](int64_t begin, int64_t end) { return Region{0, {{begin, end}, {0, 1}}}; };
+  ASSERT_OK_AND_ASSIGN(
+      const Plan plan,
+      PlanRescale(spec, manifest, {{"a", {rows(0, 8)}}, {"b", {rows(1, 8)}}}, target));
+  EXPECT_EQ(plan.network_bytes, 8);
+  EXPECT_EQ(std::ranges::find(plan.nodes, "a", &NodeTraffic::name)->send_bytes, 1);
+}
+
 TEST(PlannerTest, SpareCopiesAreUsedAndImpossibleHoldingsRefused) {
   const Spec spec = ParseSpec(OneTensor(8, 1)).value();
   const Mesh one = ParseMesh(spec, "tp=1").value();

@@ -215,6 +215,27 @@ TEST(JobTest, ARestartFencesTheOldWorker) {
   EXPECT_THAT(LoadOne(restarted, Bare("x", {})), ElementsAre(1));
 }
 
+TEST(JobTest, AWaitThatIsHeldUpWarnsOfTheCauseBeforeItEnds) {
+  TestCluster cluster(1);
+  cluster.CreateJob("dp=2", "n0:0-1");
+  Job late = cluster.Attach(1, 0);
+  std::vector<std::string> warnings;
+  const auto catch_up = [&](const std::string& text) {
+    warnings.push_back(text);
+    EXPECT_OK(late.Save(1, {From(Bare("x", {}), {1})}));
+  };
+  ASSERT_OK_AND_ASSIGN(
+      Job job,
+      Job::Attach(
+          {.job = "job", .rank = 0, .endpoint = cluster.Endpoint(0), .on_warning = catch_up}));
+  for (int step = 1; step <= 3; ++step) ASSERT_OK(job.Save(step, {From(Bare("x", {}), {1})}));
+  EXPECT_OK(job.Wait(1, absl::Minutes(1)));
+  EXPECT_THAT(
+      warnings,
+      ElementsAre(::testing::StartsWith(
+          "step 1 does not commit: rank 1 on node 'n0' did not save it. Have every rank save")));
+}
+
 TEST(JobTest, LosingTheDaemonFailsCallsAndWarnsOfTheLastSave) {
   TestCluster cluster(1);
   cluster.CreateJob("dp=2", "n0:0-1");

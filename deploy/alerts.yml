@@ -132,6 +132,13 @@ groups:
         annotations:
           summary: "{{ $labels.training_job }}: The job's first snapshot is still being read from files, so it cannot start"
           remedy: "Wait for `job create --from` or `import`. If that makes no progress, check its filesystem"
+      - alert: PtcdArenaDeleted
+        expr: max without (condition, severity) (ptcd_condition{condition="arena-deleted"}) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }}: Files of a node's shared memory were deleted in the last hour, or cannot be made again"
+          remedy: "Stop what deletes them. logind does at logout, unless logind.conf has RemoveIPC=no or ptcd runs as a system user"
       - alert: PtcdSpecMismatch
         expr: max by (training_job) (ptcd_job_condition{condition="spec-mismatch"}) > 0
         for: 1m

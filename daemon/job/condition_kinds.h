@@ -117,6 +117,15 @@ inline constexpr ConditionKind kFirstSnapshotPending{
         "Wait for `job create --from` or `import`. If that makes no progress, check its "
         "filesystem"};
 
+inline constexpr ConditionKind kArenaDeleted{
+    .name = "arena-deleted",
+    .summary =
+        "Files of a node's shared memory were deleted in the last hour, or cannot be made again",
+    .remedy =
+        "Stop what deletes them. logind does at logout, unless logind.conf has RemoveIPC=no or "
+        "ptcd runs as a system user",
+    .of_node = true};
+
 inline constexpr ConditionKind kSpecMismatch{
     .name = "spec-mismatch",
     .summary = "The saved tensors suggest a mistake in the spec",
@@ -145,6 +154,7 @@ inline constexpr std::array kConditionKinds = {
     &kDurableFailing,
     &kDurableLagging,
     &kFirstSnapshotPending,
+    &kArenaDeleted,
     &kSpecMismatch,
     &kBatchTooSmall,
 };

@@ -27,11 +27,12 @@ void Raise(Conditions& conditions, const ConditionKind& kind, std::string cause)
 }
 
 // A message may hold a path with any bytes, and a cause must be UTF-8.
-std::string TextOf(const absl::Status& status) {
-  std::string text(status.message());
+std::string ToAscii(std::string text) {
   std::ranges::replace_if(text, [](char c) { return !absl::ascii_isprint(c); }, '?');
   return text;
 }
+
+std::string TextOf(const absl::Status& status) { return ToAscii(std::string(status.message())); }
 
 void RaiseForLatest(const v1::JobRecord& job, const v1::SnapshotRecord& latest, Conditions& out) {
   if (!IsCopyable(latest)) {
@@ -152,6 +153,15 @@ Conditions NodeConditions(const NodeObservations& node) {
   } else if (!node.catalog_write.ok()) {
     Raise(out, kCatalogRefusesWrites,
           "no save commits, since the catalog refuses writes: " + TextOf(node.catalog_write));
+  }
+  if (const auto& deletion = node.arena_deletion) {
+    Raise(out, kArenaDeleted,
+          absl::StrFormat("files in %s on node '%s' were deleted, and ptcd %s",
+                          ToAscii(deletion->path.string()), node.node,
+                          deletion->repair.ok()
+                              ? "has made them again"
+                              : "cannot make them again, so a restart would lose state: " +
+                                    TextOf(deletion->repair)));
   }
   return out;
 }

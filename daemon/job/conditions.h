@@ -11,6 +11,7 @@
 #include "daemon/cluster/membership.h"
 #include "daemon/job/condition_kinds.h"
 #include "daemon/job/sealer.h"
+#include "daemon/store/arena_folder.h"
 #include "ptc/v1/records.pb.h"
 
 namespace ptc {
@@ -22,6 +23,8 @@ struct NodeObservations {
   std::string node;
   absl::Status catalog_read;
   absl::Status catalog_write;
+  // If it is recent.
+  std::optional<ArenaFolder::Deletion> arena_deletion;
 };
 
 // What a node has observed of a job, beyond its record.

@@ -5,6 +5,7 @@
 
 #include "daemon/job/fan_out.h"
 #include "daemon/job/safety.h"
+#include "daemon/store/arena.h"
 #include "daemon/transport/peer_client.h"
 #include "grpcpp/channel.h"
 #include "ptc/v1/peer.grpc.pb.h"
@@ -38,6 +39,11 @@ NodeObservations Monitor::ObserveNode() const {
       .node = jobs_.node().name, .catalog_read = catalog.read, .catalog_write = catalog.write};
   if (!jobs_.reachable())
     observed.catalog_read.Update(absl::UnavailableError("it does not answer"));
+  // Whatever deleted the arena will do so again, so the condition outlasts the repair.
+  if (auto deletion = jobs_.node().arena.folder().last_deletion();
+      deletion && Clock::now() - deletion->time < std::chrono::hours(1)) {
+    observed.arena_deletion = std::move(deletion);
+  }
   return observed;
 }
 

@@ -1,5 +1,6 @@
 add_library(ptc_store STATIC
   arena.cc
+  arena_folder.cc
   block.cc
   checksum.cc
   compaction.cc

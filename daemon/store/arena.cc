@@ -1,6 +1,7 @@
 #include "daemon/store/arena.h"
 
 #include <algorithm>
+#include <chrono>
 #include <tuple>
 
 #include "absl/strings/str_format.h"
@@ -20,10 +21,16 @@ int64_t CapacityWithSlack(int64_t size_bytes, int64_t has_bytes) {
   return has_bytes < size_bytes ? size_bytes + slack_bytes : has_bytes;
 }
 
+absl::StatusOr<std::unique_ptr<Block>> CreateBlock(ArenaFolder& folder,
+                                                   const std::string& job_uid) {
+  PTC_RETURN_IF_ERROR(folder.Ensure());
+  return Block::Create(folder.path(), job_uid);
+}
+
 }  // namespace
 
 Arena::Arena(std::filesystem::path dir, UniqueFd lock, int64_t capacity_bytes)
-    : dir_(std::move(dir)), lock_(std::move(lock)), capacity_bytes_(capacity_bytes) {}
+    : folder_(std::move(dir), std::move(lock)), capacity_bytes_(capacity_bytes) {}
 
 absl::StatusOr<std::unique_ptr<Arena>> Arena::Open(const std::filesystem::path& dir,
                                                    int64_t capacity_bytes) {
@@ -34,10 +41,10 @@ absl::StatusOr<std::unique_ptr<Arena>> Arena::Open(const std::filesystem::path& 
     if (entry.path().extension() == ".draft") std::filesystem::remove(entry, ignored);
     if (entry.path().extension() != ".block") continue;
     PTC_ASSIGN_OR_RETURN(std::unique_ptr<Block> block, Block::Open(entry));
+    Block& adopted = *arena->adopted_.emplace_back(arena->Share(std::move(block), -1));
     const absl::MutexLock guard(&arena->mutex_);
-    arena->Charge(block->job_uid(), block->capacity_bytes());
-    arena->with_slack_.insert(block.get());
-    arena->adopted_.push_back(arena->Share(std::move(block), -1));
+    arena->Charge(adopted.job_uid(), adopted.capacity_bytes());
+    arena->with_slack_.insert(&adopted);
   }
   arena->maintainer_ = std::thread(&Arena::Maintain, arena.get());
   return arena;
@@ -51,20 +58,25 @@ Arena::~Arena() {
   if (maintainer_.joinable()) maintainer_.join();
   adopted_.clear();
   Trim(/*all=*/true);
-  rmdir(dir_.c_str());  // Only if it is empty.
+  rmdir(folder_.path().c_str());  // Only if it is empty.
 }
 
 std::vector<std::shared_ptr<Block>> Arena::TakeAdopted() { return std::exchange(adopted_, {}); }
 
 std::shared_ptr<Block> Arena::Share(std::unique_ptr<Block> block, int user) {
-  return {block.release(), [this, user](Block* released) {
-            std::unique_ptr<Block> owned(released);
-            // Still labelled, it holds state for the next daemon.
-            const bool labelled = owned->HasLabel();
-            absl::MutexLock lock(&mutex_);
-            with_slack_.erase(released);
-            if (!labelled) spares_.push_back({std::move(owned), user});
-          }};
+  const auto release = [this, user](Block* released) {
+    std::unique_ptr<Block> owned(released);
+    // Still labelled, it holds state for the next daemon.
+    const bool labelled = owned->HasLabel();
+    absl::MutexLock lock(&mutex_);
+    in_use_.erase(released);
+    with_slack_.erase(released);
+    if (!labelled) spares_.push_back({std::move(owned), user});
+  };
+  std::shared_ptr<Block> shared(block.release(), release);
+  absl::MutexLock lock(&mutex_);
+  in_use_[shared.get()] = shared;
+  return shared;
 }
 
 std::list<Arena::Spare>::iterator Arena::BestSpare(const std::string& job_uid, int64_t size_bytes,
@@ -202,7 +214,7 @@ absl::StatusOr<std::unique_ptr<Block>> Arena::Fit(std::unique_ptr<Block> block,
                                                   const std::string& job_uid, int64_t size_bytes,
                                                   int64_t capacity_bytes) {
   absl::StatusOr<std::unique_ptr<Block>> result =
-      block != nullptr ? std::move(block) : Block::Create(dir_, job_uid);
+      block != nullptr ? std::move(block) : CreateBlock(folder_, job_uid);
   absl::Status status =
       result.ok() ? (*result)->Resize(size_bytes, capacity_bytes) : result.status();
   if (status.ok()) return result;
@@ -301,7 +313,8 @@ void Arena::Trim(bool all) {
     if (!all) allowed = spare_limits_;
     for (auto next = spares_.end(); next != spares_.begin();) {
       const auto it = std::prev(next);
-      if (allowed[it->block->job_uid()]-- > 0 || it->block->OnLoan()) {
+      const bool wanted = !it->block->Deleted() && allowed[it->block->job_uid()]-- > 0;
+      if (wanted || it->block->OnLoan()) {
         next = it;
         continue;
       }
@@ -312,7 +325,21 @@ void Arena::Trim(bool all) {
   for (Spare& spare : removed) spare.block->Remove();
 }
 
+void Arena::Repair() {
+  std::vector<std::shared_ptr<Block>> deleted;
+  {
+    absl::MutexLock lock(&mutex_);
+    for (const auto& [block, reference] : in_use_) {
+      // A reference to any other would delay its reuse.
+      if (block->Deleted()) deleted.push_back(reference.lock());
+    }
+  }
+  std::erase(deleted, nullptr);
+  folder_.Repair(deleted);
+}
+
 void Arena::Maintain() {
+  auto next_repair = std::chrono::steady_clock::now();
   while (true) {
     std::optional<Warmup> warmup;
     {
@@ -324,6 +351,11 @@ void Arena::Maintain() {
     }
     if (!warmup) {
       Trim(/*all=*/false);
+      if (const auto began = std::chrono::steady_clock::now(); began >= next_repair) {
+        Repair();
+        // A copy that keeps failing for lack of room takes a tenth of the time at most.
+        next_repair = began + 10 * (std::chrono::steady_clock::now() - began);
+      }
       continue;
     }
     // After a failure, Take tries again and reports it.

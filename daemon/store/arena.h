@@ -13,6 +13,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "daemon/store/arena_folder.h"
 #include "daemon/store/block.h"
 
 namespace ptc {
@@ -51,6 +52,7 @@ class Arena {
   // The job's oldest spares beyond `count` are removed in the background. The default is 0.
   void KeepSpares(const std::string& job_uid, int count);
 
+  const ArenaFolder& folder() const { return folder_; }
   int64_t capacity_bytes() const { return capacity_bytes_; }
   // Spares included.
   int64_t used_bytes() const;
@@ -93,10 +95,11 @@ class Arena {
                                              int64_t capacity_bytes);
   // Removes spares beyond their job's limit, or with `all` every one.
   void Trim(bool all);
+  // Makes again what has been deleted of the folder and of the blocks in use.
+  void Repair();
   void Maintain();
 
-  const std::filesystem::path dir_;
-  const UniqueFd lock_;
+  ArenaFolder folder_;
   const int64_t capacity_bytes_;
 
   mutable absl::Mutex mutex_;
@@ -106,6 +109,7 @@ class Arena {
   absl::flat_hash_map<std::string, int64_t> job_limits_ ABSL_GUARDED_BY(mutex_);
   // Blocks in use that may have slack.
   absl::flat_hash_set<Block*> with_slack_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<Block*, std::weak_ptr<Block>> in_use_ ABSL_GUARDED_BY(mutex_);
   // Oldest first.
   std::list<Spare> spares_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<std::string, int> spare_limits_ ABSL_GUARDED_BY(mutex_);

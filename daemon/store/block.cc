@@ -3,6 +3,8 @@
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/mman.h>
+#include <sys/sendfile.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,6 +12,7 @@
 #include <csignal>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/random/random.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
@@ -55,6 +58,8 @@ absl::StatusOr<std::unique_ptr<Block>> Block::Open(const std::filesystem::path& 
   const int64_t size_bytes = lseek(fd.get(), 0, SEEK_END);
   std::unique_ptr<Block> block(new Block(path, std::move(fd), name.first));
   PTC_RETURN_IF_ERROR(block->Map(size_bytes));
+  const absl::MutexLock lock(&block->mutex_);
+  block->label_ = ReadFile(block->LabelPath());
   return block;
 }
 
@@ -74,6 +79,7 @@ absl::Status Block::Resize(int64_t size_bytes, int64_t capacity_bytes) {
 }
 
 absl::Status Block::Shrink(int64_t size_bytes) {
+  const absl::MutexLock lock(&mutex_);
   if (size_bytes == capacity_bytes_) return absl::OkStatus();
   if (ftruncate(fd_.get(), size_bytes) != 0) return FileError("shrink", path_);
   size_bytes_ = capacity_bytes_ = size_bytes;
@@ -99,8 +105,11 @@ absl::Status Block::Map(int64_t size_bytes) {
 }
 
 absl::StatusOr<UniqueFd> Block::Lend(bool writable) const {
-  // A lock belongs to one opening of the file, so a duplicate of ours would not do.
-  UniqueFd fd(open(path_.c_str(), (writable ? O_RDWR : O_RDONLY) | O_CLOEXEC));
+  // A lock belongs to one opening of the file, so a duplicate of ours would not do. Unlike
+  // the block's own path, this one cannot be deleted.
+  const std::string path = absl::StrFormat("/proc/self/fd/%d", fd_.get());
+  const absl::MutexLock lock(&mutex_);
+  UniqueFd fd(open(path.c_str(), (writable ? O_RDWR : O_RDONLY) | O_CLOEXEC));
   if (!fd.valid() || flock(fd.get(), LOCK_SH | LOCK_NB) != 0) return FileError("lend", path_);
   return fd;
 }
@@ -129,14 +138,82 @@ std::filesystem::path Block::LabelPath() const {
 }
 
 absl::Status Block::WriteLabel(const std::string& label) const {
-  return ReplaceFile(LabelPath(), label);
+  const absl::MutexLock lock(&mutex_);
+  absl::Status status = ReplaceFile(LabelPath(), label);
+  if (!status.ok() && !absl::IsNotFound(status)) return status;
+  label_ = label;
+  return absl::OkStatus();
 }
 
-std::optional<std::string> Block::ReadLabel() const { return ReadFile(LabelPath()); }
+std::optional<std::string> Block::ReadLabel() const {
+  const absl::MutexLock lock(&mutex_);
+  return label_;
+}
 
-bool Block::HasLabel() const { return access(LabelPath().c_str(), F_OK) == 0; }
+bool Block::HasLabel() const {
+  const absl::MutexLock lock(&mutex_);
+  return label_.has_value();
+}
 
-void Block::RemoveLabel() const { unlink(LabelPath().c_str()); }
+void Block::RemoveLabel() const {
+  const absl::MutexLock lock(&mutex_);
+  label_.reset();
+  unlink(LabelPath().c_str());
+}
+
+bool Block::FileDeleted() const {
+  struct stat info{};
+  return fstat(fd_.get(), &info) == 0 && info.st_nlink == 0;
+}
+
+bool Block::Deleted() const {
+  const absl::MutexLock lock(&mutex_);
+  return FileDeleted() || (label_ && access(LabelPath().c_str(), F_OK) != 0);
+}
+
+absl::Status Block::Restore() {
+  if (FileDeleted()) PTC_RETURN_IF_ERROR(RestoreFile());
+  const absl::MutexLock lock(&mutex_);
+  return label_ && !FileDeleted() ? ReplaceFile(LabelPath(), *label_) : absl::OkStatus();
+}
+
+// A deleted file cannot be given a name again, so its bytes are copied. With a label they no longer
+// change.
+absl::Status Block::RestoreFile() {
+  if (const absl::MutexLock lock(&mutex_); !label_ || OnLoan()) return absl::OkStatus();
+  const std::string draft = path_.string() + ".draft";
+  const UniqueFd copy(open(draft.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
+  if (!copy.valid()) return FileError("create", draft);
+  const absl::Cleanup remove_draft = [&] { unlink(draft.c_str()); };
+  for (off_t offset = 0; offset < capacity_bytes_;) {
+    const ssize_t sent = sendfile(copy.get(), fd_.get(), &offset, 1 << 30);
+    if (sent < 0 && errno != EINTR) return FileError("write", draft);
+    if (sent == 0) break;
+  }
+  const absl::MutexLock lock(&mutex_);
+  return label_ && !OnLoan() ? SwitchTo(copy, draft) : absl::OkStatus();
+}
+
+absl::Status Block::SwitchTo(const UniqueFd& copy, const std::filesystem::path& copy_path) {
+  const UniqueFd old(fcntl(fd_.get(), F_DUPFD_CLOEXEC, 0));
+  if (!old.valid() || ftruncate(copy.get(), capacity_bytes_) != 0) return FileError("copy", path_);
+  void* data = mmap(nullptr, mapped_bytes_, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE,
+                    copy.get(), 0);
+  if (data == MAP_FAILED) return FileError("map", copy_path);
+  // The move is atomic for the threads that are reading.
+  if (rename(copy_path.c_str(), path_.c_str()) != 0 ||
+      mremap(data, mapped_bytes_, mapped_bytes_, MREMAP_MAYMOVE | MREMAP_FIXED, data_) ==
+          MAP_FAILED) {
+    absl::Status error = FileError("replace", path_);
+    munmap(data, mapped_bytes_);
+    return error;
+  }
+  dup3(copy.get(), fd_.get(), O_CLOEXEC);  // Cannot fail, since both are open.
+  id_ = NewId();
+  // Workers may still have the old file mapped, which would keep its memory.
+  [[maybe_unused]] const int result = ftruncate(old.get(), 0);
+  return absl::OkStatus();
+}
 
 void Block::Remove() {
   RemoveLabel();

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
 #include "proto/unique_fd.h"
 
 namespace ptc {
@@ -58,10 +59,17 @@ class Block {
   // has used, also after their loans. True if the kernel does not tell.
   bool InUseElsewhere() const;
 
+  // If the folder has been deleted, the label waits in memory for Restore.
   absl::Status WriteLabel(const std::string& label) const;
   std::optional<std::string> ReadLabel() const;
   bool HasLabel() const;
   void RemoveLabel() const;
+
+  // Whether someone else has deleted the block's file or its label. It stays usable.
+  bool Deleted() const;
+  // Makes the files of a labelled block again, with the same bytes at the same address. Does
+  // nothing to one that has no label or is on loan, so call it again later. Thread-safe.
+  absl::Status Restore();
 
   // Deletes the files and gives back the memory, even where workers still have it mapped.
   // The block is not on loan.
@@ -71,6 +79,11 @@ class Block {
   Block(std::filesystem::path path, UniqueFd fd, std::string job_uid);
   absl::Status Map(int64_t size_bytes);
   std::filesystem::path LabelPath() const;
+  bool FileDeleted() const;
+  absl::Status RestoreFile();
+  // Puts a copy of the file in its place, under the descriptor and the mapping.
+  absl::Status SwitchTo(const UniqueFd& copy, const std::filesystem::path& copy_path)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::filesystem::path path_;
   const UniqueFd fd_;
@@ -80,6 +93,9 @@ class Block {
   int64_t mapped_bytes_ = 0;
   std::atomic<int64_t> size_bytes_ = 0;
   std::atomic<int64_t> capacity_bytes_ = 0;
+  // Also keeps loans and changes of size apart from a switch of files.
+  mutable absl::Mutex mutex_;
+  mutable std::optional<std::string> label_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ptc

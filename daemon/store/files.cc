@@ -36,7 +36,8 @@ absl::StatusOr<UniqueFd> ClaimFolder(const std::filesystem::path& path) {
 
 absl::Status ReplaceFile(const std::filesystem::path& path, const std::string& content) {
   const std::string draft = path.string() + ".draft";
-  const UniqueFd fd(open(draft.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600));
+  const UniqueFd fd(
+      open(draft.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NOFOLLOW, 0600));
   bool ok = fd.valid();
   for (size_t done = 0; ok && done < content.size();) {
     const ssize_t written = write(fd.get(), content.data() + done, content.size() - done);

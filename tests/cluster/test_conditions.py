@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import signal
 import subprocess
 import time
@@ -18,6 +19,7 @@ from tests.cluster.model_job import (
     SPEC,
     Ranks,
     in_background,
+    labelled_blocks,
     scheduler,
     shards,
     show,
@@ -261,3 +263,37 @@ def test_sqlite_on_a_full_disk_is_named_everywhere_until_it_has_room(small_disk)
             time.sleep(6)  # Longer than a node's lease, which cannot be renewed now.
 
         check_full_catalog(cluster, fill, (small_disk / "ballast").unlink, "the disk is full")
+
+
+@pytest.mark.parametrize(
+    "pattern", ["*", "*/*.block", pytest.param("*/*.label", marks=pytest.mark.stress)]
+)
+@pytest.mark.filterwarnings("ignore:files in")
+def test_a_deleted_arena_is_named_and_made_again_with_its_snapshot(pattern):
+    with Cluster(nodes=2, flags=METRICS) as cluster:
+
+        def delete():
+            # Frozen, so that it does not make files again while they are being deleted.
+            cluster.daemons["n0"].send_signal(signal.SIGSTOP)
+            for path in list((cluster.shm / "n0").glob(pattern)):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+            cluster.daemons["n0"].send_signal(signal.SIGCONT)
+
+        cluster.create_job("job", "tp=2", "n0:0,n1:0", SPEC)
+        with Ranks(cluster) as ranks:
+            for step in range(1, 10):
+                ranks.save(step)
+                if step % 3 == 0:
+                    wait_until(lambda: len(labelled_blocks(cluster, "n0")) == 1, "one snapshot")
+                    delete()
+                ranks.check(step)
+        cause = "on node 'n0' were deleted, and ptcd has made them again"
+        assert (
+            "RemoveIPC" in assert_named_everywhere(cluster, "n0", "arena-deleted", cause)["remedy"]
+        )
+        assert list(conditions(cluster, "n1")) == ["arena-deleted"]
+        wait_until(lambda: any(map(os.path.exists, labelled_blocks(cluster, "n0"))), "the files")
+        cluster.stop("n0", signal.SIGKILL)
+        cluster.start("n0")
+        with Ranks(cluster) as ranks:
+            ranks.check(9)

@@ -44,6 +44,32 @@ class StoreTest : public testing::Test {
   std::unique_ptr<Arena> arena;
 };
 
+TEST_F(StoreTest, ADeletedBlockGetsANewFileOnlyOnceItsLoanHasEnded) {
+  ASSERT_OK_AND_ASSIGN(std::shared_ptr<Block> block, arena->Take("job", kMiB));
+  block->data()[9] = std::byte{7};
+  ASSERT_OK_AND_ASSIGN(std::optional<UniqueFd> loan, block->Lend(/*writable=*/false));
+  const uint64_t id = block->id();
+  std::filesystem::rename(dir.path() / "arena", dir.path() / "gone");
+  std::filesystem::remove_all(dir.path() / "gone");
+  ASSERT_OK(block->WriteLabel("label"));
+  ASSERT_OK(block->Restore());
+  EXPECT_TRUE(block->Deleted());
+  EXPECT_EQ(block->id(), id);
+
+  loan.reset();
+  while (block->Deleted()) absl::SleepFor(absl::Milliseconds(10));
+  EXPECT_NE(block->id(), id);
+  EXPECT_EQ(block->data()[9], std::byte{7});
+  block->data()[10] = std::byte{8};
+  block.reset();
+  Reopen();
+  const auto adopted = arena->TakeAdopted();
+  ASSERT_EQ(adopted.size(), 1);
+  EXPECT_EQ(adopted[0]->ReadLabel(), "label");
+  EXPECT_EQ(adopted[0]->data()[9], std::byte{7});
+  EXPECT_EQ(adopted[0]->data()[10], std::byte{8});
+}
+
 TEST_F(StoreTest, ACheckTakesOverOnlyDigestsThatWereBegunDuringIt) {
   ASSERT_OK_AND_ASSIGN(const auto block, arena->Take("job", kMiB));
   const Contents contents({{"x", PackedView({{0, kMiB}}, 1), 1}});

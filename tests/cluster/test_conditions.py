@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from ptc.v1 import scheduler_pb2
+from tests.cluster.fault_points import Hold
 from tests.cluster.harness import PTCCTL, Cluster, wait_until
 from tests.cluster.model_job import (
     SPEC,
@@ -176,6 +177,32 @@ def test_jobs_are_shown_as_last_known_while_the_catalog_is_away():
             cluster.etcd.start()
             ranks[0].wait(2, timeout=60)
             assert_healthy(cluster)
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize(
+    ("point", "mark", "name"),
+    [
+        ("copy.begin", "protected", "protection-lagging"),
+        ("persist.commit", "durable", "durable-folder-lagging"),
+    ],
+)
+def test_a_mark_that_stands_still_is_named_until_it_moves(point, mark, name):
+    with Cluster(nodes=2, flags=METRICS, fault_points=True) as cluster, recorded_warnings() as told:
+        flags = ["--copies=2"] if mark == "protected" else ["--durable", cluster.data / "d"]
+        cluster.create_job("job", "tp=2", "n0:0,n1:0", SPEC, *flags)
+        with Ranks(cluster) as ranks:
+            ranks.save(1)
+            wait_until(lambda: show(cluster)[f"{mark}_step"] == 1, "the first mark")
+            with Hold(cluster, point):
+                ranks.save(2)
+                wait_until(lambda: conditions(cluster), "the limit to pass", 400, pause=2)
+                cause = f"the {mark} step stays at 1"
+                assert_named_everywhere(cluster, "n0", name, cause)
+                ranks[0].should_stop(3)
+                assert len(told()) == 1 and cause in told()[0]
+            assert_healthy(cluster)
+            assert show(cluster)[f"{mark}_step"] == 2
 
 
 def check_full_catalog(cluster, fill, make_room, cause):

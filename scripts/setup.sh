@@ -10,7 +10,7 @@ packages=(
   ca-certificates ccache cmake dpkg-dev file fuse3 g++ libabsl-dev libcli11-dev libfuse3-dev libgrpc++-dev
   libprotobuf-dev libre2-dev libspdlog-dev libsqlite3-dev libxxhash-dev mold ninja-build
   libcpp-httplib-dev libisal-dev libsystemd-dev prometheus-cpp-dev
-  libssl-dev openssl
+  libssl-dev libunistring-dev openssl rapidjson-dev
   nlohmann-json3-dev pkg-config protobuf-compiler protobuf-compiler-grpc python3-venv
 )
 requirements=(scripts/requirements.txt)

@@ -7,7 +7,7 @@ add_library(ptc_formats STATIC
   formats/npy_header.cc formats/offset_index.cc formats/tar.cc formats/tar_members.cc
   formats/tfrecord.cc)
 target_link_libraries(ptc_formats PUBLIC ptc_absl ptc_dataset_proto ptc_sources_proto
-  PRIVATE PkgConfig::ISAL PkgConfig::RE2 PkgConfig::XXHASH)
+  PRIVATE PkgConfig::ISAL PkgConfig::RE2 PkgConfig::XXHASH ${UNISTRING})
 
 add_library(ptc_dataset STATIC
   buffer_pool.cc corpus.cc data_roots.cc datasets.cc generation_tree.cc index_file.cc

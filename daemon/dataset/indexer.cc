@@ -14,6 +14,8 @@
 namespace ptc::dataset {
 namespace {
 
+// Changes when a scan refuses more, so that no index of an older scan vouches for a new dataset.
+constexpr const char* kScanVersion = "2";
 constexpr int kMaxThreads = 16;
 constexpr int64_t kReportBytes = 4 << 20;
 constexpr int64_t kReportSamples = 1 << 18;
@@ -151,7 +153,7 @@ absl::Status IndexingCancelled() { return absl::CancelledError("indexing was can
 
 absl::StatusOr<v1::Sources> Indexer::Index(v1::Sources surveyed) const {
   v1::Sources sources = std::move(surveyed);
-  sources.set_index_name(ContentHash(sources.SerializeAsString()) + ".index");
+  sources.set_index_name(ContentHash(kScanVersion + sources.SerializeAsString()) + ".index");
   if (const auto index = IndexFile::Open(folder / sources.index_name()); index.ok()) {
     const absl::StatusOr<std::string> stored = (*index)->ReadSources();
     if (v1::Sources kept; stored.ok() && kept.ParseFromString(*stored)) return kept;

@@ -177,7 +177,11 @@ class Surveyor {
           first_path_, sources_.format(), path, name));
     }
     PTC_ASSIGN_OR_RETURN(const Format* format, FindFormat(name));
-    return format->Describe(*input, open_, sources_);
+    absl::Status status = format->Describe(*input, open_, sources_);
+    // Text can begin like an index by chance.
+    if (status.ok() || !chosen_.empty() || name != "index") return status;
+    return {status.code(),
+            absl::StrCat(status.message(), ". If the file is no index, use --format text")};
   }
 
  private:

@@ -11,6 +11,7 @@ import subprocess
 import tarfile
 import uuid
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -211,6 +212,82 @@ def test_a_tar_sample_that_follows_itself_stays_apart(job, folder):
     write_tar(folder / "one", [("a.x", b"1"), ("a.y", b"2")])
     job.add(folder)
     job.check(read_webdataset, [("a", {"x": b"1", "y": b"2"})])
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("a.jpg b.jpg a.txt b.txt", "byte 2048: .*'a' are not next to each other.*--sort=name"),
+        ("./a.jpg a.txt", "byte 1024: .*'a' are not next to each other"),
+        ("d/._a.jpg d/a.jpg d/._a.txt d/a.txt", "byte 0: 'd/._a.jpg' is macOS.*COPYFILE_DISABLE"),
+        ("d/a.jpg d/.DS_Store", "byte 1024: 'd/.DS_Store' is macOS"),
+    ],
+)
+def test_a_tar_that_would_give_parts_of_samples_is_refused(job, folder, names, message):
+    write_tar(folder / "a.tar", [(name, b"x") for name in names.split()])
+    job.refuses(f"a.tar, {message}", folder)
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+def test_a_tar_with_links_is_refused_and_the_remedy_works(job, folder, link):
+    files = job.new_folder()
+    for name in ("a.cls", "a.jpg", "b.jpg"):
+        (files / name).write_text(name)
+    link(files / "a.cls", files / "b.cls")
+    command = ["tar", "-C", files, "-cf", folder / "a.tar", "--sort=name", "."]
+    subprocess.run(command, check=True)
+    job.refuses("'./b.cls' is a link.*tar --dereference --hard-dereference --sort=name", folder)
+    subprocess.run([*command, "--dereference", "--hard-dereference"], check=True)
+    job.add(folder)
+    expected = [(key, {"cls": b"a.cls", "jpg": f"{key}.jpg".encode()}) for key in "ab"]
+    job.check(read_webdataset, expected)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1\ndata.bin\t3\n0\t1\n1\t3\n3\t6\n",
+        "  1\n  data.bin    3\n   0    1\n   1    3\n   3    6\n",
+        "1\rdata.bin 3\r0 1\r1 3\r3 6\r",
+        "1\ndata 3\n0 1\n1 3\n3 6",
+        "1\n0 3\n0 1\n1 3\n3 6",
+        "\ufeff\r\n+2\r\n\r\ndata 0\r\ndata 3 \r\n0 1\r\n1 3\r\n3 6\r\n\x1a",
+    ],
+)
+def test_an_index_is_detected_however_it_is_written(job, folder, text):
+    for name in ("data.bin", "data", "0"):
+        (folder / name).write_bytes(b"abbccc")
+    (folder / "index.txt").write_bytes(text.encode())
+    assert job.add(folder / "index.txt")["format"] == "index"
+    job.check(read_by_offsets, [b"a", b"bb", b"ccc"])
+
+
+def test_text_that_begins_like_an_index_needs_its_format_named(job, folder):
+    (folder / "edges.txt").write_text("3\n0 1\n1 2\n")
+    job.refuses("edges.txt, line 2: .*--format text", folder)
+    assert job.add(folder, "--format", "text")["samples"] == 3
+    (folder / "edges.txt").write_text("3\nchapter 1\nIt was late.\n")
+    assert job.add(folder)["format"] == "text"
+
+
+@pytest.mark.stress
+def test_long_lines_take_bounded_memory():
+    def peak_mib():
+        status = Path(f"/proc/{cluster.daemons['n0'].pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) >> 10
+
+    with Cluster(mount=True) as cluster:
+        job = Job(cluster)
+        before = peak_mib()
+        with open(job.folder / "a.txt", "wb") as file:
+            file.writelines(3 * [b"x" * (200 << 20)])
+        job.refuses("line 1: the line is longer than 256 MiB", job.folder)
+        assert peak_mib() - before < 128
+        with open(job.folder / "a.txt", "r+b") as file:
+            for line in (1, 2):
+                os.pwrite(file.fileno(), b"\n", line * 200 << 20)
+        assert job.add(job.folder)["samples"] == 3
+        assert peak_mib() - before < 200 + 128
 
 
 def test_tfrecord_directly_and_through_offset_indexes(job, folder):

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <string_view>
+#include <vector>
 
 #include "daemon/dataset/format.h"
 
@@ -16,6 +17,9 @@ using LineVisitor = absl::FunctionRef<absl::Status(int64_t offset, std::string_v
 
 // Visits the lines that begin in `piece` and are not blank, without their ends.
 absl::Status ForEachLine(const Input& input, ByteRange piece, LineVisitor visit);
+
+// The same lines of a text in memory.
+std::vector<std::string_view> SplitLines(std::string_view text);
 
 // Whether the first bytes of a file are lines of JSON objects.
 bool LooksLikeJsonl(std::string_view head);

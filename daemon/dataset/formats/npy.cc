@@ -1,7 +1,10 @@
 #include "daemon/dataset/formats/npy.h"
 
+#include <unistr.h>
+
 #include <algorithm>
 #include <limits>
+#include <vector>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -20,12 +23,14 @@ int64_t TextOffset(int version) { return kLengthOffset + (version == 1 ? 2 : 4);
 
 bool IsAscii(char byte) { return static_cast<unsigned char>(byte) < 0x80; }
 
+// Each byte of Latin-1 is its own code point, and takes at most two in UTF-8.
 std::string Latin1ToUtf8(std::string_view text) {
-  std::string converted;
-  for (const unsigned char byte : text) {
-    if (byte >= 0x80) converted += static_cast<char>(0xc0 | byte >> 6);
-    converted += static_cast<char>(byte >= 0x80 ? byte & 0xbf : byte);
-  }
+  const auto* bytes = reinterpret_cast<const uint8_t*>(text.data());
+  const std::vector<uint32_t> points(bytes, bytes + text.size());
+  std::string converted(2 * text.size(), '\0');
+  size_t size = converted.size();
+  u32_to_u8(points.data(), points.size(), reinterpret_cast<uint8_t*>(converted.data()), &size);
+  converted.resize(size);
   return converted;
 }
 

@@ -4,13 +4,13 @@
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "daemon/dataset/formats/lines.h"
 #include "ptc/status.h"
-#include "re2/re2.h"
 
 namespace ptc::dataset {
 namespace {
@@ -28,6 +28,13 @@ std::optional<std::pair<absl::string_view, int64_t>> SplitCount(std::string_view
   const std::optional<int64_t> count = ParseCount(text.substr(space + 1));
   if (!count) return std::nullopt;
   return std::pair(absl::StripAsciiWhitespace(text.substr(0, space)), *count);
+}
+
+// "BEGIN END", in any order.
+std::optional<ByteRange> ParseRange(std::string_view line) {
+  const auto entry = SplitCount(line);
+  const std::optional<int64_t> begin = entry ? ParseCount(entry->first) : std::nullopt;
+  return begin ? std::optional(ByteRange{*begin, entry->second}) : std::nullopt;
 }
 
 absl::Status AddListedFile(const Input& index, int64_t line, std::string path, OpenPath open,
@@ -99,19 +106,18 @@ class OffsetIndex : public Format {
   absl::Status Scan(const v1::Source& source, const Input& index, ByteRange piece,
                     SampleSink sink) const override {
     return ForEachLine(index, piece, [&](int64_t at, std::string_view line) {
-      const auto entry = SplitCount(line);
-      const std::optional<int64_t> begin = entry ? ParseCount(entry->first) : std::nullopt;
-      if (!begin || *begin > entry->second) {
+      const std::optional<ByteRange> range = ParseRange(line);
+      if (!range || range->size() < 0) {
         return index.ErrorInLine(
             at, "expected BEGIN END in bytes, with BEGIN at most END. Correct the line");
       }
-      if (entry->second > source.size_bytes()) {
+      if (range->end > source.size_bytes()) {
         return index.ErrorInLine(
             at, absl::StrFormat("the range ends at byte %d, but %s at %d. Copy that file again if "
                                 "it is truncated, or write the index anew",
-                                entry->second, source.path(), source.size_bytes()));
+                                range->end, source.path(), source.size_bytes()));
       }
-      return sink({*begin, entry->second}, 0);
+      return sink(*range, 0);
     });
   }
 };
@@ -124,9 +130,18 @@ const Format& OffsetIndexFormat() {
 }
 
 bool LooksLikeOffsetIndex(std::string_view head) {
-  static const LazyRE2 start_pattern = {
-      R"(^(?:\x{feff})?\s*\d+\s*\n[^\n]*[./][^\n]* \d+\s*\n\d+ \d+\s*(?:\n|$))"};
-  return RE2::PartialMatch({head.data(), head.size()}, *start_pattern);
+  const std::vector<std::string_view> lines = SplitLines(head);
+  if (lines.size() < 2 || ParseCount({lines[0].data(), lines[0].size()}).value_or(0) == 0)
+    return false;
+  // Up to the first range. The last line may be cut off.
+  for (size_t i = 1; i < lines.size(); ++i) {
+    const auto entry = SplitCount(lines[i]);
+    const bool last = i + 1 == lines.size();
+    if (last && i > 1) break;
+    if (!entry) return false;
+    if (entry->second > 0) return !last && ParseRange(lines[i + 1]);
+  }
+  return true;
 }
 
 }  // namespace ptc::dataset

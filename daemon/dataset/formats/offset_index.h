@@ -13,7 +13,7 @@ namespace ptc::dataset {
 
 const Format& OffsetIndexFormat();
 
-// Whether it begins like an index of Tenplex.
+// Whether it begins as an index of Tenplex may, whatever its paths are.
 bool LooksLikeOffsetIndex(std::string_view head);
 
 }  // namespace ptc::dataset

@@ -17,13 +17,10 @@ namespace {
 
 constexpr size_t kMaxFields = 1 << 16;
 
-// The key under which the webdataset library files a member, unless it skips it.
-std::optional<std::string> KeyOf(const TarMember& member) {
-  const std::string& name = member.name;
+// The key under which the webdataset library files a regular member, unless it skips it.
+std::optional<std::string> KeyOf(const std::string& name) {
   const std::string_view top = std::string_view(name).substr(0, name.find('/'));
-  if (!member.regular || (top.size() >= 4 && top.starts_with("__") && top.ends_with("__"))) {
-    return std::nullopt;
-  }
+  if (top.size() >= 4 && top.starts_with("__") && top.ends_with("__")) return std::nullopt;
   const size_t slash = name.rfind('/');
   const size_t base = slash == std::string::npos ? 0 : slash + 1;
   const size_t dot = name.find('.', base);
@@ -36,11 +33,49 @@ std::optional<std::string> KeyOf(const TarMember& member) {
   return name.substr(0, dot);
 }
 
-// Keys that are equal, or would be after a renaming, have the same tag.
-uint16_t TagOf(std::string_view key) {
-  while (key.starts_with("./")) key.remove_prefix(2);
-  return static_cast<uint16_t>(XXH3_64bits(key.data(), key.size()));
+std::optional<std::string> KeyOf(const TarMember& member) {
+  return member.regular ? KeyOf(member.name) : std::nullopt;
 }
+
+// The same for keys that are equal, or would be after a renaming.
+uint64_t HashOf(std::string_view key) {
+  while (key.starts_with("./")) key.remove_prefix(2);
+  return XXH3_64bits(key.data(), key.size());
+}
+
+// Refuses a member that readers would leave out of its sample, or take for a sample.
+absl::Status CheckMember(const Input& input, const TarMember& member) {
+  const auto refuse = [&](const char* problem) {
+    return input.ErrorAt(member.range.begin, absl::StrFormat("'%s' %s", member.name, problem));
+  };
+  if (member.link && KeyOf(member.name)) {
+    return refuse(
+        "is a link, so its sample would lack it. Write the archive again with: tar --dereference "
+        "--hard-dereference --sort=name");
+  }
+  const std::string_view base = std::string_view(member.name).substr(member.name.rfind('/') + 1);
+  if ((base.starts_with("._") || base == ".DS_Store") && KeyOf(member)) {
+    return refuse(
+        "is macOS metadata, which would count as a sample. Write the archive again with: "
+        "COPYFILE_DISABLE=1 tar --exclude='._*' --exclude=.DS_Store");
+  }
+  return absl::OkStatus();
+}
+
+// Tells the rest of an earlier sample from another sample with its key, which repeats a field.
+class SeenSamples {
+ public:
+  // False if the key has been seen, but with none of these fields.
+  bool Add(const std::string& key, const absl::flat_hash_set<std::string>& fields) {
+    bool whole = hashes_.insert(HashOf(key)).second;
+    for (const std::string& field : fields) whole |= !hashes_.insert(HashOf(key + field)).second;
+    return whole;
+  }
+
+ private:
+  // Of keys, and of keys with a field.
+  absl::flat_hash_set<uint64_t> hashes_;
+};
 
 // The members that make up a sample.
 absl::StatusOr<std::vector<TarMember>> FieldsOf(const Sample& sample, OpenSource open) {
@@ -56,13 +91,27 @@ absl::StatusOr<std::vector<TarMember>> FieldsOf(const Sample& sample, OpenSource
 
 class Tar : public Format {
  public:
-  absl::Status Scan(const v1::Source&, const Input& input, ByteRange piece,
+  absl::Status Scan(const v1::Source& source, const Input& input, ByteRange piece,
                     SampleSink sink) const override {
     std::optional<std::string> key;
     ByteRange range;
     absl::flat_hash_set<std::string> fields;
     int64_t end = 0;
-    const auto finish = [&] { return key ? sink(range, TagOf(*key)) : absl::OkStatus(); };
+    // A dataset that an earlier release accepted keeps its samples when its index is built again.
+    const bool is_new = source.samples() == 0;
+    SeenSamples seen;
+    const auto finish = [&] {
+      if (!key) return absl::OkStatus();
+      if (is_new && !seen.Add(*key, fields)) {
+        return input.ErrorAt(
+            range.begin,
+            absl::StrFormat(
+                "the members of the sample '%s' are not next to each other. Write the archive "
+                "again in the order of the names, such as with: tar --sort=name",
+                *key));
+      }
+      return sink(range, static_cast<uint16_t>(HashOf(*key)));
+    };
 
     PTC_RETURN_IF_ERROR(ForEachTarMember(input, piece, [&](const TarMember& member) {
       // An end marker would end a part early, so no sample may reach across one.
@@ -70,6 +119,7 @@ class Tar : public Format {
         PTC_RETURN_IF_ERROR(finish());
         key.reset();
       }
+      if (is_new) PTC_RETURN_IF_ERROR(CheckMember(input, member));
       std::optional<std::string> own = KeyOf(member);
       if (!own) return absl::OkStatus();
       if (own != key) {

@@ -165,8 +165,12 @@ absl::Status ForEachTarMember(const Input& input, ByteRange range,
     } else {
       std::string name = next.name ? *std::move(next.name) : NameIn(block);
       const bool regular = type == '0' || type == '7' || (type == '\0' && !name.ends_with('/'));
-      PTC_RETURN_IF_ERROR(visit(
-          {std::move(name), regular, {next.begin.value_or(at), end}, at, std::move(next.records)}));
+      PTC_RETURN_IF_ERROR(visit({std::move(name),
+                                 regular,
+                                 type == '1' || type == '2',
+                                 {next.begin.value_or(at), end},
+                                 at,
+                                 std::move(next.records)}));
       next = {};
     }
     at = end;

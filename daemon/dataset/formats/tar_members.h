@@ -15,6 +15,8 @@ inline constexpr int64_t kTarBlockBytes = 512;
 struct TarMember {
   std::string name;
   bool regular = false;
+  // Hard or symbolic.
+  bool link = false;
   // From its first extension header to the end of its padding.
   ByteRange range;
   // Where its own header is.

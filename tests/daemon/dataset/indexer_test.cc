@@ -1,7 +1,9 @@
 #include "daemon/dataset/indexer.h"
 
+#include <numeric>
 #include <random>
 
+#include "absl/strings/str_format.h"
 #include "daemon/dataset/data_roots.h"
 #include "daemon/dataset/formats/json_syntax.h"
 #include "daemon/dataset/index_file.h"
@@ -72,6 +74,53 @@ TEST_F(IndexerTest, ReportsTheFirstOfSeveralFaultsAndLeavesNoFile) {
   WriteFile(path, text);
   EXPECT_THAT(Index(), FailsWith(StatusCode::kInvalidArgument, "a.jsonl, line 170000: invalid"));
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(dir.path()), {}), 1);
+}
+
+TEST_F(IndexerTest, LinesOfManyPiecesAreEachFoundOnce) {
+  std::string text;
+  std::vector<ByteRange> lines;
+  for (const int size : {4 << 20, 2, (4 << 20) - 1, (4 << 20) + 1, 5 << 20}) {
+    if (!text.empty()) text += "\r\n\xef\xbb\xbf";
+    lines.push_back({std::ssize(text), std::ssize(text) + size});
+    text += '"' + std::string(size - 2, 'x') + '"';
+  }
+  WriteFile(path, text);
+  ASSERT_OK_AND_ASSIGN(const v1::Sources sources, Index());
+  ASSERT_EQ(sources.files(0).samples(), lines.size());
+  ASSERT_OK_AND_ASSIGN(const auto index, IndexFile::Open(dir.path() / sources.index_name()));
+  for (size_t i = 0; i < lines.size(); ++i) {
+    Sample sample;
+    ASSERT_OK(index->Find({{static_cast<int64_t>(i), &sample}}));
+    EXPECT_EQ(sample.range, lines[i]) << i;
+  }
+}
+
+// The header of an empty file.
+std::string TarHeader(const std::string& name) {
+  std::string block = name;
+  block.resize(512);
+  const int sum = std::accumulate(name.begin(), name.end(), 8 * ' ');
+  return block.replace(148, 7, absl::StrFormat("%07o", sum));
+}
+
+TEST_F(IndexerTest, AnUngroupedTarIsRefusedUnlessItIsADatasetAlready) {
+  WriteFile(path,
+            TarHeader("a.jpg") + TarHeader("b.jpg") + TarHeader("a.txt") + std::string(1024, '\0'));
+  EXPECT_THAT(Index(), FailsWith(StatusCode::kInvalidArgument, "not next to each other"));
+
+  const DataRoots roots({dir.path()}, "");
+  const auto open = [&](const std::string& name) -> absl::StatusOr<InputPtr> {
+    return roots.Open(name);
+  };
+  ASSERT_OK_AND_ASSIGN(v1::Sources stored, Survey({path}, {}, open));
+  stored.mutable_files(0)->set_samples(3);
+  stored.set_index_name("stored.index");
+  const Indexer indexer = {dir.path(), [&](const v1::Source&) { return roots.Open(path); }};
+  ASSERT_OK(indexer.Rebuild(stored));
+  ASSERT_OK_AND_ASSIGN(const auto index, IndexFile::Open(dir.path() / stored.index_name()));
+  Sample last;
+  ASSERT_OK(index->Find({{2, &last}}));
+  EXPECT_EQ(last.range, (ByteRange{1024, 1536}));
 }
 
 TEST(LinesTest, AnyMixOfEndsAndMarksScansAlikeInPiecesAndSurvivesAPart) {

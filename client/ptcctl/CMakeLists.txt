@@ -20,6 +20,7 @@ add_executable(ptcctl
   plan_page.cc
   process_group_guard.cc
   read_file.cc
+  request_check.cc
   rescale_command.cc
   run_command.cc
   scheduler_client.cc
@@ -30,6 +31,6 @@ add_executable(ptcctl
 target_link_libraries(ptcctl PRIVATE
   ptc_checkpoint_grpc ptc_inspection_grpc ptc_plan_message ptc_scheduler_grpc ptc_tls ptc_wire
   ptc_address ptc_grpc_log ptc_worker_proto
-  CLI11::CLI11 nlohmann_json::nlohmann_json)
+  CLI11::CLI11 nlohmann_json::nlohmann_json ${UNISTRING})
 # Its time is spent in ptc/ and in waiting; optimising it would only slow the build.
 target_compile_options(ptcctl PRIVATE -O0)

@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "absl/synchronization/notification.h"
+#include "client/ptcctl/request_check.h"
 #include "client/ptcctl/scheduler_client.h"
 #include "client/ptcctl/transfer_progress.h"
 #include "grpcpp/channel.h"
@@ -20,6 +21,7 @@ constexpr absl::Duration kMaxSilence = absl::Seconds(30);
 template <typename Method, typename Request>
 absl::StatusOr<v1::CheckpointSummary> Follow(const DaemonAddress& daemon, const char* label,
                                              Method method, const Request& request) {
+  PTC_RETURN_IF_ERROR(CheckUtf8(request));
   PTC_ASSIGN_OR_RETURN(const auto client, SchedulerClient::Connect(daemon));
   TransferProgress progress(label);
   v1::CheckpointSummary summary;

@@ -7,6 +7,7 @@
 #include "absl/time/clock.h"
 #include "client/ptcctl/commands.h"
 #include "client/ptcctl/job_output.h"
+#include "client/ptcctl/request_check.h"
 #include "client/ptcctl/scheduler_client.h"
 #include "grpcpp/channel.h"
 #include "ptc/byte_size.h"
@@ -24,6 +25,7 @@ absl::StatusOr<Reply> Inspect(SchedulerClient& client,
                                                            Reply*),
                               const Request& request) {
   Reply reply;
+  PTC_RETURN_IF_ERROR(CheckUtf8(request));
   PTC_RETURN_IF_ERROR(client.CallOther([&](const auto& channel, grpc::ClientContext& context) {
     context.set_deadline(absl::ToChronoTime(absl::Now() + absl::Minutes(5)));
     return ((*v1::Inspection::NewStub(channel)).*method)(&context, request, &reply);

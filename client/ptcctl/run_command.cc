@@ -2,6 +2,7 @@
 
 #include "client/ptcctl/commands.h"
 #include "client/ptcctl/launcher.h"
+#include "client/ptcctl/request_check.h"
 #include "ptc/status.h"
 
 namespace ptc::ctl {
@@ -22,6 +23,7 @@ class RunJob final : public Command {
       return absl::InvalidArgumentError("workers need their own node's ptcd, as unix:PATH, not " +
                                         daemon.endpoint);
     }
+    PTC_RETURN_IF_ERROR(CheckUtf8(options_.job));
     options_.socket_path = daemon.endpoint.substr(kUnix.size());
     options_.max_restarts =
         static_cast<int>(std::min<uint64_t>(max_restarts_, std::numeric_limits<int>::max()));

@@ -12,6 +12,7 @@
 #include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
 #include "client/ptcctl/read_file.h"
+#include "client/ptcctl/request_check.h"
 #include "grpcpp/create_channel.h"
 #include "proto/address.h"
 #include "proto/tls.h"
@@ -135,6 +136,7 @@ struct SchedulerClient::Channel {
   absl::StatusOr<Reply> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                                           Reply*),
                              const Request& request, absl::Duration timeout = kCallTimeout) const {
+    PTC_RETURN_IF_ERROR(CheckUtf8(request));
     PTC_RETURN_IF_ERROR(Connect());
     grpc::ClientContext context;
     Prepare(context, timeout);

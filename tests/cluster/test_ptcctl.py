@@ -435,3 +435,27 @@ def test_plan_needs_no_daemon(tmp_path):
     assert "2.0 KiB" in output(plan(f"{swap} --placement fixed"))
     assert "'w'" in failure(plan("--mesh dp=1 --devices a:0 --lost b"))
     assert "tp=4" in failure(plan("--mesh tp=4 --devices a:0"))
+
+
+def test_text_that_is_not_utf8_is_refused_by_name_unless_only_ptcctl_needs_it(cluster):
+    name = os.fsdecode("café".encode("latin-1"))
+    folder = cluster.data / name
+    folder.mkdir()
+    (folder / "a.txt").write_text("a\n")
+    for command in (
+        f"dataset add gpt train {folder} --global-batch 1",
+        "dataset add gpt train a.txt --global-batch 1",
+        f"import gpt {folder}",
+        f"export gpt {folder}",
+        f"job create other --mesh dp=1 --devices n1:0 --durable {folder}",
+        f"job show {name}",
+        f"job tensors gpt --match {name}",
+        f"run {name} -- true",
+    ):
+        assert r"caf\xe9" in (message := failure(on(cluster, command, cwd=folder))), command
+        assert "is not UTF-8" in message, command
+
+    (cluster.data / "link").symlink_to(folder)
+    output(on(cluster, f"dataset add gpt train {cluster.data}/link --global-batch 1"))
+    (folder / "spec.json").write_text(json.dumps(SPEC))
+    output(on(cluster, f"job create other --mesh dp=1 --devices n1:0 --spec {folder}/spec.json"))

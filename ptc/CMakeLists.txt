@@ -20,6 +20,7 @@ add_library(ptc_core STATIC
   mesh.cc
   node_order.cc
   overlay.cc
+  padding.cc
   part.cc
   pattern.cc
   planner.cc
@@ -33,4 +34,5 @@ add_library(ptc_core STATIC
   spread.cc
   strided_copy.cc
 )
-target_link_libraries(ptc_core PUBLIC ptc_absl PRIVATE nlohmann_json::nlohmann_json PkgConfig::RE2)
+target_link_libraries(ptc_core PUBLIC ptc_absl
+  PRIVATE nlohmann_json::nlohmann_json PkgConfig::RAPIDJSON PkgConfig::RE2)

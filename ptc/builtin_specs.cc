@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -27,6 +28,8 @@ struct Sizes {
   int64_t positions = 0;
   int64_t experts = 0;
   int64_t head_size = 0;
+  // Whether one tensor holds the gate's and the up projection, of all experts if there are some.
+  bool fused_mlp = false;
 };
 
 struct Model {
@@ -56,6 +59,7 @@ struct Model {
 constexpr const char* kFirst = R"("first")";
 constexpr const char* kLast = R"("last")";
 constexpr const char* kBothEnds = R"("first", "last")";
+constexpr const char* kHalves = R"(, "sections": 2)";
 
 template <typename... Options>
 std::string Tp(int dim, const Options&... options) {
@@ -93,12 +97,13 @@ Model Gpt2(const Sizes& sizes) {
   return model;
 }
 
-// With experts, it is Mixtral.
+// With experts, it is Mixtral: as its files have it, or stacked, as transformers 5 holds it.
 Model Llama(const Sizes& sizes) {
   const int64_t hidden = sizes.hidden;
   const int64_t queries = sizes.heads * sizes.head_size;
   const int64_t keys = sizes.kv_heads * sizes.head_size;
-  const bool sparse = sizes.experts > 0;
+  const bool stacked = sizes.fused_mlp;
+  const bool sparse = sizes.experts > 0 && !stacked;
   Model model;
   if (sparse) {
     model.extras = {absl::StrFormat(R"("experts": {"pattern": "experts\\.(\\d+)\\.", "count": %d})",
@@ -111,9 +116,15 @@ Model Llama(const Sizes& sizes) {
       {R"(q_proj\\.)", "", Tp(0, Unit(sizes.head_size))},
       {R"([kv]_proj\\.)", "", Tp(0, Unit(sizes.head_size), R"(, "replicate": true)")},
       {R"(o_proj\\.weight)", "", Tp(1, Unit(sizes.head_size))},
-      {sparse ? R"(\\.w[13]\\.)" : R"((gate|up)_proj\\.)", "", Tp(0)},
-      {sparse ? R"(\\.w2\\.)" : R"(down_proj\\.weight)", "", Tp(1)},
   };
+  if (stacked) {
+    const std::string ep = R"({"axis": "ep", "dim": 0}, )";
+    model.rules.push_back({R"(experts\\.gate_up_proj)", "", ep + Tp(1, kHalves)});
+    model.rules.push_back({R"(experts\\.down_proj)", "", ep + Tp(2)});
+  } else {
+    model.rules.push_back({sparse ? R"(\\.w[13]\\.)" : R"((gate|up)_proj\\.)", "", Tp(0)});
+    model.rules.push_back({sparse ? R"(\\.w2\\.)" : R"(down_proj\\.weight)", "", Tp(1)});
+  }
   model.Add("model.embed_tokens.weight", {sizes.vocab, hidden});
   for (int layer = 0; layer < sizes.layers; ++layer) {
     const std::string block = absl::StrCat("model.layers.", layer, ".");
@@ -121,14 +132,18 @@ Model Llama(const Sizes& sizes) {
     model.Add(block + "self_attn.k_proj.weight", {keys, hidden});
     model.Add(block + "self_attn.v_proj.weight", {keys, hidden});
     model.Add(block + "self_attn.o_proj.weight", {hidden, queries});
-    if (sparse) {
+    if (stacked) {
+      model.Add(block + "mlp.gate.weight", {sizes.experts, hidden});
+      model.Add(block + "mlp.experts.gate_up_proj", {sizes.experts, 2 * sizes.ffn, hidden});
+      model.Add(block + "mlp.experts.down_proj", {sizes.experts, hidden, sizes.ffn});
+    } else if (sparse) {
       model.Add(block + "block_sparse_moe.gate.weight", {sizes.experts, hidden});
     } else {
       model.Add(block + "mlp.gate_proj.weight", {sizes.ffn, hidden});
       model.Add(block + "mlp.up_proj.weight", {sizes.ffn, hidden});
       model.Add(block + "mlp.down_proj.weight", {hidden, sizes.ffn});
     }
-    for (int number = 0; number < sizes.experts; ++number) {
+    for (int number = 0; sparse && number < sizes.experts; ++number) {
       const std::string expert = absl::StrCat(block, "block_sparse_moe.experts.", number, ".");
       model.Add(expert + "w1.weight", {sizes.ffn, hidden});
       model.Add(expert + "w2.weight", {hidden, sizes.ffn});
@@ -146,6 +161,7 @@ Model Llama(const Sizes& sizes) {
 Model MegatronGpt(const Sizes& sizes) {
   const int64_t hidden = sizes.hidden;
   const int64_t qkv = (sizes.heads + 2 * sizes.kv_heads) * sizes.head_size;
+  const bool swiglu = sizes.fused_mlp;
   Model model{.tied_pattern = R"(word_embeddings\\.)"};
   model.extras = {
       R"("tied": [{"name": "output_layer.weight", "to": "embedding.word_embeddings.weight"}])"};
@@ -153,9 +169,10 @@ Model MegatronGpt(const Sizes& sizes) {
       {R"(word_embeddings\\.|output_layer\\.)", kBothEnds, Tp(0, R"(, "pad": 128)")},
       {R"(position_embeddings\\.)", kFirst},
       {R"(final_layernorm\\.)", kLast},
-      {R"(linear_(qkv|fc1)\\.(weight|bias))", "", Tp(0)},
+      {swiglu ? R"(linear_qkv\\.(weight|bias))" : R"(linear_(qkv|fc1)\\.(weight|bias))", "", Tp(0)},
       {R"(linear_(proj|fc2)\\.weight)", "", Tp(1)},
   };
+  if (swiglu) model.rules.push_back({R"(linear_fc1\\.(weight|bias))", "", Tp(0, kHalves)});
   model.Add("embedding.word_embeddings.weight", {sizes.vocab, hidden});
   model.Add("embedding.position_embeddings.weight", {sizes.positions, hidden});
   const auto add_normed = [&](const std::string& module, int64_t rows) {
@@ -168,7 +185,7 @@ Model MegatronGpt(const Sizes& sizes) {
     model.AddWithBias(block + "self_attention.linear_proj", {hidden, sizes.heads * sizes.head_size},
                       hidden);
     add_normed(block + "self_attention.linear_qkv", qkv);
-    add_normed(block + "mlp.linear_fc1", sizes.ffn);
+    add_normed(block + "mlp.linear_fc1", swiglu ? 2 * sizes.ffn : sizes.ffn);
     model.AddWithBias(block + "mlp.linear_fc2", {hidden, sizes.ffn}, hidden);
   }
   model.AddWithBias("decoder.final_layernorm", {hidden}, hidden);
@@ -202,6 +219,7 @@ struct Options {
   Sizes sizes;
   DType dtype = DType::kBF16;
   std::string shard = "none";
+  std::optional<std::string> mlp;
 };
 
 absl::Status ReadOption(absl::string_view text, Options& options) {
@@ -226,6 +244,10 @@ absl::Status ReadOption(absl::string_view text, Options& options) {
     PTC_ASSIGN_OR_RETURN(options.dtype, ParseDType(value));
     return absl::OkStatus();
   }
+  if (key == "mlp") {
+    options.mlp = value;
+    return absl::OkStatus();
+  }
   if (key == "shard") {
     options.shard = value;
     for (const char* known : {"none", "fsdp", "zero1", "zero2", "zero3", "megatron"}) {
@@ -243,7 +265,7 @@ absl::Status ReadOption(absl::string_view text, Options& options) {
         absl::StrFormat("%s must be a whole number from 1 to %d", key, option.max));
   }
   return absl::InvalidArgumentError(
-      absl::StrFormat("unknown option '%s'; the options are %sdtype, shard", key, keys));
+      absl::StrFormat("unknown option '%s'; the options are %smlp, dtype, shard", key, keys));
 }
 
 std::string List(const char* key, const std::vector<std::string>& items) {
@@ -327,6 +349,12 @@ absl::StatusOr<std::string> BuiltinSpec(absl::string_view name_and_options) {
   }
   if (sizes.experts > 0 && preset->family != Llama) {
     return absl::InvalidArgumentError(absl::StrCat(preset->name, " has no experts"));
+  }
+  sizes.fused_mlp = options.mlp.has_value();
+  if (sizes.fused_mlp && !(options.mlp == "stacked" && sizes.experts > 0) &&
+      !(options.mlp == "swiglu" && preset->family == MegatronGpt)) {
+    return absl::InvalidArgumentError(
+        "mlp must be stacked, for a model with experts, or swiglu, for megatron-gpt");
   }
   if (sizes.head_size == 0) sizes.head_size = sizes.hidden / sizes.heads;
   if (sizes.kv_heads == 0) sizes.kv_heads = sizes.heads;

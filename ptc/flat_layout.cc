@@ -94,16 +94,17 @@ const FlatLayout::Buffer& FlatLayout::BufferOf(int rank) const {
 
 int64_t FlatLayout::Length(int rank) const { return BufferOf(rank).length / axes_.size(); }
 
-void FlatLayout::AppendPieces(int member, int rank, int tensor, std::vector<Piece>& pieces) const {
-  const Slot& slot = BufferOf(rank).slots[member];
+void FlatLayout::AppendPieces(const Layout& layout, int rank, int tensor,
+                              std::vector<Piece>& pieces) const {
+  const Slot& slot = BufferOf(rank).slots[layout.member];
   const int64_t part_size = slot.bucket.size() / axes_.size();
   const int64_t part_begin = slot.bucket.begin + part_size * axes_.Coordinate(rank);
   const int64_t begin = std::max(part_begin, slot.elements.begin);
   const int64_t end = std::min(part_begin + part_size, slot.elements.end);
   if (begin >= end) return;
-  members_[member].layout.ArrayOf(rank).AppendPieces(
-      tensor, {begin - slot.elements.begin, end - slot.elements.begin},
-      slot.bucket.begin / axes_.size() + begin - part_begin, pieces);
+  layout.ArrayOf(rank).AppendPieces(tensor,
+                                    {begin - slot.elements.begin, end - slot.elements.begin},
+                                    slot.bucket.begin / axes_.size() + begin - part_begin, pieces);
 }
 
 std::string FlatLayout::Signature() const {

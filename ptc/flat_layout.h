@@ -28,8 +28,8 @@ class FlatLayout {
   const std::vector<Member>& members() const { return members_; }
   // The length of the rank's array, with padding.
   int64_t Length(int rank) const;
-  // Describes what the rank's array has of a member, as pieces of `tensor`.
-  void AppendPieces(int member, int rank, int tensor, std::vector<Piece>& pieces) const;
+  // Describes what the rank's array has of a member, or of its padding, as pieces of `tensor`.
+  void AppendPieces(const Layout& layout, int rank, int tensor, std::vector<Piece>& pieces) const;
 
   // Equal for buffers that are laid out alike. `kind` is a short stand-in for it.
   std::string Signature() const;

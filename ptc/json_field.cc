@@ -6,12 +6,14 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "nlohmann/json.hpp"
 #include "ptc/status.h"
+#include "rapidjson/encodedstream.h"
+#include "rapidjson/memorystream.h"
+#include "rapidjson/stringbuffer.h"
 
 namespace ptc {
 namespace {
@@ -19,6 +21,9 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr size_t kMaxDepth = 16;
+// `{}` takes thirty times its size in memory. The limits admit 2^20 tensors.
+constexpr int64_t kMaxListItems = 1 << 20;
+constexpr int64_t kMaxAllocations = 10 << 20;
 constexpr size_t kMaxShownBytes = 60;
 
 std::string Shown(absl::string_view text) {
@@ -26,32 +31,30 @@ std::string Shown(absl::string_view text) {
                       text.size() > kMaxShownBytes ? "..." : "");
 }
 
-// PowerShell's `>` writes UTF-16. Code units beyond ASCII become JSON escapes, which the parser
-// then joins and checks.
-std::string FromUtf16(absl::string_view bytes, bool big_endian) {
-  std::string text;
-  for (size_t index = 0; index + 1 < bytes.size(); index += 2) {
-    const unsigned high = static_cast<unsigned char>(bytes[index + (big_endian ? 0 : 1)]);
-    const unsigned low = static_cast<unsigned char>(bytes[index + (big_endian ? 1 : 0)]);
-    const unsigned unit = high << 8 | low;
-    if (unit < 0x80) {
-      text.push_back(static_cast<char>(unit));
-    } else if (unit != 0xfeff) {
-      absl::StrAppend(&text, "\\u", absl::Hex(unit, absl::kZeroPad4));
+// PowerShell's `>` writes UTF-16. RapidJSON tells the encodings apart, as RFC 4627 describes.
+absl::StatusOr<std::string> ToUtf8(absl::string_view bytes) {
+  // It looks at four bytes. An odd byte at the end is a line end that some other tool has added.
+  std::string units(bytes);
+  units.resize(std::max<size_t>(4, bytes.size() - bytes.size() % 2));
+  rapidjson::MemoryStream raw(units.data(), units.size());
+  rapidjson::AutoUTFInputStream<unsigned, rapidjson::MemoryStream> input(raw);
+  // The parser checks UTF-8 itself, and lets a comment have any bytes.
+  if (input.GetType() == rapidjson::kUTF8) {
+    return std::string(absl::StripPrefix(bytes, "\xef\xbb\xbf"));
+  }
+  using Transcoder = rapidjson::Transcoder<rapidjson::AutoUTF<unsigned>, rapidjson::UTF8<>>;
+  rapidjson::StringBuffer text;
+  while (input.Peek() != 0 || input.Tell() < units.size()) {
+    if (!Transcoder::Transcode(input, text)) {
+      return absl::InvalidArgumentError(absl::StrCat("not valid UTF-16 or UTF-32 before byte ",
+                                                     input.Tell(), "; save the file as UTF-8"));
     }
   }
-  return text;
+  return std::string(text.GetString(), text.GetSize());
 }
 
-std::string ToUtf8(absl::string_view text) {
-  if (text.size() >= 2) {
-    if (absl::StartsWith(text, "\xff\xfe") || text[1] == '\0') return FromUtf16(text, false);
-    if (absl::StartsWith(text, "\xfe\xff") || text[0] == '\0') return FromUtf16(text, true);
-  }
-  return std::string(absl::StripPrefix(text, "\xef\xbb\xbf"));
-}
-
-// Finds what the document parser would pass over in silence, or recurse into without end.
+// Finds what the document parser would pass over in silence, recurse into without end, or
+// fill the memory with.
 class Checker : public nlohmann::json_sax<Json> {
  public:
   bool null() override { return Value(); }
@@ -59,7 +62,7 @@ class Checker : public nlohmann::json_sax<Json> {
   bool number_integer(number_integer_t) override { return Value(); }
   bool number_unsigned(number_unsigned_t) override { return Value(); }
   bool number_float(number_float_t, const string_t&) override { return Value(); }
-  bool string(string_t&) override { return Value(); }
+  bool string(string_t&) override { return Allocate() && Value(); }
   bool binary(binary_t&) override { return Value(); }
   bool start_object(size_t) override { return Open(); }
   bool start_array(size_t) override { return Open(); }
@@ -68,7 +71,7 @@ class Checker : public nlohmann::json_sax<Json> {
 
   bool key(string_t& name) override {
     levels_.back().key = name;
-    return levels_.back().keys.insert(name).second || Fail("this key is given twice");
+    return levels_.back().keys.insert(name).second ? Allocate() : Fail("this key is given twice");
   }
 
   bool parse_error(size_t, const std::string&, const Json::exception& exception) override {
@@ -92,15 +95,23 @@ class Checker : public nlohmann::json_sax<Json> {
   };
 
   bool Value() {
-    if (!levels_.empty()) ++levels_.back().values;
-    return true;
+    if (levels_.empty() || ++levels_.back().values <= kMaxListItems ||
+        !levels_.back().keys.empty()) {
+      return true;
+    }
+    levels_.pop_back();
+    return Fail(absl::StrCat("has more than ", kMaxListItems, " items"));
+  }
+  bool Allocate() {
+    return ++allocations_ <= kMaxAllocations ||
+           Fail(absl::StrCat("more than ", kMaxAllocations, " keys, strings, lists and objects"));
   }
   bool Open() {
     if (levels_.size() == kMaxDepth) {
       return Fail(absl::StrCat("nested more than ", kMaxDepth, " levels deep"));
     }
     levels_.emplace_back();
-    return true;
+    return Allocate();
   }
   bool Close() {
     levels_.pop_back();
@@ -114,11 +125,12 @@ class Checker : public nlohmann::json_sax<Json> {
         absl::StrAppend(&error_, error_.empty() ? "" : ".", Shown(level.key));
       }
     }
-    absl::StrAppend(&error_, ": ", reason);
+    absl::StrAppend(&error_, error_.empty() ? "" : ": ", reason);
     return false;
   }
 
   std::vector<Level> levels_;
+  int64_t allocations_ = 0;
   std::string error_;
 };
 
@@ -133,7 +145,7 @@ JsonField::JsonField(std::shared_ptr<Document> document, const Json* value, std:
     : document_(std::move(document)), value_(value), place_(std::move(place)) {}
 
 absl::StatusOr<JsonField> JsonField::Parse(absl::string_view text) {
-  const std::string utf8 = ToUtf8(text);
+  PTC_ASSIGN_OR_RETURN(const std::string utf8, ToUtf8(text));
   const auto document = std::make_shared<Document>();
   if (!absl::StripAsciiWhitespace(utf8).empty()) {
     Checker checker;
@@ -172,6 +184,7 @@ JsonField JsonField::operator[](const std::string& key) const {
 
 std::vector<std::pair<std::string, JsonField>> JsonField::Entries() const {
   std::vector<std::pair<std::string, JsonField>> entries;
+  if (!status().ok()) return entries;
   if (is_object()) {
     for (auto entry = value_->begin(); entry != value_->end(); ++entry) {
       entries.emplace_back(entry.key(), (*this)[entry.key()]);
@@ -183,7 +196,7 @@ std::vector<std::pair<std::string, JsonField>> JsonField::Entries() const {
 }
 
 std::vector<JsonField> JsonField::Items(size_t max_count) const {
-  if (!present()) return {};
+  if (!present() || !status().ok()) return {};
   if (!is_list()) return {*this};
   std::vector<JsonField> items;
   if (value_->size() > max_count) {

@@ -19,8 +19,8 @@ namespace ptc {
 // relies on what it has read.
 class JsonField {
  public:
-  // Takes UTF-8 or UTF-16, with or without a byte order mark, and comments. Refuses repeated keys
-  // and deep nesting. Blank text is an empty object.
+  // Takes UTF-8, UTF-16 or UTF-32, with or without a byte order mark, and comments. Refuses
+  // repeated keys, deep nesting and lists of over 2^20 items. Blank text is an empty object.
   static absl::StatusOr<JsonField> Parse(absl::string_view text);
 
   // A null counts as absent.
@@ -32,9 +32,9 @@ class JsonField {
   // Requires an object with no other keys than these.
   void AllowKeys(std::initializer_list<absl::string_view> keys) const;
   JsonField operator[](const std::string& key) const;
-  // Empty if absent.
+  // Empty if absent, or after an error.
   std::vector<std::pair<std::string, JsonField>> Entries() const;
-  // Empty if absent. A value that is not a list is a list of one.
+  // Likewise. A value that is not a list is a list of one.
   std::vector<JsonField> Items(size_t max_count) const;
 
   std::string String() const;

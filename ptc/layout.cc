@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "ptc/flat_layout.h"
+#include "ptc/rounding.h"
 
 namespace ptc {
 
@@ -18,22 +19,59 @@ bool Layout::Holds(int rank) const {
 }
 
 LocalArray Layout::ArrayOf(int rank) const {
-  LocalArray array(shape, transposed);
+  LocalArray array(window ? window->padded_shape : shape, transposed);
   for (const Cut& cut : cuts) {
     array.Cut(*cut.split, cut.dim, cut.axes.size(), cut.axes.Coordinate(rank));
   }
   return array;
 }
 
+std::optional<Box> Layout::Padding() const {
+  for (const Cut& cut : cuts) {
+    if (cut.split->pad == 0 || &cut != std::ranges::find(cuts, cut.dim, &Cut::dim)) continue;
+    Box box = WholeBox(shape);
+    box[cut.dim] = {shape[cut.dim], RoundUp(shape[cut.dim], cut.split->pad * cut.axes.size())};
+    return box;
+  }
+  return std::nullopt;
+}
+
+Layout Layout::OfPadding(const Box& box) const {
+  const Box padding = *Padding();
+  Dims padded_shape;
+  for (const Range& range : padding) padded_shape.push_back(range.end);
+  Layout layout = *this;
+  layout.window = Window{std::move(padded_shape), box};
+  layout.shape = ShapeOf(box);
+  return layout;
+}
+
+void Layout::AppendPieces(int rank, int tensor, std::vector<Piece>& pieces) const {
+  std::vector<Piece> unclipped;
+  std::vector<Piece>& found = window ? unclipped : pieces;
+  if (flat != nullptr) {
+    flat->AppendPieces(*this, rank, tensor, found);
+  } else {
+    const LocalArray array = ArrayOf(rank);
+    array.AppendPieces(tensor, {0, Volume(array.Shape())}, 0, found);
+  }
+  for (Piece& piece : unclipped) {
+    const std::optional<Box> shared = Intersect(piece.region.box, window->box);
+    if (!shared) continue;
+    for (size_t dim = 0; dim < shared->size(); ++dim) {
+      const auto [begin, end] = (*shared)[dim];
+      const int64_t origin = window->box[dim].begin;
+      piece.offset += (begin - piece.region.box[dim].begin) * piece.strides[dim];
+      piece.region.box[dim] = {begin - origin, end - origin};
+    }
+    pieces.push_back(std::move(piece));
+  }
+}
+
 void Layout::AppendBoxes(int rank, std::vector<Box>& boxes) const {
   if (!Holds(rank)) return;
   std::vector<Piece> pieces;
-  if (flat != nullptr) {
-    flat->AppendPieces(member, rank, 0, pieces);
-  } else {
-    const LocalArray array = ArrayOf(rank);
-    array.AppendPieces(0, {0, Volume(array.Shape())}, 0, pieces);
-  }
+  AppendPieces(rank, 0, pieces);
   for (Piece& piece : pieces) boxes.push_back(std::move(piece.region.box));
 }
 
@@ -45,9 +83,10 @@ int Layout::ShardNumber(int rank) const {
 }
 
 std::string Layout::Signature() const {
-  if (flat != nullptr) return absl::StrCat("flat ", flat->kind(), " ", member);
   std::string text =
       absl::StrCat(absl::StrJoin(shape, ","), transposed ? "t" : " ", owner_rank.value_or(-1));
+  if (window) absl::StrAppend(&text, ToString(window->padded_shape), ToString(window->box));
+  if (flat != nullptr) return absl::StrCat(text, " flat ", flat->kind(), " ", member);
   for (const Pin& pin : pins) {
     text += " pin ";
     pin.axes.AppendSignature(text);

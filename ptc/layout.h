@@ -37,10 +37,23 @@ struct Layout {
   // Set if ranks hold only their part of a flat buffer, of which the tensor is this member.
   const FlatLayout* flat = nullptr;
   int member = 0;
+  // Set if the tensor is a box of the padding of another, whose arrays it shares.
+  struct Window {
+    Dims padded_shape;
+    Box box;
+  };
+  std::optional<Window> window;
 
   bool Holds(int rank) const;
   // The array that the rank has or would have, before any flat buffer takes it in.
   LocalArray ArrayOf(int rank) const;
+  // What the first cut that pads the whole tensor, rather than a share, adds to its end. It may be
+  // empty. Null if no cut does.
+  std::optional<Box> Padding() const;
+  // Where the same arrays have `box`, which lies beyond the tensor's end. REQUIRES: a Padding().
+  Layout OfPadding(const Box& box) const;
+  // Describes what the rank's array or flat buffer has or would have, as pieces of `tensor`.
+  void AppendPieces(int rank, int tensor, std::vector<Piece>& pieces) const;
   // What the rank holds, as disjoint boxes.
   void AppendBoxes(int rank, std::vector<Box>& boxes) const;
   // Of the ranks that hold the tensor, those with equal numbers hold the same boxes.

@@ -6,6 +6,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "ptc/padding.h"
 #include "ptc/status.h"
 
 namespace ptc {
@@ -187,6 +188,10 @@ absl::StatusOr<Layout> Layouts::Of(const Tensor& tensor, const Lesson& lesson) {
 }
 
 absl::StatusOr<std::optional<Layout>> Layouts::Predict(const Tensor& tensor, const Lesson& lesson) {
+  if (const std::optional<Padded> padded = PaddedBy(tensor)) {
+    const absl::StatusOr<Layout> around = Of(padded->tensor);
+    if (around.ok() && around->Padding()) return around->OfPadding(padded->box);
+  }
   absl::StatusOr<Layout> layout = Of(tensor, lesson);
   if (!lesson.stated) return layout;
   if (!layout.ok()) return std::nullopt;

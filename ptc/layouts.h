@@ -31,7 +31,8 @@ class Layouts {
   // What the spec says, changed by what `lesson` knows. Fails, naming the tensor and the place in
   // the spec, if the rule does not fit the tensor.
   absl::StatusOr<Layout> Of(const Tensor& tensor, const Lesson& lesson = {});
-  // The same, but null if the ranks may well choose another layout.
+  // The same, but null if the ranks may well choose another layout. Padding is where the
+  // arrays of its tensor have it.
   absl::StatusOr<std::optional<Layout>> Predict(const Tensor& tensor, const Lesson& lesson);
   // The layout of the spec's flat buffer with this index.
   absl::StatusOr<const FlatLayout*> Flat(int buffer);

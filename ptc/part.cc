@@ -1,6 +1,7 @@
 #include "ptc/part.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
@@ -9,6 +10,7 @@
 #include "ptc/array_check.h"
 #include "ptc/layouts.h"
 #include "ptc/manifest.h"
+#include "ptc/padding.h"
 #include "ptc/status.h"
 
 namespace ptc {
@@ -61,17 +63,18 @@ Shard StatedShard(const Array& array, int tensor) {
   return shard;
 }
 
-// `index_of` gives the number by which pieces refer to a member.
-absl::StatusOr<Shard> FlatShard(Layouts& layouts, int buffer, int rank,
-                                absl::FunctionRef<absl::StatusOr<int>(const Tensor&)> index_of) {
+// Adds the pieces that the rank's array has of a tensor with this layout, and of its padding.
+using AddPieces =
+    absl::FunctionRef<absl::Status(const Tensor&, const Layout&, std::vector<Piece>&)>;
+
+absl::StatusOr<Shard> FlatShard(Layouts& layouts, int buffer, int rank, AddPieces add) {
   PTC_ASSIGN_OR_RETURN(const FlatLayout* flat, layouts.Flat(buffer));
   const SpecData& spec = layouts.spec();
   const std::vector<int>& members = spec.flat[buffer].members;
   Shard shard{spec.flat[buffer].name, spec.tensors[members[0]].dtype, {flat->Length(rank)}};
-  for (int member = 0; member < members.size(); ++member) {
-    if (!flat->members()[member].layout.Holds(rank)) continue;
-    PTC_ASSIGN_OR_RETURN(const int index, index_of(spec.tensors[members[member]]));
-    flat->AppendPieces(member, rank, index, shard.pieces);
+  for (const int member : members) {
+    PTC_ASSIGN_OR_RETURN(const Layout layout, layouts.Of(spec.tensors[member]));
+    if (layout.Holds(rank)) PTC_RETURN_IF_ERROR(add(spec.tensors[member], layout, shard.pieces));
   }
   return shard;
 }
@@ -89,6 +92,28 @@ absl::StatusOr<int> FindMember(const Manifest& manifest, const Tensor& member) {
         ToString(saved.shape), ToString(member.dtype), ToString(member.shape)));
   }
   return *index;
+}
+
+// The array that `layout` gives the rank of the manifest's tensor, outside any flat buffer.
+Shard ShardToLoad(const std::string& name, const Manifest& manifest, int tensor, Layout layout,
+                  int rank) {
+  const Tensor& saved = manifest.tensors()[tensor];
+  layout.flat = nullptr;
+  Shard shard = ShardOf(name, saved.dtype, layout.ArrayOf(rank), tensor);
+  AppendSavedPadding(manifest, saved, layout, rank, shard.pieces);
+  return shard;
+}
+
+absl::StatusOr<Shard> FlatShardToLoad(Layouts& layouts, int buffer, int rank,
+                                      const Manifest& manifest) {
+  const auto add = [&](const Tensor& member, const Layout& layout,
+                       std::vector<Piece>& pieces) -> absl::Status {
+    PTC_ASSIGN_OR_RETURN(const int index, FindMember(manifest, member));
+    layout.AppendPieces(rank, index, pieces);
+    AppendSavedPadding(manifest, member, layout, rank, pieces);
+    return absl::OkStatus();
+  };
+  return FlatShard(layouts, buffer, rank, add);
 }
 
 absl::StatusOr<Layouts> LayoutsFor(const Spec& spec, const Mesh& mesh, std::optional<int> rank) {
@@ -112,11 +137,9 @@ absl::StatusOr<Shard> CheckFits(const Array& array, Shard shard, const Tensor* t
       absl::StrFormat("array '%s' has shape %s; %s", array.name, ToString(array.shape), expected));
 }
 
-absl::StatusOr<Shard> FlatArray(const Array& array, Layouts& layouts, int buffer, int rank,
-                                absl::FunctionRef<absl::StatusOr<int>(const Tensor&)> index_of) {
-  PTC_ASSIGN_OR_RETURN(Shard shard, FlatShard(layouts, buffer, rank, index_of));
+absl::StatusOr<Shard> CheckFlatFits(const Array& array, Shard shard, const Mesh& mesh, int rank) {
   PTC_RETURN_IF_ERROR(CheckAgainst(array, {shard.name, shard.dtype}, "the spec"));
-  return CheckFits(array, std::move(shard), nullptr, layouts.mesh(), rank);
+  return CheckFits(array, std::move(shard), nullptr, mesh, rank);
 }
 
 std::optional<int> FlatBufferOf(const SpecData& spec, const Array& array) {
@@ -146,8 +169,9 @@ class Saver {
  private:
   absl::StatusOr<Shard> LayOut(const Array& array) {
     if (const std::optional<int> buffer = FlatBufferOf(spec_, array)) {
-      return FlatArray(array, layouts_, *buffer, rank_,
-                       [this](const Tensor& member) { return Add(member, false); });
+      PTC_ASSIGN_OR_RETURN(Shard shard, FlatShard(layouts_, *buffer, rank_,
+                                                  std::bind_front(&Saver::AddMember, this)));
+      return CheckFlatFits(array, std::move(shard), layouts_.mesh(), rank_);
     }
     PTC_ASSIGN_OR_RETURN(const Tensor tensor, TensorOf(array));
     const bool stated = array.kind == Array::Kind::kStated;
@@ -166,8 +190,25 @@ class Saver {
           "array '%s' is not on rank %d of %s: the spec puts it on another stage or expert rank",
           array.name, rank_, layouts_.mesh().ToString()));
     }
-    return CheckFits(array, ShardOf(array.name, tensor.dtype, layout.ArrayOf(rank_), index),
-                     &tensor, layouts_.mesh(), rank_);
+    Shard shard = ShardOf(array.name, tensor.dtype, layout.ArrayOf(rank_), index);
+    PTC_RETURN_IF_ERROR(AddPadding(tensor, layout, shard.pieces));
+    return CheckFits(array, std::move(shard), &tensor, layouts_.mesh(), rank_);
+  }
+
+  absl::Status AddMember(const Tensor& member, const Layout& layout, std::vector<Piece>& pieces) {
+    PTC_ASSIGN_OR_RETURN(const int index, Add(member, false));
+    layout.AppendPieces(rank_, index, pieces);
+    return AddPadding(member, layout, pieces);
+  }
+
+  absl::Status AddPadding(const Tensor& tensor, const Layout& layout, std::vector<Piece>& pieces) {
+    for (const Box& box : PaddingToSave(layout, rank_, layouts_.mesh().size())) {
+      const std::optional<Tensor> padding = PaddingTensor(tensor, box);
+      if (!padding) continue;
+      PTC_ASSIGN_OR_RETURN(const int index, Add(*padding, false));
+      layout.OfPadding(box).AppendPieces(rank_, index, pieces);
+    }
+    return absl::OkStatus();
   }
 
   absl::StatusOr<Tensor> TensorOf(const Array& array) const {
@@ -233,8 +274,8 @@ absl::StatusOr<std::optional<Shard>> LayOutOneLoad(const Array& array, Layouts& 
                                                    std::optional<int> rank,
                                                    const Manifest& manifest) {
   if (const std::optional<int> buffer = FlatBufferOf(layouts.spec(), array); buffer && rank) {
-    return FlatArray(array, layouts, *buffer, *rank,
-                     [&](const Tensor& member) { return FindMember(manifest, member); });
+    PTC_ASSIGN_OR_RETURN(Shard shard, FlatShardToLoad(layouts, *buffer, *rank, manifest));
+    return CheckFlatFits(array, std::move(shard), layouts.mesh(), *rank);
   }
   std::optional<int> index = manifest.Find(array.name);
   if (!index && manifest.IsPerRank(array.name)) {
@@ -252,7 +293,7 @@ absl::StatusOr<std::optional<Shard>> LayOutOneLoad(const Array& array, Layouts& 
     return CheckFits(array, WholeShard(array.name, tensor, *index), &tensor, layouts.mesh(), rank);
   }
   PTC_ASSIGN_OR_RETURN(const Layout layout, layouts.Of(tensor));
-  return CheckFits(array, ShardOf(array.name, tensor.dtype, layout.ArrayOf(*rank), *index), &tensor,
+  return CheckFits(array, ShardToLoad(array.name, manifest, *index, layout, *rank), &tensor,
                    layouts.mesh(), rank);
 }
 
@@ -294,14 +335,12 @@ absl::StatusOr<std::vector<Shard>> LayOutAll(const Spec& spec, const Mesh& mesh,
     PTC_ASSIGN_OR_RETURN(const Layout layout, layouts.Of(tensor, lesson));
     if (!layout.Holds(*rank)) continue;
     if (layout.flat == nullptr) {
-      shards.push_back(ShardOf(tensor.name, tensor.dtype, layout.ArrayOf(*rank), index));
+      shards.push_back(ShardToLoad(tensor.name, manifest, index, layout, *rank));
     } else if (const int buffer = spec.data().memberships.at(tensor.name).buffer;
                !buffer_done[buffer]) {
       buffer_done[buffer] = true;
       PTC_ASSIGN_OR_RETURN(shards.emplace_back(),
-                           FlatShard(layouts, buffer, *rank, [&](const Tensor& member) {
-                             return FindMember(manifest, member);
-                           }));
+                           FlatShardToLoad(layouts, buffer, *rank, manifest));
     }
   }
   return shards;

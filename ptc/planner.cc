@@ -11,6 +11,7 @@
 #include "ptc/layouts.h"
 #include "ptc/node_order.h"
 #include "ptc/overlay.h"
+#include "ptc/padding.h"
 #include "ptc/routing.h"
 #include "ptc/spread.h"
 #include "ptc/status.h"
@@ -252,7 +253,7 @@ absl::StatusOr<Plan> PlanRescale(const Spec& spec, const Manifest& manifest,
 absl::StatusOr<Plan> PlanOffline(const Origin& origin, const Spec& spec, const Target& target) {
   PTC_RETURN_IF_ERROR(CheckDevicesFit(origin.mesh, origin.devices));
   PTC_RETURN_IF_ERROR(CheckDevicesFit(target.mesh, target.devices));
-  const std::vector<Tensor>& tensors = origin.spec.tensors();
+  std::vector<Tensor> tensors = origin.spec.tensors();
   if (tensors.empty()) {
     return absl::InvalidArgumentError("the spec lists no tensors, and a plan needs their shapes");
   }
@@ -265,15 +266,21 @@ absl::StatusOr<Plan> PlanOffline(const Origin& origin, const Spec& spec, const T
   }
   PTC_ASSIGN_OR_RETURN(Layouts before, Layouts::Create(origin.spec, origin.mesh));
   PTC_ASSIGN_OR_RETURN(Layouts after, Layouts::Create(spec, target.mesh));
+  for (const Tensor& tensor : origin.spec.tensors()) {
+    PTC_ASSIGN_OR_RETURN(const Layout layout, before.Of(tensor));
+    const std::optional<Box> box = layout.Padding();
+    std::optional<Tensor> padding = box ? PaddingTensor(tensor, *box) : std::nullopt;
+    if (padding) tensors.push_back(*std::move(padding));
+  }
   Planner planner(tensors, target);
   const RankGroups holders(
       planner.RanksByNode(origin.devices, {origin.lost_nodes.begin(), origin.lost_nodes.end()}));
   absl::flat_hash_map<std::pair<std::string, std::string>, int> classes;
   for (int tensor = 0; tensor < tensors.size(); ++tensor) {
-    PTC_ASSIGN_OR_RETURN(const Layout held, before.Of(tensors[tensor]));
-    PTC_ASSIGN_OR_RETURN(Layout wanted, after.Of(tensors[tensor]));
-    const auto [entry, is_new] = classes.try_emplace({held.Signature(), wanted.Signature()});
-    if (is_new) entry->second = planner.AddClass(holders.SpreadOf(held), std::move(wanted));
+    PTC_ASSIGN_OR_RETURN(const std::optional<Layout> held, before.Predict(tensors[tensor], {}));
+    PTC_ASSIGN_OR_RETURN(std::optional<Layout> wanted, after.Predict(tensors[tensor], {}));
+    const auto [entry, is_new] = classes.try_emplace({held->Signature(), wanted->Signature()});
+    if (is_new) entry->second = planner.AddClass(holders.SpreadOf(*held), *std::move(wanted));
     planner.AddTensor(tensor, entry->second);
   }
   return std::move(planner).Finish(/*exact=*/true, /*list_transfers=*/false);

@@ -1,6 +1,7 @@
 #include "ptc/spec.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
@@ -27,10 +28,8 @@ Mesh WithDataSize(const Mesh& mesh, int size) {
 }  // namespace
 
 const Rule* SpecData::FindRule(absl::string_view name) const {
-  for (const Rule& rule : rules) {
-    if (rule.match.Matches(name)) return &rule;
-  }
-  return nullptr;
+  const std::optional<int> index = rule_patterns.FirstMatch(name);
+  return index ? &rules[*index] : nullptr;
 }
 
 const Tensor* SpecData::FindTensor(absl::string_view name) const {
@@ -39,13 +38,10 @@ const Tensor* SpecData::FindTensor(absl::string_view name) const {
 }
 
 std::string SpecData::Untie(const std::string& name) const {
-  for (const Tie& tie : ties) {
-    const size_t position = name.find(tie.name);
-    if (position != std::string::npos) {
-      return std::string(name).replace(position, tie.name.size(), tie.to);
-    }
-  }
-  return name;
+  const std::optional<int> index = tie_patterns.FirstMatch(name);
+  if (!index) return name;
+  const Tie& tie = ties[*index];
+  return std::string(name).replace(name.find(tie.name), tie.name.size(), tie.to);
 }
 
 Spec::Spec() : data_(std::make_shared<const SpecData>()) {}
@@ -55,43 +51,47 @@ const std::vector<Tensor>& Spec::tensors() const { return data_->tensors; }
 std::vector<std::string> Spec::Warnings(absl::Span<const Tensor> tensors) const {
   std::vector<std::string> warnings;
   if (tensors.empty()) return warnings;
-  const auto matches_any = [&](const Pattern& pattern) {
-    return std::any_of(tensors.begin(), tensors.end(),
-                       [&](const Tensor& tensor) { return pattern.Matches(tensor.name); });
+  // Patterns other than the rules', and how a warning names each.
+  std::vector<Pattern> patterns;
+  std::vector<std::string> places;
+  const auto expect = [&](const Pattern& pattern, const std::string& key, const std::string& text) {
+    if (text.empty()) return;
+    patterns.push_back(pattern);
+    places.push_back(absl::StrFormat("%s ('%s')", key, text));
   };
-  for (const auto& [key, numbering] :
-       {std::pair{"layers", &data_->layers}, std::pair{"experts", &data_->experts}}) {
-    if (numbering->count > 0 && !matches_any(numbering->pattern)) {
-      warnings.push_back(
-          absl::StrFormat("%s.pattern ('%s') matches no tensor", key, numbering->pattern.text()));
-    }
-  }
+  expect(data_->layers.pattern, "layers.pattern", data_->layers.pattern.text());
+  expect(data_->experts.pattern, "experts.pattern", data_->experts.pattern.text());
   for (size_t index = 0; index < data_->flat.size(); ++index) {
     const Pattern& pattern = data_->flat[index].shared_embedding;
-    if (!pattern.text().empty() && !matches_any(pattern)) {
-      warnings.push_back(absl::StrFormat("flat[%d].shared_embedding ('%s') matches no tensor",
-                                         index, pattern.text()));
-    }
+    expect(pattern, absl::StrFormat("flat[%d].shared_embedding", index), pattern.text());
   }
   for (size_t index = 0; index < data_->ties.size(); ++index) {
     const std::string& to = data_->ties[index].to;
-    if (std::none_of(tensors.begin(), tensors.end(), [&](const Tensor& tensor) {
-          return tensor.name.find(to) != std::string::npos;
-        })) {
-      warnings.push_back(absl::StrFormat("tied[%d].to ('%s') matches no tensor", index, to));
-    }
+    expect(Pattern::Literal(to), absl::StrFormat("tied[%d].to", index), to);
   }
-  absl::flat_hash_set<const Rule*> applied;
-  for (const Tensor& tensor : tensors) applied.insert(data_->FindRule(tensor.name));
-  for (size_t index = 0; index < data_->rules.size(); ++index) {
-    const Rule& rule = data_->rules[index];
+  const PatternList others(patterns);
+  absl::flat_hash_set<int> matched_others;
+  absl::flat_hash_set<int> matched_rules;
+  absl::flat_hash_set<int> applied_rules;
+  for (const Tensor& tensor : tensors) {
+    for (const int index : others.Matches(tensor.name)) matched_others.insert(index);
+    const std::vector<int> rules = data_->rule_patterns.Matches(tensor.name);
+    matched_rules.insert(rules.begin(), rules.end());
+    if (!rules.empty()) applied_rules.insert(std::ranges::min(rules));
+  }
+
+  for (int index = 0; index < places.size(); ++index) {
+    if (!matched_others.contains(index)) warnings.push_back(places[index] + " matches no tensor");
+  }
+  for (int index = 0; index < data_->rules.size(); ++index) {
+    const std::string text = data_->rules[index].match.text();
     // A last rule for all other tensors is no mistake if there are none.
-    if (applied.contains(&rule) || (rule.match.text().empty() && &rule == &data_->rules.back())) {
+    if (applied_rules.contains(index) || (text.empty() && index + 1 == data_->rules.size())) {
       continue;
     }
     warnings.push_back(absl::StrFormat(
-        "rules[%d] ('%s') matches no tensor%s", index, rule.match.text(),
-        matches_any(rule.match) ? " that an earlier rule does not take first" : ""));
+        "rules[%d] ('%s') matches no tensor%s", index, text,
+        matched_rules.contains(index) ? " that an earlier rule does not take first" : ""));
   }
   return warnings;
 }

@@ -106,6 +106,9 @@ struct SpecData {
   std::vector<Tie> ties;
   std::vector<FlatBuffer> flat;
   std::vector<Tensor> tensors;
+  // Of each rule's `match`, and of each tie's `name`.
+  PatternList rule_patterns;
+  PatternList tie_patterns;
   // By name.
   absl::flat_hash_map<std::string, int> tensor_index;
   absl::flat_hash_map<std::string, int> flat_index;

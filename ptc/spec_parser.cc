@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <utility>
 
 #include "absl/strings/ascii.h"
@@ -93,13 +94,13 @@ class SpecReader {
     for (const JsonField& field : root["expert_grid"].Items(kMaxAxes)) ReadGridAxis(field);
     if (root["layers"].present()) ReadLayers(root["layers"]);
     if (root["experts"].present()) ReadExperts(root["experts"]);
-    for (const JsonField& field : root["rules"].Items(kMaxItems)) ReadRule(field);
-    for (const JsonField& field : root["tied"].Items(kMaxItems)) {
-      field.AllowKeys({"name", "to"});
-      spec_->ties.push_back({ReadName(field["name"]), ReadName(field["to"])});
+    ReadRules(root["rules"]);
+    ReadTies(root["tied"]);
+    for (const JsonField& field : root["tensors"].Items(kMaxTensors)) {
+      ReadTensor(field);
+      PTC_RETURN_IF_ERROR(root.status());
     }
-    for (const JsonField& field : root["tensors"].Items(kMaxTensors)) ReadTensor(field);
-    for (const JsonField& field : root["flat"].Items(kMaxItems)) ReadFlatBuffer(field);
+    ReadFlatBuffers(root["flat"]);
     PTC_RETURN_IF_ERROR(root.status());
     ReadMeshes(root["meshes"]);
     PTC_RETURN_IF_ERROR(root.status());
@@ -242,6 +243,26 @@ class SpecReader {
     spec_->rules.push_back(std::move(rule));
   }
 
+  void ReadRules(const JsonField& list) {
+    std::vector<Pattern> patterns;
+    for (const JsonField& field : list.Items(kMaxItems)) {
+      ReadRule(field);
+      patterns.push_back(spec_->rules.back().match);
+    }
+    if (list.status().ok()) spec_->rule_patterns = PatternList(patterns);
+  }
+
+  void ReadTies(const JsonField& list) {
+    std::vector<Pattern> patterns;
+    for (const JsonField& field : list.Items(kMaxItems)) {
+      field.AllowKeys({"name", "to"});
+      spec_->ties.push_back({ReadName(field["name"]), ReadName(field["to"])});
+      if (!list.status().ok()) return;
+      patterns.push_back(Pattern::Literal(spec_->ties.back().name));
+    }
+    spec_->tie_patterns = PatternList(patterns);
+  }
+
   void ReadTensor(const JsonField& field) {
     field.AllowKeys({"name", "dtype", "shape"});
     Tensor tensor{ReadName(field["name"])};
@@ -298,26 +319,37 @@ class SpecReader {
         !spec_->flat_index.emplace(buffer.name, index).second) {
       field["name"].Fail(absl::StrCat("'", buffer.name, "' names a tensor or another buffer"));
     }
-    const Pattern match = ReadPattern(field["match"]);
+    spec_->flat.push_back(std::move(buffer));
+  }
+
+  void ReadFlatBuffers(const JsonField& list) {
+    const std::vector<JsonField> fields = list.Items(kMaxItems);
+    std::vector<Pattern> patterns;
+    for (const JsonField& field : fields) {
+      ReadFlatBuffer(field);
+      patterns.push_back(ReadPattern(field["match"]));
+    }
+    if (!list.status().ok()) return;
+    const PatternList matches(patterns);
     for (int position = 0; position < spec_->tensors.size(); ++position) {
       const Tensor& tensor = spec_->tensors[position];
-      const SpecData::Membership membership{index, static_cast<int>(buffer.members.size())};
-      if (!match.Matches(tensor.name) ||
-          !spec_->memberships.emplace(tensor.name, membership).second) {
-        continue;
-      }
-      buffer.members.push_back(position);
-      const Tensor& first = spec_->tensors[buffer.members[0]];
+      const std::optional<int> buffer = matches.FirstMatch(tensor.name);
+      if (!buffer) continue;
+      std::vector<int>& members = spec_->flat[*buffer].members;
+      spec_->memberships[tensor.name] = {*buffer, static_cast<int>(members.size())};
+      members.push_back(position);
+      const Tensor& first = spec_->tensors[members[0]];
       if (tensor.dtype != first.dtype) {
-        field.Fail(absl::StrFormat("a buffer has one dtype, but '%s' is %s and '%s' is %s",
-                                   first.name, ToString(first.dtype), tensor.name,
-                                   ToString(tensor.dtype)));
+        return fields[*buffer].Fail(
+            absl::StrFormat("a buffer has one dtype, but '%s' is %s and '%s' is %s", first.name,
+                            ToString(first.dtype), tensor.name, ToString(tensor.dtype)));
       }
     }
-    if (buffer.members.empty()) {
-      field["match"].Fail("matches none of the spec's tensors, or only those of earlier buffers");
+    for (size_t buffer = 0; buffer < fields.size(); ++buffer) {
+      if (!spec_->flat[buffer].members.empty()) continue;
+      fields[buffer]["match"].Fail(
+          "matches none of the spec's tensors, or only those of earlier buffers");
     }
-    spec_->flat.push_back(std::move(buffer));
   }
 
   void ReadMeshes(const JsonField& field) {

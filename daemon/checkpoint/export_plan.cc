@@ -8,6 +8,7 @@
 #include "daemon/checkpoint/export_record.h"
 #include "daemon/checkpoint/state_file.h"
 #include "daemon/checkpoint/work.h"
+#include "ptc/padding.h"
 #include "ptc/spec_data.h"
 #include "ptc/status.h"
 
@@ -43,8 +44,8 @@ absl::StatusOr<Names> Select(const Tensors& tensors, const std::string& prefix) 
 void NoteLeftOut(const Manifest& manifest, const std::string& prefix, ExportPlan& plan) {
   std::set<std::string> names;
   for (const Tensor& tensor : manifest.tensors()) {
-    if ((tensor.opaque || tensor.owner_rank) && tensor.name.starts_with(prefix) &&
-        !tensor.name.starts_with("ptc.")) {
+    if ((tensor.opaque || tensor.owner_rank) && !IsPadding(tensor) &&
+        tensor.name.starts_with(prefix) && !tensor.name.starts_with("ptc.")) {
       names.insert(tensor.name);
     }
   }

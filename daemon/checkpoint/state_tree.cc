@@ -8,6 +8,7 @@
 #include "daemon/checkpoint/state_file.h"
 #include "daemon/job/transitions.h"
 #include "ptc/layouts.h"
+#include "ptc/padding.h"
 #include "ptc/part.h"
 #include "ptc/status.h"
 #include "re2/re2.h"
@@ -71,11 +72,13 @@ absl::StatusOr<std::vector<Shard>> ShardsOf(const Spec& spec, const Mesh& mesh, 
     PTC_ASSIGN_OR_RETURN(Layouts layouts, Layouts::Create(spec, mesh));
     for (int index = 0; index < count; ++index) {
       const Tensor& tensor = manifest.tensors()[index];
-      PTC_ASSIGN_OR_RETURN(const Layout layout, layouts.Of(tensor, manifest.lesson(index)));
+      PTC_ASSIGN_OR_RETURN(Layout layout, layouts.Of(tensor, manifest.lesson(index)));
       if (!layout.Holds(rank)) continue;
-      const LocalArray array = layout.ArrayOf(rank);
-      Shard& shard = shards.emplace_back(Shard{tensor.name, tensor.dtype, array.Shape()});
-      array.AppendPieces(index, {0, Volume(shard.shape)}, 0, shard.pieces);
+      layout.flat = nullptr;
+      Shard& shard =
+          shards.emplace_back(Shard{tensor.name, tensor.dtype, layout.ArrayOf(rank).Shape()});
+      layout.AppendPieces(rank, index, shard.pieces);
+      AppendSavedPadding(manifest, tensor, layout, rank, shard.pieces);
     }
   }
   std::erase_if(shards, [&](const Shard& shard) {

@@ -4,6 +4,7 @@
 #include "daemon/job/pin.h"
 #include "daemon/job/transitions.h"
 #include "ptc/overlay.h"
+#include "ptc/padding.h"
 #include "ptc/status.h"
 #include "re2/re2.h"
 
@@ -30,7 +31,7 @@ absl::StatusOr<v1::TensorsReply> ListTensors(JobTable& jobs, const v1::TensorsRe
     out.set_dtype(ToString(tensor.dtype));
     out.mutable_shape()->Assign(tensor.shape.begin(), tensor.shape.end());
     out.set_size_bytes(tensor.SizeBytes());
-    if (tensor.owner_rank) out.set_owner_rank(*tensor.owner_rank);
+    if (tensor.owner_rank && !IsPadding(tensor)) out.set_owner_rank(*tensor.owner_rank);
   }
 
   v1::InventoryRequest question;

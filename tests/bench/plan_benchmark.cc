@@ -12,6 +12,8 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "ptc/builtin_specs.h"
 #include "ptc/planner.h"
 
@@ -115,6 +117,35 @@ void ManyTensors() {
       kTensors, save_seconds, first_seconds, later_seconds, plan.transfers.size(), plan_seconds);
 }
 
+// A generated spec with a rule for each tensor, whose pattern is `prefix` and the name.
+void ManyRules(const char* prefix, int count) {
+  std::vector<std::string> rules;
+  std::vector<std::string> tensors;
+  std::vector<Array> arrays;
+  for (int number = 0; number < count; ++number) {
+    const std::string name =
+        absl::StrFormat("model.layers.%d.part%d.weight", number / 10, number % 10);
+    rules.push_back(absl::StrFormat(R"({"match": "%s%s$", "split": [{"axis": "tp", "dim": 0}]})",
+                                    prefix, absl::StrReplaceAll(name, {{".", R"(\\.)"}})));
+    tensors.push_back(absl::StrFormat(R"({"name": "%s", "dtype": "F32", "shape": [8]})", name));
+    arrays.push_back({name, DType::kF32, {4}});
+  }
+  const std::string text = absl::StrFormat(R"({"rules": [%s], "tensors": [%s]})",
+                                           absl::StrJoin(rules, ","), absl::StrJoin(tensors, ","));
+  Spec spec;
+  const double read_seconds = Seconds([&] { spec = ParseSpec(text).value(); });
+  const Origin origin{spec, ParseMesh(spec, "tp=2").value(), ParseDevices("a:0-1").value()};
+  const Target target{ParseMesh(spec, "tp=4").value(), ParseDevices("b:0-3").value()};
+  Part part;
+  const double save_seconds =
+      Seconds([&] { part = LayOutSave(spec, origin.mesh, 0, arrays, nullptr).value(); });
+  Plan plan;
+  const double plan_seconds = Seconds([&] { plan = PlanOffline(origin, spec, target).value(); });
+  std::cout << absl::StrFormat("%-8s %5d %7.3f %7.3f %7.3f\n", absl::StrCat(prefix, "NAME$"), count,
+                               read_seconds, save_seconds, plan_seconds)
+            << std::flush;
+}
+
 }  // namespace
 }  // namespace ptc
 
@@ -130,5 +161,9 @@ int main() {
     if (scale < 100) ptc::PlanLlama405b("megatron", larger, 12 * scale);
   }
   ptc::ManyTensors();
+  std::cout << "\nA rule for each tensor\npattern  rules  read_s  save_s  plan_s\n";
+  for (const char* prefix : {"^", "", ".*"}) {
+    for (const int count : {400, 4000}) ptc::ManyRules(prefix, count);
+  }
   return 0;
 }

@@ -176,3 +176,11 @@ def test_a_plan_draws_itself_as_one_page(write, tmp_path):
 
     refused = ptcctl(f"plan --spec {write(SPEC)} {ORIGIN} --devices c:0-1 --html {tmp_path}/no/x")
     assert refused.returncode == 1 and "No such file" in refused.stderr
+
+
+def test_a_huge_spec_of_empty_tensors_is_refused_within_2_gib(write):
+    path = write(b'{"tensors": [' + b"{}," * (20 << 20) + b"{}]}")
+    command = ["prlimit", f"--as={2 * GIB}", PTCCTL, "plan", "--spec", path, *ORIGIN.split()]
+    result = subprocess.run([*command, "--devices=c:0-1"], capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "tensors: has more than 1048576 items" in result.stderr

@@ -226,21 +226,42 @@ def vocabulary_spec(pad):
     return {"rules": [{"match": "embed", "split": [{"axis": "tp", "dim": 0, "pad": pad}]}]}
 
 
-def test_vocabulary_padding_follows_tp_and_real_rows_stay(cluster):
+def test_vocabulary_padding_is_kept_and_only_added_rows_are_zero(cluster):
     rows = np.arange(1, 11, dtype=np.float32).reshape(5, 2)
     imported(cluster, {"embed": rows}, spec=vocabulary_spec(2))
-    for step, (tp, devices, padded) in enumerate(
-        [(1, "n0:0", 6), (2, "n0:0,n1:0", 8), (1, "n1:0", 6)]
+    # At each step the ranks train the rows that are zero to minus that step.
+    for step, (tp, devices, padding) in enumerate(
+        [
+            (1, "n0:0", [0]),
+            (2, "n0:0,n1:0", [-1, 0, 0]),
+            (2, "n0:0-1", [-1, -2, -2]),
+            (1, "n1:0", [-1]),
+        ],
+        start=1,
     ):
         cluster.ctl("rescale", "job", "--mesh", f"tp={tp}", "--devices", devices)
         with Ranks(cluster) as ranks:
             shards = [job.load()[1]["embed"] for job in ranks]
-            expected = np.concatenate([rows, np.zeros((padded - 5, 2), np.float32)])
+            expected = np.concatenate([rows, np.float32([padding, padding]).T])
             np.testing.assert_array_equal(np.concatenate(shards), expected, strict=True)
             for job, shard in zip(ranks, shards, strict=True):
-                job.save(step + 1, {"embed": np.where(shard == 0, np.float32(-1), shard)})
-            ranks[0].wait(step + 1)
+                job.save(step, {"embed": np.where(shard == 0, np.float32(-step), shard)})
+            ranks[0].wait(step)
     assert_same(exported(cluster), {"embed": rows})
+
+
+def test_vocabulary_padding_comes_back_from_a_durable_folder(cluster):
+    spec = vocabulary_spec(2) | {"tensors": [{"name": "embed", "dtype": "I64", "shape": [5]}]}
+    cluster.create_job("job", "tp=2", "n0:0,n1:0", spec, "--durable", cluster.files, "--copies=2")
+    with Ranks(cluster) as ranks:
+        for job, rows in zip(ranks, np.arange(1, 9).reshape(2, 4), strict=True):
+            job.save(1, {"embed": rows})
+        wait_until(lambda: cluster.ctl("job", "show", "job")["durable_step"] == 1, "the folder")
+    cluster.ctl("job", "delete", "job")
+    cluster.create_job("job", "tp=5", "n0:0-4", None, "--from", cluster.files)
+    with Ranks(cluster) as ranks:
+        loaded = [job.load()[1]["embed"].tolist() for job in ranks]
+    assert loaded == [[1, 2], [3, 4], [5, 6], [7, 8], [0, 0]]
 
 
 def test_export_leaves_out_the_padding_of_a_vocabulary_that_tp_does_not_divide(cluster):

@@ -11,8 +11,12 @@
 namespace ptc::model {
 namespace {
 
-// Indices along one dimension; -1 is padding.
+// Indices along one dimension. Padded rows continue the count; -1 is any other padding.
 using Indices = std::vector<int>;
+
+// A padded element has the number of the element in row 0, plus a multiple of this.
+constexpr uint64_t kPaddedRow = uint64_t{1} << 32;
+constexpr int kMaxDims = 16;
 
 struct Position {
   int coordinate = 0;
@@ -75,8 +79,10 @@ bool Holds(const Spec& spec, const Tensor& tensor, const Rank& rank) {
          IsDealtTo(*tensor.expert, spec.experts, rank.On({spec.expert_grid ? "eep" : "ep"}), 1);
 }
 
-Indices Cut(Indices indices, const Split& split, Position position) {
-  while (split.pad > 0 && indices.size() % (split.pad * position.size) != 0) indices.push_back(-1);
+Indices Cut(Indices indices, const Split& split, Position position, bool keeps_padding) {
+  while (split.pad > 0 && indices.size() % (split.pad * position.size) != 0) {
+    indices.push_back(keeps_padding ? static_cast<int>(indices.size()) : -1);
+  }
   std::vector<Indices> sections;
   auto next = indices.begin();
   for (const int size : split.sections) {
@@ -117,8 +123,13 @@ Values ArrayOf(const Tensor& tensor, const Rank& rank) {
     Indices& all = indices.emplace_back(size);
     std::iota(all.begin(), all.end(), 0);
   }
+  std::set<int> cut_dims;
+  bool padded = false;
   for (const Split& split : tensor.splits) {
-    if (!indices.empty()) indices[split.dim] = Cut(indices[split.dim], split, rank.On(split.axes));
+    if (indices.empty()) break;
+    const bool keeps_padding = cut_dims.insert(split.dim).second && split.pad > 0 && !padded;
+    padded |= keeps_padding;
+    indices[split.dim] = Cut(indices[split.dim], split, rank.On(split.axes), keeps_padding);
   }
   std::vector<int> order(indices.size());
   std::iota(order.begin(), order.end(), 0);
@@ -130,7 +141,9 @@ Values ArrayOf(const Tensor& tensor, const Rank& rank) {
     array.shape.push_back(indices[dim].size());
     for (const uint64_t number : std::exchange(array.elements, {})) {
       for (const int index : indices[dim]) {
-        array.elements.push_back(number == 0 || index < 0 ? 0 : number + index * stride);
+        const uint64_t step =
+            index < tensor.shape[dim] ? index * stride : (index * kMaxDims + dim) * kPaddedRow;
+        array.elements.push_back(number == 0 || index < 0 ? 0 : number + step);
       }
     }
   }
@@ -260,8 +273,9 @@ State Spec::NumbersOf(const Sizes& mesh, int rank) const {
 }
 
 const Tensor& Spec::TensorOf(uint64_t number) const {
-  return *std::find_if(tensors.rbegin(), tensors.rend(),
-                       [&](const Tensor& tensor) { return tensor.first_number <= number; });
+  return *std::find_if(tensors.rbegin(), tensors.rend(), [&](const Tensor& tensor) {
+    return tensor.first_number <= number % kPaddedRow;
+  });
 }
 
 DType Spec::DTypeOf(const std::string& array) const {

@@ -32,7 +32,7 @@ struct Tensor {
   std::string name;
   DType dtype = DType::kI32;
   Dims shape;
-  // Elements are numbered from here. 0 is padding.
+  // Elements are numbered from here. 0 is padding that no snapshot keeps.
   uint64_t first_number = 1;
   std::optional<int> layer;
   std::optional<int> expert;

@@ -138,6 +138,52 @@ TEST_F(FrameworkTest, VocabularyPaddingFollowsTpAndIsZero) {
   EXPECT_EQ(Arrays("embed"), ByRank{Count(1, 5, 1)});
 }
 
+TEST_F(FrameworkTest, TrainedPaddingIsKeptAndOnlyAddedRowsAreZero) {
+  Start(Split(R"({"axis": "tp", "dim": 0, "pad": 2})"), {{"embed", {5}}});
+  MoveTo("tp=2", 2);
+  ASSERT_OK(
+      job_->Save([](int rank) { return std::vector{Bare("embed", Count(1 + 4 * rank, 4))}; }));
+  MoveTo("tp=2,dp=2", 4);
+  EXPECT_EQ(Arrays("embed"), (ByRank{Count(1, 4), Count(5, 4), Count(1, 4), Count(5, 4)}));
+  MoveTo("tp=5", 5);
+  EXPECT_EQ(Arrays("embed"), (ByRank{{1, 2}, {3, 4}, {5, 6}, {7, 8}, {0, 0}}));
+  MoveTo("tp=1", 1);
+  EXPECT_THAT(StateOf(0), ElementsAre(Key("embed")));
+  EXPECT_EQ(Arrays("embed"), ByRank{Count(1, 6)});
+  MoveTo("tp=2", 2);
+  EXPECT_EQ(Arrays("embed"), (ByRank{Count(1, 4), Count(5, 2, 2)}));
+}
+
+TEST_F(FrameworkTest, TrainedPaddingGoesIntoFlatBuffersAndFurtherCuts) {
+  const std::string tp = R"({"axis": "tp", "dim": 0, "pad": 4})";
+  Start(Split(tp), {{"embed", {5}}});
+  ASSERT_OK(job_->Save([](int) { return std::vector{Bare("embed", Count(1, 8))}; }));
+  UseRules(Split(tp) + R"(, "flat": [{"name": "b", "match": "", "style": "zero1"}])");
+  MoveTo("dp=3", 3);
+  EXPECT_EQ(Arrays("b"), (ByRank{Count(1, 4), Count(5, 4), Count(0, 0, 4)}));
+  UseRules(Split(tp + R"(, {"axis": "dp", "dim": 0})"));
+  MoveTo("dp=4", 4);
+  EXPECT_EQ(Arrays("embed"), (ByRank{{1, 2}, {3, 4}, {5, 6}, {7, 8}}));
+}
+
+TEST(PaddingTest, ASnapshotCommitsIfAnyRanksDaemonDoesNotKeepIt) {
+  const Spec spec =
+      ParseSpec("{" + Split(R"({"axis": "tp", "dim": 0, "pad": 8}, {"axis": "dp", "dim": 0})") +
+                R"(, "tensors": [{"name": "embed", "dtype": "I32", "shape": [3]}]})")
+          .value();
+  const Mesh mesh = ParseMesh(spec, "dp=2").value();
+  const Array array{"embed", DType::kI32, {4}};
+  const Part first = LayOutSave(spec, mesh, 0, {array}, nullptr).value();
+  const Part old = {{{"embed", DType::kI32, {3}}}, {false}, {{"embed", DType::kI32, {4}}}};
+  ASSERT_OK_AND_ASSIGN(const Manifest manifest,
+                       Manifest::Build(spec, mesh, {&first, &old}, nullptr));
+  ASSERT_EQ(manifest.tensors().size(), 2);
+  EXPECT_EQ(manifest.tensors()[1].name, "embed (padding of 3 at 3)");
+  EXPECT_EQ(manifest.tensors()[1].shape, Dims{1});
+  EXPECT_EQ(LayOutAll(spec, mesh, 0, manifest).value()[0].pieces.size(), 2);
+  EXPECT_THAT(LayOutAll(spec, mesh, 1, manifest).value()[0].pieces, testing::IsEmpty());
+}
+
 TEST_F(FrameworkTest, WholeTensorsHaveNoPadding) {
   Start(Split(R"({"axis": "tp", "dim": 0, "pad": 1})"), {{"embed", {3}}});
   MoveTo("tp=2", 2);

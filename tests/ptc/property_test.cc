@@ -59,6 +59,8 @@ class RandomJob {
     for (int rank = 0; rank < ranks_.size(); ++rank) {
       change.held[ranks_[rank].node].merge(NumbersIn(spec_.NumbersOf(mesh_, rank)));
     }
+    model::Numbers saved;
+    for (const auto& [node, own] : change.held) saved.insert(own.begin(), own.end());
     Origin origin{*ParseSpec(spec_.ToJson()), job.mesh(), ranks_};
     if (random_.OneIn(5)) {
       origin.lost_nodes = {ranks_[random_.Between(0, ranks_.size() - 1)].node};
@@ -78,8 +80,7 @@ class RandomJob {
     const auto plan = job.Rescale(model::ToString(mesh_), ToString(devices), placement);
     model::Numbers surviving;
     for (const auto& [node, own] : change.held) surviving.insert(own.begin(), own.end());
-    const model::Tensor& last = spec_.tensors.back();
-    lost_ = surviving.size() < last.first_number + Volume(last.shape) - 1;
+    lost_ = surviving != saved;
     if (lost_) {
       ASSERT_THAT(plan, FailsWith(absl::StatusCode::kDataLoss, "no surviving copy of 't"));
       ASSERT_THAT(offline, FailsWith(absl::StatusCode::kDataLoss, "no surviving copy of 't"));
@@ -89,34 +90,51 @@ class RandomJob {
     ASSERT_OK(offline);
 
     for (int rank = 0; rank < devices.size(); ++rank) {
-      const State numbers = spec_.NumbersOf(mesh_, rank);
+      State numbers = spec_.NumbersOf(mesh_, rank);
+      for (auto& [name, array] : numbers) {
+        std::ranges::replace_if(
+            array.elements, [&](uint64_t number) { return !saved.contains(number); }, 0);
+      }
       ASSERT_OK_AND_ASSIGN(const State loaded, job.Load(rank));
       ASSERT_EQ(loaded, ValuesOf(spec_, numbers)) << "rank " << rank;
       change.wanted.push_back(NumbersIn(numbers));
     }
+    // Padded rows that the new mesh has no place for. They must not stay behind on the old nodes.
+    model::Numbers stranded = saved;
+    const auto settle = [&](const model::Numbers& numbers) {
+      for (const uint64_t number : numbers) stranded.erase(number);
+    };
+    for (const model::Numbers& wanted : change.wanted) settle(wanted);
+    for (const std::string& node : NodesOf(devices)) settle(change.held[node]);
+    const int64_t stranded_bytes = change.BytesOf(stranded);
     const int64_t listed_cost = change.Cost(devices);
     const int64_t least = placement == Placement::kBest ? change.LeastCost(devices) : listed_cost;
     for (const Plan& checked : {*plan, *offline}) {
-      ASSERT_EQ(checked.network_bytes, least);
+      ASSERT_EQ(checked.network_bytes, least + stranded_bytes);
       ASSERT_EQ(checked.state_bytes, change.BytesOf(surviving));
       ASSERT_TRUE(checked.optimal || placement == Placement::kFixed);
       ASSERT_TRUE(least < listed_cost || checked.ranks == devices);
       ASSERT_TRUE(std::is_permutation(devices.begin(), devices.end(), checked.ranks.begin(),
                                       checked.ranks.end()));
-      ASSERT_NO_FATAL_FAILURE(CheckCounts(change, checked));
+      ASSERT_NO_FATAL_FAILURE(CheckCounts(change, checked, stranded_bytes));
     }
     ranks_ = plan->ranks;
   }
 
-  static void CheckCounts(model::Change change, const Plan& plan) {
+  static void CheckCounts(model::Change change, const Plan& plan, int64_t stranded_bytes) {
     ASSERT_TRUE(plan.exact);
     std::map<std::string, int64_t> missing = change.Missing(plan.ranks);
-    for (const NodeTraffic& node : plan.nodes) ASSERT_EQ(node.receive_bytes, missing[node.name]);
+    int64_t extra_bytes = 0;
+    for (const NodeTraffic& node : plan.nodes) {
+      ASSERT_GE(node.receive_bytes, missing[node.name]);
+      extra_bytes += node.receive_bytes - missing[node.name];
+    }
+    ASSERT_EQ(extra_bytes, stranded_bytes);
     int64_t full_reload_bytes = 0;
     for (const model::Numbers& wanted : change.wanted) full_reload_bytes += change.BytesOf(wanted);
     ASSERT_EQ(plan.full_reload_bytes, full_reload_bytes);
     change.held.clear();
-    ASSERT_EQ(plan.kept_bytes + plan.network_bytes, change.Cost(plan.ranks));
+    ASSERT_EQ(plan.kept_bytes + plan.network_bytes, change.Cost(plan.ranks) + stranded_bytes);
   }
 
   model::Generator random_;

@@ -1,7 +1,11 @@
 #include "ptc/spec.h"
 
+#include <algorithm>
+
 #include "ptc/builtin_specs.h"
+#include "ptc/part.h"
 #include "ptc/planner.h"
+#include "ptc/spec_data.h"
 #include "tests/status_matchers.h"
 
 namespace ptc {
@@ -30,6 +34,50 @@ TEST(SpecTest, ReadsFilesAsPeopleSaveThem) {
     EXPECT_THAT(spec.tensors(), ElementsAre(Tensor{"w", DType::kF32, {6, 4}}));
   }
   EXPECT_OK(ParseSpec(""));
+}
+
+// As it is in memory, or with the bytes of each unit the other way round.
+template <typename Unit>
+std::string BytesOf(std::basic_string<Unit> text, bool swapped) {
+  if (swapped) std::ranges::reverse(text);
+  std::string bytes(reinterpret_cast<const char*>(text.data()), text.size() * sizeof(Unit));
+  if (swapped) std::ranges::reverse(bytes);
+  return bytes;
+}
+
+TEST(SpecTest, ReadsUtf16AndUtf32InEitherOrderWithOrWithoutAMark) {
+  const std::u16string narrow = uR"({"tensors": [{"name": "é😀", "dtype": "U8", "shape": []}]})";
+  const std::u32string wide = UR"({"tensors": [{"name": "é😀", "dtype": "U8", "shape": []}]})";
+  for (const bool swapped : {false, true}) {
+    for (const std::string& text :
+         {BytesOf(narrow, swapped), BytesOf(u"\ufeff" + narrow, swapped),
+          BytesOf(u"\ufeff\ufeff" + narrow, swapped), BytesOf(narrow, swapped) + "\n",
+          BytesOf(wide, swapped), BytesOf(U"\ufeff" + wide, swapped)}) {
+      ASSERT_OK_AND_ASSIGN(const Spec spec, ParseSpec(text));
+      EXPECT_THAT(spec.tensors(), ElementsAre(Tensor{"é😀", DType::kU8, {}}));
+    }
+    EXPECT_OK(ParseSpec(BytesOf<char16_t>(u"\ufeff", swapped)));
+    EXPECT_THAT(ParseSpec(BytesOf<char16_t>(u"{\"\xd800\": 1}", swapped)),
+                FailsWith(absl::StatusCode::kInvalidArgument, "not valid UTF-16"));
+  }
+}
+
+TEST(SpecTest, OfThousandsOfRulesTheFirstThatMatchesApplies) {
+  std::string rules = R"({"match": "^w7$"}, {"match": ".*w9[0-9]\\b"})";
+  std::vector<Tensor> tensors;
+  for (int number = 0; number < 1000; ++number) {
+    absl::StrAppend(&rules, R"(, {"match": "w)", number, R"($"})");
+    if (number != 600) tensors.push_back({absl::StrCat("w", number)});
+  }
+  ASSERT_OK_AND_ASSIGN(const Spec spec, ParseSpec(R"({"rules": [)" + rules + "]}"));
+  const std::vector<std::string> warnings = spec.Warnings(tensors);
+  ASSERT_EQ(warnings.size(), 12);
+  EXPECT_EQ(warnings.front(),
+            "rules[9] ('w7$') matches no tensor that an earlier rule does not take first");
+  EXPECT_EQ(warnings.back(), "rules[602] ('w600$') matches no tensor");
+  EXPECT_EQ(spec.data().FindRule("w95"), &spec.data().rules[1]);
+  EXPECT_EQ(spec.data().FindRule("w999"), &spec.data().rules[1001]);
+  EXPECT_EQ(spec.data().FindRule("v"), nullptr);
 }
 
 TEST(SpecTest, AnErrorNamesThePlace) {
@@ -101,11 +149,10 @@ TEST(SpecTest, WarnsOfRulesThatApplyToNothing) {
 }
 
 TEST(BuiltinSpecTest, HasThePublishedNumberOfParameters) {
-  const std::vector<std::pair<std::string, int64_t>> models = {{"gpt2", 124'439'808},
-                                                               {"gpt2-xl", 1'557'611'200},
-                                                               {"llama3-8b", 8'030'261'248},
-                                                               {"llama3-405b", 405'853'388'800},
-                                                               {"mixtral", 46'702'792'704}};
+  const std::vector<std::pair<std::string, int64_t>> models = {
+      {"gpt2", 124'439'808},        {"gpt2-xl", 1'557'611'200},
+      {"llama3-8b", 8'030'261'248}, {"llama3-405b", 405'853'388'800},
+      {"mixtral", 46'702'792'704},  {"mixtral,mlp=stacked", 46'702'792'704}};
   for (const auto& [name, expected] : models) {
     ASSERT_OK_AND_ASSIGN(const Spec spec, ParseSpec(*BuiltinSpec(name)));
     int64_t parameters = 0;
@@ -117,7 +164,8 @@ TEST(BuiltinSpecTest, HasThePublishedNumberOfParameters) {
 }
 
 TEST(BuiltinSpecTest, EveryFamilyGoesWithEveryWayToShard) {
-  for (const std::string family : {"gpt2", "llama", "mixtral", "megatron-gpt"}) {
+  for (const std::string family : {"gpt2", "llama", "mixtral", "mixtral,mlp=stacked",
+                                   "megatron-gpt", "megatron-gpt,mlp=swiglu"}) {
     for (const char* shard : {"none", "fsdp", "zero1", "zero2", "zero3", "megatron"}) {
       SCOPED_TRACE(family + " " + shard);
       ASSERT_OK_AND_ASSIGN(const Spec spec,
@@ -132,12 +180,38 @@ TEST(BuiltinSpecTest, EveryFamilyGoesWithEveryWayToShard) {
   }
 }
 
+// What the last rank's bare array holds of its tensor.
+std::vector<Box> BoxesOfLastRank(const std::string& builtin, const std::string& mesh_text,
+                                 const Array& array) {
+  const Spec spec = ParseSpec(*BuiltinSpec(builtin + ",layers=1,hidden=32,ffn=6")).value();
+  const Mesh mesh = ParseMesh(spec, mesh_text).value();
+  const Part part = LayOutSave(spec, mesh, mesh.size() - 1, {array}, nullptr).value();
+  std::vector<Box> boxes;
+  for (const Piece& piece : part.shards[0].pieces) boxes.push_back(piece.region.box);
+  return boxes;
+}
+
+TEST(BuiltinSpecTest, ARankHasTheSameRowsOfTheGateAndOfTheUpProjection) {
+  EXPECT_THAT(BoxesOfLastRank("megatron-gpt,mlp=swiglu", "tp=2",
+                              {"decoder.layers.0.mlp.linear_fc1.weight", DType::kBF16, {6, 32}}),
+              ElementsAre(Box{{3, 6}, {0, 32}}, Box{{9, 12}, {0, 32}}));
+  EXPECT_THAT(
+      BoxesOfLastRank("mixtral,mlp=stacked", "ep=2,tp=2",
+                      {"model.layers.0.mlp.experts.gate_up_proj", DType::kBF16, {4, 6, 32}}),
+      ElementsAre(Box{{4, 8}, {3, 6}, {0, 32}}, Box{{4, 8}, {9, 12}, {0, 32}}));
+  EXPECT_THAT(BoxesOfLastRank("mixtral,mlp=stacked", "ep=2,tp=2",
+                              {"model.layers.0.mlp.experts.down_proj", DType::kBF16, {4, 32, 3}}),
+              ElementsAre(Box{{4, 8}, {0, 32}, {3, 6}}));
+}
+
 TEST(BuiltinSpecTest, BadNamesAndOptionsListTheGoodOnes) {
   EXPECT_THAT(BuiltinSpec("bert"), FailsWith(absl::StatusCode::kNotFound, "gpt2, gpt2-medium"));
   for (const auto& [text, message] : {std::pair{"llama,depth=2", "the options are layers, hidden"},
                                       {"llama,layers=0", "layers must be"},
                                       {"llama,heads=5", "does not divide hidden"},
                                       {"gpt2,experts=2", "gpt2 has no experts"},
+                                      {"llama,mlp=stacked", "mlp must be"},
+                                      {"gpt2,mlp=swiglu", "mlp must be"},
                                       {"gpt2,shard=ddp", "shard must be"}}) {
     EXPECT_THAT(BuiltinSpec(text), FailsWith(absl::StatusCode::kInvalidArgument, message));
   }

@@ -132,6 +132,8 @@ Daemon::~Daemon() {
   if (parts_->nccl) parts_->nccl->Shutdown();
   if (parts_->checkpoints) parts_->checkpoints->Shutdown();
   if (parts_->datasets) parts_->datasets->Shutdown();
+  // Before the workers' connections are closed, or a coordinator would be told that they exited.
+  if (parts_->server) parts_->server->CloseTcp();
 }
 
 absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options, Pause pause) {

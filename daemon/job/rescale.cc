@@ -21,6 +21,8 @@ namespace ptc {
 namespace {
 
 constexpr absl::Duration kPollTime = absl::Milliseconds(50);
+// A daemon that restarts counts as dead for a moment, while its workers live on.
+constexpr absl::Duration kRestartTime = absl::Seconds(5);
 
 absl::Duration AllowedTime(const v1::RescaleRequest& request) {
   return absl::Seconds(request.deadline().seconds()) +
@@ -242,7 +244,12 @@ absl::StatusOr<Workforce> Rescale::AskWorkers(bool hold) {
   for (size_t i = 0; i < nodes.size(); ++i) {
     if (replies[i].ok()) {
       workforce.Add(*replies[i]);
-    } else if (absl::IsFailedPrecondition(node_.membership.CheckAlive({nodes[i]}))) {
+      answered_[nodes[i]] = absl::Now();
+      continue;
+    }
+    const auto last = answered_.find(nodes[i]);
+    const bool may_return = last != answered_.end() && absl::Now() < last->second + kRestartTime;
+    if (!may_return && absl::IsFailedPrecondition(node_.membership.CheckAlive({nodes[i]}))) {
       workforce.dead_node = nodes[i];
     } else {
       workforce.silence = std::string(replies[i].status().message());

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -52,6 +53,8 @@ class Rescale {
   const absl::Notification& closing_;
   const absl::Time deadline_;
 
+  // When each node last told of its workers.
+  std::map<std::string, absl::Time> answered_;
   // When the first rank was told to stop, and from when no snapshot could commit.
   std::optional<absl::Time> stopped_;
   absl::Time frozen_;

@@ -120,6 +120,12 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const Options& opt
   return std::unique_ptr<GrpcServer>(new GrpcServer(std::move(state)));
 }
 
+void GrpcServer::CloseTcp() {
+  state_->listener.reset();
+  state_->acceptor.reset();
+  state_->tcp.reset();
+}
+
 int GrpcServer::port() const { return state_->listener->port(); }
 
 std::shared_ptr<void> GrpcServer::Adopt(UniqueFd socket, const Credentials& user) {

@@ -32,6 +32,8 @@ class GrpcServer {
   // Cancels the calls in progress, and waits for them.
   ~GrpcServer();
 
+  // Stops serving TCP: cancels those calls, and waits for them. `port` may not be called after it.
+  void CloseTcp();
   int port() const;
   // Serves a non-blocking socket, at whose other end is `user`, while the result is held.
   // That must not be for longer than this lives.

@@ -77,6 +77,19 @@ def test_a_rescale_waits_for_workers_that_outlived_their_daemon(cluster, has, ho
         stop_and_save(cluster, ranks, result, 3)
 
 
+def test_a_daemon_may_restart_while_a_rescale_waits_for_the_stop(cluster):
+    cluster.create_job("job", "tp=2", "n1:0,n0:0", SPEC)
+    with Ranks(cluster) as ranks:
+        ranks[0].save(1, shards(ranks[0], 1))
+        wait_until(lambda: hits(cluster, "save.report"), "n1 to be the coordinator")
+        ranks[1].save(1, shards(ranks[1], 1))
+        ranks[1].wait(1)
+        result = in_background(rescale, cluster)
+        wait_until(lambda: hits(cluster, "rescale.stop"), "the agreement")
+        restart(cluster)
+        stop_and_save(cluster, ranks, result, 2)
+
+
 @pytest.mark.filterwarnings("ignore:the save of step 1 may not commit")
 def test_a_rescale_stops_waiting_once_an_earlier_worker_is_gone(cluster):
     cluster.create_job("job", "tp=2", "n0:0-1", SPEC)

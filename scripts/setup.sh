@@ -19,7 +19,7 @@ case "${1:-}" in
   "" | --no-python) ;;
   --dev)
     packages+=(clang-format-22 clang-tidy-22 etcd-client etcd-server git)
-    packages+=(libgmock-dev libgtest-dev shellcheck)
+    packages+=(libgmock-dev libgtest-dev shellcheck sqlite3)
     requirements+=(scripts/requirements-dev.txt)
     cmake_flags+=(-DPTC_BUILD_TESTS=ON)
     ;;
@@ -103,10 +103,34 @@ install_checkers() {
   ) || true
 }
 
+# Debian 13's etcd, to test on beside Debian 12's. It is unpacked and not installed, and apt keeps
+# its package lists apart from the system's. Its tests skip if this cannot download it.
+install_newer_etcd() {
+  [[ ! -x build/newer-etcd/bin/etcd ]] || return 0
+  local work=$PWD/build/newer-etcd/apt mirror
+  local apt=(apt-get -qq -o Acquire::Languages=none -o "Dir::Cache=$work"
+    -o "Dir::Etc::SourceList=$work/sources.list" -o "Dir::Etc::SourceParts=$work/none"
+    -o "Dir::State::Lists=$work/lists")
+  # shellcheck disable=SC2016  # apt expands it.
+  mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
+  mkdir -p "$work/lists/partial" "$work/none"
+  echo "deb $mirror trixie main" >"$work/sources.list"
+  (
+    cd "$work" && "${apt[@]}" update && "${apt[@]}" download etcd-client etcd-server || exit
+    for package in etcd-client_*.deb etcd-server_*.deb; do
+      dpkg-deb --fsys-tarfile "$package" | tar -x -C .. --strip-components=2 ./usr/bin || exit
+    done
+  ) || echo "setup: could not download Debian 13's etcd, so only Debian 12's is tested"
+  rm -rf "$work"
+}
+
 install_packages
 mkdir -p build
 if [[ "${1:-}" != --no-python ]]; then install_python; fi
-if [[ "${1:-}" == --dev ]]; then install_checkers; fi
+if [[ "${1:-}" == --dev ]]; then
+  install_checkers
+  install_newer_etcd
+fi
 cmake -S . -B build -G Ninja --log-level=WARNING "${cmake_flags[@]}" >build/cmake.log ||
   fail "CMake failed; see build/cmake.log"
 cmake --build build --parallel "$(nproc)"

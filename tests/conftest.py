@@ -1,4 +1,19 @@
+import os
 import signal
+
+import pytest
+
+from tests.cluster.harness import ROOT
 
 # A shell starts background commands with it ignored, which the programs under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(params=["installed", pytest.param("newer", marks=pytest.mark.stress)])
+def etcd_release(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> None:
+    """Runs the test on each release of etcd that scripts/setup.sh provides."""
+    if request.param == "newer":
+        programs = ROOT / "build/newer-etcd/bin"
+        if not (programs / "etcd").exists():
+            pytest.skip("Debian 13's etcd could not be downloaded")
+        monkeypatch.setenv("PATH", str(programs), prepend=os.pathsep)

@@ -89,7 +89,8 @@ class Catalog {
   virtual absl::Status RevokeLease(LeaseId lease) = 0;
 
   // Returns as soon as a key under `prefix` has changed after the revision `after`. Fails with
-  // OutOfRange if the history no longer goes back that far: List, and watch from there.
+  // OutOfRange if the history no longer goes back that far, or may have been replaced: List, and
+  // watch from there.
   virtual absl::StatusOr<Changes> Watch(const std::string& prefix, Revision after,
                                         absl::Duration timeout) = 0;
 };

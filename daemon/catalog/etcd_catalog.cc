@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "daemon/catalog/etcd_client.h"
+#include "daemon/catalog/etcd_compactor.h"
 #include "daemon/catalog/rules.h"
 #include "proto/address.h"
 #include "ptc/status.h"
@@ -99,6 +100,7 @@ class EtcdCatalog final : public Catalog {
     if (absl::IsNotFound(response.status())) return LeaseEndedError();
     PTC_RETURN_IF_ERROR(response.status());
     if (!response->succeeded()) return std::nullopt;
+    compactor_.NoteWrite(static_cast<int64_t>(request.ByteSizeLong()));
     return response->header().revision();
   }
 
@@ -118,17 +120,18 @@ class EtcdCatalog final : public Catalog {
   absl::StatusOr<Changes> Watch(const std::string& prefix, Revision after,
                                 absl::Duration timeout) override {
     const Deadline deadline = DeadlineIn(timeout);
-    absl::StatusOr<Changes> changes;
-    // A stream that breaks is replaced once, which is how a watch moves to another member.
-    for (int attempt = 0; attempt < 2; ++attempt) {
-      std::optional<OpenWatch> watch = attempt == 0 ? TakeIdle(prefix, after) : std::nullopt;
-      if (!watch) {
-        PTC_ASSIGN_OR_RETURN(watch, StartWatch(prefix, after));
-      }
-      watch->position = after;
-      changes = watch->Next(deadline);
-      if (changes.ok()) KeepIdle(*std::move(watch));
-      if (!absl::IsUnavailable(changes.status())) break;
+    std::optional<OpenWatch> watch = TakeIdle(prefix, after);
+    if (!watch) {
+      PTC_ASSIGN_OR_RETURN(watch, StartWatch(prefix, after));
+    }
+    watch->position = after;
+    absl::StatusOr<Changes> changes = watch->Next(deadline);
+    if (changes.ok()) KeepIdle(*std::move(watch));
+    if (absl::IsUnavailable(changes.status())) {
+      // A broken stream is not resumed: etcd may have been restored from a backup meanwhile, and
+      // have reached the same revision by other writes.
+      PTC_RETURN_IF_ERROR(Range("", /*prefix=*/false).status());
+      return HistoryGoneError(after);
     }
     return changes;
   }
@@ -178,6 +181,7 @@ class EtcdCatalog final : public Catalog {
   }
 
   EtcdClient client_;
+  EtcdCompactor compactor_{client_, std::string(kRoot)};
   absl::Mutex mutex_;
   // The most recently used comes first.
   std::list<OpenWatch> idle_ ABSL_GUARDED_BY(mutex_);

@@ -9,8 +9,8 @@
 namespace ptc {
 
 // A catalog in the etcd cluster whose members are at `endpoints`, each HOST:PORT. Its keys lie
-// under "/ptcd/". Connects on first use. It never compacts etcd's history, which other programs
-// may share: run etcd with --auto-compaction-retention.
+// under "/ptcd/". Connects on first use. It compacts etcd's history, unless other programs
+// have keys there too.
 absl::StatusOr<std::unique_ptr<Catalog>> OpenEtcdCatalog(const std::vector<std::string>& endpoints,
                                                          const std::string& tls_dir = "");
 

@@ -2,13 +2,14 @@
 
 #include <algorithm>
 #include <atomic>
+#include <deque>
 #include <utility>
 
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "daemon/catalog/etcd_endpoint.h"
 #include "etcd/etcd.grpc.pb.h"
-#include "grpcpp/create_channel.h"
 #include "proto/tls.h"
 #include "ptc/status.h"
 
@@ -19,7 +20,7 @@ namespace etcd = etcdserverpb;
 
 // Long enough for an election.
 constexpr absl::Duration kCallTimeout = absl::Seconds(5);
-// How long one of several members may keep a call from the others.
+// How long one member may keep a call from the others.
 constexpr absl::Duration kMemberTimeout = absl::Milliseconds(1500);
 constexpr absl::Duration kRetryPause = absl::Milliseconds(20);
 // How often a waiting watch checks that calls still go to its member.
@@ -48,52 +49,30 @@ bool IsTransient(const grpc::Status& status) {
   }
 }
 
-using Credentials = std::shared_ptr<grpc::ChannelCredentials>;
-
-std::shared_ptr<grpc::Channel> NewChannel(const std::string& endpoint,
-                                          const Credentials& credentials) {
-  grpc::ChannelArguments arguments;
-  arguments.SetMaxReceiveMessageSize(-1);
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
-  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 500);
-  // Despite its name, the time that one attempt to connect may take.
-  arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 3000);
-  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
-  // By default etcd hangs up on a client that pings more than every 5 s.
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 10000);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 5000);
-  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  return grpc::CreateCustomChannel("dns:///" + endpoint, credentials, arguments);
+// Whether the member refused the request before proposing it, so that another may be asked. A
+// learner answers UNAVAILABLE in older releases of etcd, and FAILED_PRECONDITION in newer ones.
+bool IsRefusal(const grpc::Status& status) {
+  return status.error_message() == "etcdserver: no leader" ||
+         status.error_message() == "etcdserver: rpc not supported for learner";
 }
 
-struct Member {
-  Member(const std::string& endpoint, const Credentials& credentials)
-      : endpoint(endpoint), channel(NewChannel(endpoint, credentials)) {}
+using Link = EtcdEndpoint::Link;
 
-  bool Connect(Deadline deadline) const {
-    while (true) {
-      const grpc_connectivity_state state = channel->GetState(/*try_to_connect=*/true);
-      if (state == GRPC_CHANNEL_READY) return true;
-      // A channel stays in failure while it reconnects, and gets on only while it is waited for.
-      if (state == GRPC_CHANNEL_TRANSIENT_FAILURE) {
-        deadline = std::min(deadline, DeadlineIn(kRetryPause));
-      }
-      if (!channel->WaitForStateChange(state, ToGrpc(deadline))) return false;
+bool Connect(grpc::Channel& channel, Deadline deadline) {
+  while (true) {
+    const grpc_connectivity_state state = channel.GetState(/*try_to_connect=*/true);
+    if (state == GRPC_CHANNEL_READY) return true;
+    // A channel stays in failure while it reconnects, and gets on only while it is waited for.
+    if (state == GRPC_CHANNEL_TRANSIENT_FAILURE) {
+      deadline = std::min(deadline, DeadlineIn(kRetryPause));
     }
+    if (!channel.WaitForStateChange(state, ToGrpc(deadline))) return false;
   }
-
-  std::string endpoint;
-  std::shared_ptr<grpc::Channel> channel;
-  std::unique_ptr<etcd::KV::Stub> kv = etcd::KV::NewStub(channel);
-  std::unique_ptr<etcd::Lease::Stub> lease = etcd::Lease::NewStub(channel);
-  std::unique_ptr<etcd::Watch::Stub> watch = etcd::Watch::NewStub(channel);
-};
+}
 
 }  // namespace
 
-// Calls stay with one member until it fails, and then go to the next.
+// Calls stay with one endpoint until it fails, and then go to the next.
 class EtcdClient::Members {
  public:
   enum class Repeat { kSafe, kUnsafe };
@@ -102,48 +81,55 @@ class EtcdClient::Members {
       : no_connection_(tls_dir.empty()
                            ? "cannot connect"
                            : "cannot connect, or one side does not trust the other's certificate") {
-    const Credentials credentials = ChannelCredentialsFrom(tls_dir);
-    for (const std::string& endpoint : endpoints) members_.emplace_back(endpoint, credentials);
+    const auto credentials = ChannelCredentialsFrom(tls_dir);
+    for (const std::string& endpoint : endpoints) endpoints_.emplace_back(endpoint, credentials);
   }
 
-  const Member& current() const { return members_[current_]; }
+  const EtcdEndpoint& current() const { return endpoints_[current_]; }
 
   absl::Status Call(Repeat repeat,
-                    absl::FunctionRef<grpc::Status(const Member&, grpc::ClientContext*)> send) {
+                    absl::FunctionRef<grpc::Status(const Link&, grpc::ClientContext*)> send) {
     const Deadline deadline = DeadlineIn(kCallTimeout);
-    while (true) {
+    // A lone endpoint that has timed out once may be one slow member, so it gets the rest.
+    for (bool patient = false;;) {
       size_t index = current_;
-      const Member& member = members_[index];
-      const Deadline turn_end =
-          members_.size() == 1 ? deadline : std::min(deadline, DeadlineIn(kMemberTimeout));
+      EtcdEndpoint& endpoint = endpoints_[index];
+      const std::shared_ptr<const Link> link = endpoint.link();
+      const Deadline turn_end = patient ? deadline : std::min(deadline, DeadlineIn(kMemberTimeout));
       grpc::Status status(grpc::UNAVAILABLE, no_connection_);
+      std::string peer;
       bool may_repeat = true;
-      if (member.Connect(turn_end)) {
+      if (Connect(*link->channel, turn_end)) {
         grpc::ClientContext context;
         RequireLeader(context);
         // A call that cannot be repeated has nothing to gain from giving up early.
         context.set_deadline(ToGrpc(repeat == Repeat::kSafe ? turn_end : deadline));
-        status = send(member, &context);
-        if (status.ok()) return absl::OkStatus();
-        // This refusal comes before the request is proposed.
-        may_repeat = repeat == Repeat::kSafe || status.error_message() == "etcdserver: no leader";
+        status = send(*link, &context);
+        peer = context.peer();
+        if (status.ok()) {
+          endpoint.NoteSuccess(*link, peer);
+          return absl::OkStatus();
+        }
+        may_repeat = repeat == Repeat::kSafe || IsRefusal(status);
       }
       const std::string message =
-          absl::StrCat("etcd at ", member.endpoint, ": ", status.error_message());
-      if (!IsTransient(status)) {
+          absl::StrCat("etcd at ", endpoint.name(), ": ", status.error_message());
+      if (!IsTransient(status) && !IsRefusal(status)) {
         return {static_cast<absl::StatusCode>(status.error_code()), message};
       }
-      current_.compare_exchange_strong(index, (index + 1) % members_.size());
+      endpoint.NoteFailure(*link, peer);
+      current_.compare_exchange_strong(index, (index + 1) % endpoints_.size());
       if (!may_repeat || TimeLeft(deadline) <= 2 * kRetryPause) {
         return absl::UnavailableError(message);
       }
+      patient |= endpoints_.size() == 1 && status.error_code() == grpc::DEADLINE_EXCEEDED;
       absl::SleepFor(kRetryPause);
     }
   }
 
  private:
   const std::string no_connection_;
-  std::vector<Member> members_;
+  std::deque<EtcdEndpoint> endpoints_;
   std::atomic<size_t> current_ = 0;
 };
 
@@ -152,9 +138,12 @@ class EtcdClient::Members {
 class EtcdClient::MemberStream final : public Stream {
  public:
   MemberStream(const Members& members, etcd::WatchRequest request)
-      : members_(members), member_(members.current()), request_(std::move(request)) {
+      : members_(members),
+        endpoint_(members.current()),
+        link_(endpoint_.link()),
+        request_(std::move(request)) {
     RequireLeader(context_);
-    call_ = member_.watch->AsyncWatch(&context_, &queue_, this);
+    call_ = link_->watch->AsyncWatch(&context_, &queue_, this);
   }
 
   ~MemberStream() override {
@@ -170,7 +159,7 @@ class EtcdClient::MemberStream final : public Stream {
   }
 
   absl::StatusOr<std::optional<etcd::WatchResponse>> Next(Deadline deadline) override {
-    while (phase_ != Phase::kFailed && &member_ == &members_.current()) {
+    while (phase_ != Phase::kFailed && link_ == members_.current().link()) {
       void* tag = nullptr;
       bool ok = false;
       const Deadline recheck = std::min(deadline, DeadlineIn(kStreamRecheck));
@@ -190,14 +179,15 @@ class EtcdClient::MemberStream final : public Stream {
         return response;
       }
     }
-    return absl::UnavailableError(absl::StrCat("etcd at ", member_.endpoint, ": a watch broke"));
+    return absl::UnavailableError(absl::StrCat("etcd at ", endpoint_.name(), ": a watch broke"));
   }
 
  private:
   enum class Phase { kStarting, kWriting, kReading, kFailed };
 
   const Members& members_;
-  const Member& member_;
+  const EtcdEndpoint& endpoint_;
+  const std::shared_ptr<const Link> link_;
   const etcd::WatchRequest request_;
   etcd::WatchResponse response_;
   grpc::CompletionQueue queue_;
@@ -213,7 +203,7 @@ EtcdClient::~EtcdClient() = default;
 
 absl::StatusOr<etcd::RangeResponse> EtcdClient::Range(const etcd::RangeRequest& request) {
   etcd::RangeResponse response;
-  PTC_RETURN_IF_ERROR(members_->Call(Members::Repeat::kSafe, [&](const Member& to, auto* context) {
+  PTC_RETURN_IF_ERROR(members_->Call(Members::Repeat::kSafe, [&](const Link& to, auto* context) {
     return to.kv->Range(context, request, &response);
   }));
   return response;
@@ -223,9 +213,9 @@ absl::StatusOr<etcd::TxnResponse> EtcdClient::Txn(const etcd::TxnRequest& reques
   etcd::TxnResponse response;
   // A repeat could fail its conditions on the first attempt's writes, and report that none were
   // made.
-  PTC_RETURN_IF_ERROR(members_->Call(
-      Members::Repeat::kUnsafe,
-      [&](const Member& to, auto* context) { return to.kv->Txn(context, request, &response); }));
+  PTC_RETURN_IF_ERROR(members_->Call(Members::Repeat::kUnsafe, [&](const Link& to, auto* context) {
+    return to.kv->Txn(context, request, &response);
+  }));
   return response;
 }
 
@@ -233,9 +223,17 @@ absl::Status EtcdClient::Compact(int64_t revision) {
   etcd::CompactionRequest request;
   request.set_revision(revision);
   etcd::Acknowledgement response;
-  return members_->Call(Members::Repeat::kUnsafe, [&](const Member& to, auto* context) {
+  return members_->Call(Members::Repeat::kUnsafe, [&](const Link& to, auto* context) {
     return to.kv->Compact(context, request, &response);
   });
+}
+
+absl::StatusOr<int64_t> EtcdClient::UsedBytes() {
+  etcd::StatusResponse response;
+  PTC_RETURN_IF_ERROR(members_->Call(Members::Repeat::kSafe, [&](const Link& to, auto* context) {
+    return to.maintenance->Status(context, {}, &response);
+  }));
+  return response.db_size_in_use();
 }
 
 absl::StatusOr<int64_t> EtcdClient::GrantLease(int64_t ttl_seconds) {
@@ -243,7 +241,7 @@ absl::StatusOr<int64_t> EtcdClient::GrantLease(int64_t ttl_seconds) {
   request.set_ttl_seconds(ttl_seconds);
   etcd::LeaseResponse response;
   // A lease whose grant was not heard has no keys, and runs out.
-  PTC_RETURN_IF_ERROR(members_->Call(Members::Repeat::kSafe, [&](const Member& to, auto* context) {
+  PTC_RETURN_IF_ERROR(members_->Call(Members::Repeat::kSafe, [&](const Link& to, auto* context) {
     return to.lease->LeaseGrant(context, request, &response);
   }));
   return response.id();
@@ -253,7 +251,7 @@ absl::Status EtcdClient::RenewLease(int64_t lease) {
   etcd::LeaseRequest request;
   request.set_id(lease);
   etcd::LeaseResponse response;
-  PTC_RETURN_IF_ERROR(members_->Call(Members::Repeat::kSafe, [&](const Member& to, auto* context) {
+  PTC_RETURN_IF_ERROR(members_->Call(Members::Repeat::kSafe, [&](const Link& to, auto* context) {
     const auto stream = to.lease->LeaseKeepAlive(context);
     stream->WriteLast(request, {});
     if (stream->Read(&response)) return grpc::Status::OK;
@@ -267,7 +265,7 @@ absl::Status EtcdClient::RevokeLease(int64_t lease) {
   etcd::LeaseRequest request;
   request.set_id(lease);
   etcd::Acknowledgement response;
-  return members_->Call(Members::Repeat::kSafe, [&](const Member& to, auto* context) {
+  return members_->Call(Members::Repeat::kSafe, [&](const Link& to, auto* context) {
     return to.lease->LeaseRevoke(context, request, &response);
   });
 }

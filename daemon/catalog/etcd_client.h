@@ -31,6 +31,8 @@ class EtcdClient {
   // Is not sent again once a member may have taken it.
   absl::StatusOr<etcdserverpb::TxnResponse> Txn(const etcdserverpb::TxnRequest& request);
   absl::Status Compact(int64_t revision);
+  // How much of its database one member uses.
+  absl::StatusOr<int64_t> UsedBytes();
   absl::StatusOr<int64_t> GrantLease(int64_t ttl_seconds);
   // Both fail with NotFound if the lease has ended.
   absl::Status RenewLease(int64_t lease);

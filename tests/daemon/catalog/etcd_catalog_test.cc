@@ -65,6 +65,18 @@ TEST(EtcdCatalogTest, IsUnavailableWhileEtcdIsDownAndThenCarriesOn) {
   EXPECT_THAT(WatchEventually(*catalog, before), ElementsAre("after"));
 }
 
+TEST(EtcdCatalogTest, AWatchDoesNotResumeAcrossARestartOfEtcd) {
+  EtcdCluster etcd(1);
+  ASSERT_OK_AND_ASSIGN(const auto catalog, Catalog::Open(etcd.url()));
+  const auto before = Put(*catalog, "before");
+  ASSERT_OK(catalog->Watch("", before, absl::Milliseconds(200)));
+
+  etcd.Kill(0);
+  etcd.Start(0);
+  PutEventually(*catalog, "after");
+  EXPECT_THAT(catalog->Watch("", before, kLong), FailsWith(StatusCode::kOutOfRange, "history"));
+}
+
 TEST(EtcdCatalogTest, ACommitToAFrozenEtcdEnds) {
   EtcdCluster etcd(1);
   ASSERT_OK_AND_ASSIGN(const auto catalog, Catalog::Open(etcd.url()));

@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "daemon/access/token.h"
 #include "daemon/checkpoint/checkpoints.h"
+#include "daemon/cluster/journal.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/dataset/grpc_peers.h"
 #include "daemon/inspection/metrics.h"
@@ -104,8 +105,9 @@ struct Daemon::Parts {
   UniqueFd dir_lock;
   std::unique_ptr<Catalog> catalog;
   std::unique_ptr<Membership> membership;
-  std::optional<JobCatalog> job_catalog;
   std::unique_ptr<Arena> arena;
+  std::unique_ptr<Journal> journal;
+  std::optional<JobCatalog> job_catalog;
   std::optional<PeerClient> peers;
   std::optional<PeerClient> dataset_peers;
   std::optional<GrpcTransport> transport;
@@ -154,7 +156,6 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options, Pa
   const v1::ClusterRecord& cluster = parts.membership->cluster();
   PTC_ASSIGN_OR_RETURN(const std::string token,
                        AwaitRoom(pause, [&] { return LoadToken(options); }));
-  parts.job_catalog.emplace(*parts.catalog);
 
   const std::string arena_prefix = "ptcd-" + options.node + "@";
   const std::filesystem::path arena_dir = options.shm_dir / (arena_prefix + cluster.id());
@@ -163,6 +164,8 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options, Pa
   parts.arena = *std::move(arena);
   parts.arena->LimitJobs(options.job_memory_bytes);
   WarnOfStrayArenas(arena_dir, arena_prefix);
+  PTC_ASSIGN_OR_RETURN(parts.journal, Journal::Open(arena_dir, options.dir / "deleted-jobs"));
+  parts.job_catalog.emplace(*parts.catalog, *parts.journal, *parts.membership, options.node);
 
   const auto address_of = std::bind_front(&Membership::Address, parts.membership.get());
   parts.peers.emplace(address_of, token, options.tls_dir);

@@ -90,6 +90,13 @@ groups:
         annotations:
           summary: "{{ $labels.training_job }}: A daemon died during an import, so the job lacks its first snapshot"
           remedy: "Run `ptcctl import` again, or delete the job"
+      - alert: PtcdHistoryConflict
+        expr: max by (training_job) (ptcd_job_condition{condition="history-conflict"}) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.training_job }}: The catalog was restored, and the job has since gone on without what a node holds"
+          remedy: "On the node that the cause names, run `ptcctl job resolve JOB --keep node`, or `--keep catalog`"
       - alert: PtcdReplicasDiffer
         expr: max by (training_job) (ptcd_job_condition{condition="replicas-differ"}) > 0
         for: 1m

@@ -156,6 +156,29 @@ class DeleteJob final : public Command {
   bool confirmed_ = false;
 };
 
+class ResolveJob final : public Command {
+ public:
+  void Declare(Flags& flags) override {
+    flags.Add("JOB", *request_.mutable_job(), "The job that has two histories");
+    flags
+        .Add("--keep node|catalog", keep_, "This node's, from before the restore, or the one since")
+        .OneOf({"node", "catalog"})
+        .Required();
+  }
+
+  absl::StatusOr<Output> Run(const DaemonAddress& daemon) override {
+    request_.set_keep(keep_ == "node" ? v1::ResolveJobRequest::NODE
+                                      : v1::ResolveJobRequest::CATALOG);
+    PTC_ASSIGN_OR_RETURN(const auto client, SchedulerClient::Connect(daemon));
+    PTC_ASSIGN_OR_RETURN(const v1::Job job, client->ResolveJob(request_));
+    return DescribeJob(job);
+  }
+
+ private:
+  v1::ResolveJobRequest request_;
+  std::string keep_;
+};
+
 }  // namespace
 
 void AddJobCommand(CommandLine& line) {
@@ -168,6 +191,8 @@ void AddJobCommand(CommandLine& line) {
            std::make_unique<ShowJob>());
   line.Add("job history", "Show a job's rescales, and where each pause went", "job history gpt",
            std::make_unique<ShowHistory>());
+  line.Add("job resolve", "Choose one of a job's two histories after the catalog was restored",
+           "job resolve gpt --keep node", std::make_unique<ResolveJob>());
   line.Add("job delete", "Fence a job's workers and free its state", "job delete gpt --yes",
            std::make_unique<DeleteJob>());
 }

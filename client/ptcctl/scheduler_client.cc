@@ -217,6 +217,10 @@ absl::Status SchedulerClient::DeleteJob(const std::string& job) {
   return channel_->Call(&Stub::DeleteJob, ForJob(job)).status();
 }
 
+absl::StatusOr<v1::Job> SchedulerClient::ResolveJob(const v1::ResolveJobRequest& request) {
+  return channel_->Call(&Stub::ResolveJob, request);
+}
+
 absl::StatusOr<v1::Dataset> SchedulerClient::AddDataset(const v1::AddDatasetRequest& request) {
   return channel_->Call(&Stub::AddDataset, request, kFilesTimeout);
 }

@@ -34,6 +34,7 @@ class SchedulerClient {
   absl::StatusOr<v1::Job> GetJob(const std::string& job);
   absl::StatusOr<v1::ListJobsReply> ListJobs();
   absl::Status DeleteJob(const std::string& job);
+  absl::StatusOr<v1::Job> ResolveJob(const v1::ResolveJobRequest& request);
   absl::StatusOr<v1::Dataset> AddDataset(const v1::AddDatasetRequest& request);
   // May be called while AddDataset is in progress.
   absl::StatusOr<v1::IndexingProgress> GetIndexingProgress(const v1::AddDatasetRequest& request);

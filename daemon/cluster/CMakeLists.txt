@@ -1,6 +1,10 @@
 add_library(ptc_cluster STATIC
   catalog_check.cc
   job_catalog.cc
+  job_keys.cc
+  journal.cc
+  lineage.cc
   membership.cc
+  reconciler.cc
 )
 target_link_libraries(ptc_cluster PUBLIC ptc_catalog ptc_store PRIVATE spdlog::spdlog)

@@ -6,6 +6,10 @@
 #include "absl/random/random.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "daemon/cluster/job_keys.h"
+#include "daemon/cluster/journal.h"
+#include "daemon/cluster/lineage.h"
+#include "daemon/cluster/reconciler.h"
 #include "daemon/store/checksum.h"
 #include "daemon/store/stored_format.h"
 #include "ptc/devices.h"
@@ -14,14 +18,9 @@
 namespace ptc {
 namespace {
 
-constexpr char kJobsPrefix[] = "ptc/jobs/";
-constexpr char kClaimsKey[] = "ptc/claims";
 constexpr char kCordonsPrefix[] = "ptc/cordons/";
-constexpr size_t kBlobPieceBytes = 1 << 20;
 constexpr int kHistoryLength = 256;
 
-std::string DataPrefix(const std::string& uid) { return "ptc/job-data/" + uid + "/"; }
-std::string CoordinatorKey(const std::string& uid) { return DataPrefix(uid) + "coordinator"; }
 std::string AttachedKey(const std::string& uid, const std::string& node) {
   return DataPrefix(uid) + "attached/" + node;
 }
@@ -32,9 +31,6 @@ std::string ReadersPrefix(const std::string& uid, const std::string& pin) {
 std::string LastReaderKey(const std::string& uid) { return DataPrefix(uid) + "last-reader"; }
 std::string HistoryKey(const std::string& uid, int64_t number) {
   return absl::StrFormat("%shistory/%012d", DataPrefix(uid), number);
-}
-std::string BlobPrefix(const std::string& uid, const std::string& hash) {
-  return DataPrefix(uid) + "blobs/" + hash + "/";
 }
 
 // Repeats an optimistic write until it returns a value, with random pauses so that rivals part.
@@ -47,11 +43,6 @@ absl::StatusOr<T> UntilFirst(absl::FunctionRef<absl::StatusOr<std::optional<T>>(
     absl::SleepFor(absl::Microseconds(absl::Uniform(absl::BitGen(), 0, 500 * i + 1)));
   }
   return absl::UnavailableError("the catalog is too busy; nothing changed, so try again");
-}
-
-absl::StatusOr<JobCatalog::Stored> DecodeJob(const Catalog::Entry& entry) {
-  PTC_ASSIGN_OR_RETURN(auto record, Decode<v1::JobRecord>(entry.value, entry.key));
-  return JobCatalog::Stored{std::move(record), entry.revision};
 }
 
 std::set<std::string> ManifestsOf(const v1::JobRecord& job) {
@@ -115,20 +106,19 @@ bool HasEnded(const v1::JobRecord& job) {
   return job.generation().launch().finished() || job.generation().launch().failed();
 }
 
+JobCatalog::JobCatalog(Catalog& catalog, Journal& journal, const Membership& membership,
+                       std::string node)
+    : catalog_(catalog),
+      journal_(journal),
+      reconciler_(std::make_unique<Reconciler>(catalog, journal, membership, std::move(node))) {}
+
+JobCatalog::~JobCatalog() = default;
+
 absl::StatusOr<std::optional<JobCatalog::Stored>> JobCatalog::Get(const std::string& name) {
-  PTC_ASSIGN_OR_RETURN(const auto entry, catalog_.Get(kJobsPrefix + name));
-  if (!entry) return std::nullopt;
-  return DecodeJob(*entry);
+  return reconciler_->Get(name);
 }
 
-absl::StatusOr<JobCatalog::Listing> JobCatalog::List() {
-  PTC_ASSIGN_OR_RETURN(const Catalog::Listing entries, catalog_.List(kJobsPrefix));
-  Listing listing{.revision = entries.revision};
-  for (const Catalog::Entry& entry : entries.entries) {
-    PTC_ASSIGN_OR_RETURN(listing.jobs.emplace_back(), DecodeJob(entry));
-  }
-  return listing;
-}
+absl::StatusOr<JobCatalog::Listing> JobCatalog::List() { return reconciler_->List(); }
 
 absl::StatusOr<Catalog::Changes> JobCatalog::Watch(Catalog::Revision after,
                                                    absl::Duration timeout) {
@@ -176,11 +166,12 @@ absl::Status JobCatalog::Create(v1::JobRecord record, const std::string& spec) {
   const std::string key = kJobsPrefix + record.name();
   using Attempt = absl::StatusOr<std::optional<Catalog::Revision>>;
   const auto created = UntilFirst<Catalog::Revision>([&]() -> Attempt {
-    PTC_ASSIGN_OR_RETURN(const auto existing, catalog_.Get(key));
+    PTC_ASSIGN_OR_RETURN(const auto existing, Get(record.name()));
     if (existing) {
       return absl::AlreadyExistsError(absl::StrFormat("job '%s' already exists", record.name()));
     }
-    Catalog::Transaction transaction{.conditions = {{key}}, .puts = {{key, Encode(record)}}};
+    Catalog::Transaction transaction{
+        .conditions = {{key}}, .puts = {{key, Encode(record)}, {CreatedKey(record.uid()), ""}}};
     PTC_RETURN_IF_ERROR(Claim(record.name(), record.generation().devices(), transaction));
     return catalog_.Commit(transaction);
   });
@@ -197,6 +188,7 @@ absl::Status JobCatalog::Delete(const std::string& name,
   return UntilFirst<Catalog::Revision>([&]() -> Attempt {
            PTC_ASSIGN_OR_RETURN(const auto stored, Get(name));
            if (!stored || (matches && !matches(stored->record))) return NoSuchJob(name);
+           PTC_RETURN_IF_ERROR(CheckNoConflict(name));
            const std::string key = kJobsPrefix + name;
            return catalog_.Commit(
                {.conditions = {{key, stored->revision}},
@@ -211,13 +203,17 @@ absl::StatusOr<JobCatalog::Stored> JobCatalog::Update(const v1::JobRecord& job,
   return UntilFirst<Stored>([&]() -> absl::StatusOr<std::optional<Stored>> {
     PTC_ASSIGN_OR_RETURN(auto stored, Get(job.name()));
     if (!stored || stored->record.uid() != job.uid()) return NoSuchJob(job.name());
+    PTC_RETURN_IF_ERROR(CheckNoConflict(job.name()));
     Edit edit{.record = stored->record};
     PTC_RETURN_IF_ERROR(change(edit));
     const std::string key = kJobsPrefix + job.name();
     Catalog::Transaction transaction = std::move(edit.other_keys);
     transaction.conditions.push_back({key, stored->revision});
     const bool changed = Encode(edit.record) != Encode(stored->record);
-    if (changed) transaction.puts.push_back({key, Encode(edit.record)});
+    if (changed) {
+      PTC_RETURN_IF_ERROR(CountEdit(stored->record, edit.record));
+      transaction.puts.push_back({key, Encode(edit.record)});
+    }
     if (transaction.puts.empty() && transaction.deletes.empty()) return stored;
     if (term != 0) transaction.conditions.push_back({CoordinatorKey(job.uid()), term});
     if (!edit.claimed_devices.empty()) {
@@ -225,15 +221,41 @@ absl::StatusOr<JobCatalog::Stored> JobCatalog::Update(const v1::JobRecord& job,
     }
     AddEffects(stored->record, edit, transaction);
     PTC_ASSIGN_OR_RETURN(const auto revision, catalog_.Commit(transaction));
-    if (revision) return Stored{std::move(edit.record), changed ? *revision : stored->revision};
+    if (revision) {
+      Stored written{std::move(edit.record), changed ? *revision : stored->revision};
+      reconciler_->Remember(written);
+      return written;
+    }
     if (term != 0) {
-      PTC_ASSIGN_OR_RETURN(const auto office, catalog_.Get(CoordinatorKey(job.uid())));
-      if (!office || office->revision != term) {
+      PTC_ASSIGN_OR_RETURN(const bool in_office, IsInOffice(job, term));
+      if (!in_office) {
         return absl::AbortedError("this node no longer coordinates the job");
       }
     }
     return std::nullopt;
   });
+}
+
+std::string JobCatalog::FindConflict(const std::string& name) const {
+  return reconciler_->FindConflict(name);
+}
+
+absl::Status JobCatalog::CheckNoConflict(const std::string& name) const {
+  return reconciler_->CheckNoConflict(name);
+}
+
+absl::Status JobCatalog::Resolve(const std::string& name, bool keep_own,
+                                 absl::FunctionRef<void(v1::JobRecord&)> fence) {
+  return UntilFirst<bool>([&]() -> absl::StatusOr<std::optional<bool>> {
+           PTC_ASSIGN_OR_RETURN(const auto own, Get(name));
+           if (!own) return NoSuchJob(name);
+           // The catalog's history may have given them up.
+           const std::string& devices = own->record.generation().devices();
+           if (keep_own && !HasEnded(own->record)) PTC_RETURN_IF_ERROR(CheckFree(name, devices));
+           PTC_ASSIGN_OR_RETURN(const bool resolved, reconciler_->Resolve(name, keep_own, fence));
+           return resolved ? std::optional(true) : std::nullopt;
+         })
+      .status();
 }
 
 absl::StatusOr<JobCatalog::Coordinator> JobCatalog::Elect(const v1::JobRecord& job,
@@ -243,6 +265,7 @@ absl::StatusOr<JobCatalog::Coordinator> JobCatalog::Elect(const v1::JobRecord& j
   if (lease == 0) return absl::UnavailableError("this node has not joined the cluster yet");
   const std::string key = CoordinatorKey(job.uid());
   return UntilFirst<Coordinator>([&]() -> absl::StatusOr<std::optional<Coordinator>> {
+    PTC_RETURN_IF_ERROR(CheckNoConflict(job.name()));
     PTC_ASSIGN_OR_RETURN(const auto office, catalog_.Get(key));
     if (office) return Coordinator{office->value, office->revision};
     PTC_ASSIGN_OR_RETURN(const auto stored, Get(job.name()));
@@ -254,6 +277,11 @@ absl::StatusOr<JobCatalog::Coordinator> JobCatalog::Elect(const v1::JobRecord& j
     if (!term) return std::nullopt;
     return Coordinator{candidate, *term};
   });
+}
+
+absl::StatusOr<bool> JobCatalog::IsInOffice(const v1::JobRecord& job, int64_t term) {
+  PTC_ASSIGN_OR_RETURN(const auto office, catalog_.Get(CoordinatorKey(job.uid())));
+  return office && office->revision == term;
 }
 
 absl::Status JobCatalog::Depose(const v1::JobRecord& job, int64_t term) {
@@ -295,6 +323,7 @@ absl::StatusOr<std::optional<std::string>> JobCatalog::FindReader(Edit& edit,
 }
 
 absl::StatusOr<bool> JobCatalog::HasAttached(const v1::JobRecord& job, const std::string& node) {
+  if (journal_.HasAttached(job)) return true;
   PTC_ASSIGN_OR_RETURN(const auto entry, catalog_.Get(AttachedKey(job.uid(), node)));
   if (!entry) return false;
   PTC_ASSIGN_OR_RETURN(const auto attached, Decode<v1::AttachedRecord>(entry->value, entry->key));
@@ -303,6 +332,7 @@ absl::StatusOr<bool> JobCatalog::HasAttached(const v1::JobRecord& job, const std
 
 absl::StatusOr<bool> JobCatalog::MarkAttached(const v1::JobRecord& job, const std::string& node,
                                               int rank) {
+  PTC_RETURN_IF_ERROR(CheckNoConflict(job.name()));
   const std::string key = AttachedKey(job.uid(), node);
   const int64_t generation = job.generation().number();
   return UntilFirst<bool>([&]() -> absl::StatusOr<std::optional<bool>> {
@@ -311,16 +341,13 @@ absl::StatusOr<bool> JobCatalog::MarkAttached(const v1::JobRecord& job, const st
     if (entry) {
       PTC_ASSIGN_OR_RETURN(attached, Decode<v1::AttachedRecord>(entry->value, key));
     }
-    if (attached.generation() < generation) attached.clear_ranks();
-    if (attached.generation() > generation || std::ranges::count(attached.ranks(), rank) > 0) {
-      return false;
-    }
-    attached.set_generation(generation);
-    attached.add_ranks(rank);
+    if (!AddAttached(attached, generation, rank)) return false;
     PTC_ASSIGN_OR_RETURN(const auto revision,
                          catalog_.Commit({.conditions = {{key, entry ? entry->revision : 0}},
                                           .puts = {{key, Encode(attached)}}}));
-    return revision ? std::optional(true) : std::nullopt;
+    if (!revision) return std::nullopt;
+    // A restored catalog may have lost the first attach.
+    return journal_.MarkAttached(job, rank);
   });
 }
 
@@ -363,24 +390,14 @@ absl::StatusOr<std::vector<v1::Operation>> JobCatalog::ListFinished(const std::s
 absl::StatusOr<std::string> JobCatalog::PutBlob(const std::string& uid,
                                                 const std::string& content) {
   std::string hash = ContentHash(content);
-  for (size_t offset = 0; offset < content.size(); offset += kBlobPieceBytes) {
-    const std::string key =
-        absl::StrFormat("%s%06d", BlobPrefix(uid, hash), offset / kBlobPieceBytes);
-    PTC_RETURN_IF_ERROR(
-        catalog_.Commit({.puts = {{key, content.substr(offset, kBlobPieceBytes)}}}).status());
-  }
+  PTC_RETURN_IF_ERROR(WriteBlob(catalog_, uid, hash, content));
+  journal_.PutBlob(uid, hash, content);
   return hash;
 }
 
 absl::StatusOr<std::string> JobCatalog::GetBlob(const std::string& uid, const std::string& hash) {
-  PTC_ASSIGN_OR_RETURN(const Catalog::Listing pieces, catalog_.List(BlobPrefix(uid, hash)));
-  std::string content;
-  for (const Catalog::Entry& piece : pieces.entries) content += piece.value;
-  if (ContentHash(content) != hash) {
-    return absl::DataLossError(
-        absl::StrFormat("%s is missing from the catalog, or damaged", BlobPrefix(uid, hash)));
-  }
-  return content;
+  if (std::optional<std::string> kept = journal_.GetBlob(uid, hash)) return *std::move(kept);
+  return ReadBlob(catalog_, uid, hash);
 }
 
 }  // namespace ptc

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -9,15 +10,22 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "daemon/catalog/catalog.h"
+#include "daemon/cluster/stored_job.h"
 #include "ptc/v1/records.pb.h"
 
 namespace ptc {
 
-// What the catalog holds of jobs. Thread-safe.
+class Journal;
+class Membership;
+class Reconciler;
+
+// What the catalog holds of jobs. No record that it returns is older than one that this node has
+// read before, even if the catalog is restored from a backup: see reconciler.h. Thread-safe.
 //
 //   ptc/jobs/NAME                      the JobRecord; every decision is one write of it
 //   ptc/claims                         rewritten with each claim and cordon, to order them
 //   ptc/cordons/NODE                   there while the node takes no new ranks
+//   ptc/created/UID                    empty; it outlasts the job, to tell deleted from unknown
 //   ptc/job-data/UID/coordinator       a node's name, under its lease; the revision is its term
 //   ptc/job-data/UID/attached/NODE     an AttachedRecord
 //   ptc/job-data/UID/false-start       the last generation that a rank left without saving
@@ -27,14 +35,8 @@ namespace ptc {
 //   ptc/job-data/UID/blobs/HASH/INDEX  pieces of a spec, a manifest or a dataset's source list
 class JobCatalog {
  public:
-  struct Stored {
-    v1::JobRecord record;
-    Catalog::Revision revision = 0;
-  };
-  struct Listing {
-    std::vector<Stored> jobs;
-    Catalog::Revision revision = 0;
-  };
+  using Stored = StoredJob;
+  using Listing = JobListing;
   struct Coordinator {
     std::string node;
     int64_t term = 0;
@@ -52,7 +54,9 @@ class JobCatalog {
     Catalog::Transaction other_keys;
   };
 
-  explicit JobCatalog(Catalog& catalog) : catalog_(catalog) {}
+  // The first three outlive it.
+  JobCatalog(Catalog& catalog, Journal& journal, const Membership& membership, std::string node);
+  ~JobCatalog();
 
   absl::StatusOr<std::optional<Stored>> Get(const std::string& name);
   absl::StatusOr<Listing> List();
@@ -75,10 +79,20 @@ class JobCatalog {
   absl::StatusOr<Stored> Update(const v1::JobRecord& job,
                                 absl::FunctionRef<absl::Status(Edit&)> change, int64_t term = 0);
 
+  // Describes how the job has two histories, as of its last read. Empty if it has one. With two,
+  // this node may only read the job, and other calls fail as CheckNoConflict does.
+  std::string FindConflict(const std::string& name) const;
+  absl::Status CheckNoConflict(const std::string& name) const;
+  // Keeps this node's history, or else the catalog's. `fence` opens a new generation in that
+  // record.
+  absl::Status Resolve(const std::string& name, bool keep_own,
+                       absl::FunctionRef<void(v1::JobRecord&)> fence);
+
   // The job's coordinator. If it has none, `candidate` takes office for as long as `lease` lasts.
   absl::StatusOr<Coordinator> Elect(const v1::JobRecord& job, const std::string& candidate,
                                     Catalog::LeaseId lease);
 
+  absl::StatusOr<bool> IsInOffice(const v1::JobRecord& job, int64_t term);
   // Ends that coordinator's term, unless the job has a rescale under way.
   absl::Status Depose(const v1::JobRecord& job, int64_t term);
 
@@ -117,6 +131,8 @@ class JobCatalog {
                      Catalog::Transaction& transaction);
 
   Catalog& catalog_;
+  Journal& journal_;
+  const std::unique_ptr<Reconciler> reconciler_;
 };
 
 // The writes that set or lift a node's cordon. It is a key of its own, since a daemon writes its

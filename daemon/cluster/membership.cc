@@ -109,13 +109,18 @@ absl::Status Membership::CheckSameCluster() const {
 }
 
 absl::StatusOr<std::shared_ptr<const Roll>> Membership::CallRoll() const {
+  const Catalog::Revision seen = [this] {
+    absl::MutexLock lock(&mutex_);
+    return roll_revision_;
+  }();
   PTC_ASSIGN_OR_RETURN(const Catalog::Listing listing, catalog_.List(kAlivePrefix));
   Roll roll;
   for (const Catalog::Entry& entry : listing.entries) {
     roll[entry.key.substr(sizeof(kAlivePrefix) - 1)] = entry.revision;
   }
   absl::MutexLock lock(&mutex_);
-  if (listing.revision >= roll_revision_) {
+  // A revision below one that was seen before the read began means a restored catalog.
+  if (listing.revision >= roll_revision_ || listing.revision < seen) {
     roll_revision_ = listing.revision;
     if (roll != *roll_) roll_ = std::make_shared<Roll>(std::move(roll));
   }

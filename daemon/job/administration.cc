@@ -146,6 +146,20 @@ absl::StatusOr<v1::Job> GetJob(JobTable& jobs, const std::string& name) {
   return Show(jobs.node(), *job, jobs.node().monitor->AskPeers({job}));
 }
 
+absl::StatusOr<v1::Job> ResolveJob(JobTable& jobs, const v1::ResolveJobRequest& request) {
+  const bool keep_own = request.keep() == v1::ResolveJobRequest::NODE;
+  if (!keep_own && request.keep() != v1::ResolveJobRequest::CATALOG) {
+    return absl::InvalidArgumentError("say which history to keep: NODE or CATALOG");
+  }
+  const auto fence = [](v1::JobRecord& job) {
+    const v1::LaunchRecord ending = HasEnded(job) ? job.generation().launch() : v1::LaunchRecord();
+    Restart(job, "the catalog was restored, and this history of the job was chosen");
+    *job.mutable_generation()->mutable_launch() = ending;
+  };
+  PTC_RETURN_IF_ERROR(jobs.node().catalog.Resolve(request.job(), keep_own, fence));
+  return GetJob(jobs, request.job());
+}
+
 absl::StatusOr<v1::ListJobsReply> ListJobs(JobTable& jobs) {
   PTC_RETURN_IF_ERROR(RefreshNode(jobs.node(), jobs.RefreshAll()));
   const std::vector<std::shared_ptr<LocalJob>> all = jobs.All();

@@ -18,6 +18,7 @@ absl::StatusOr<v1::JobRecord> NewJobRecord(const Node& node, const v1::CreateJob
 absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, const v1::CreateJobRequest& request,
                                   const Credentials& owner);
 absl::StatusOr<v1::Job> GetJob(JobTable& jobs, const std::string& name);
+absl::StatusOr<v1::Job> ResolveJob(JobTable& jobs, const v1::ResolveJobRequest& request);
 absl::StatusOr<v1::ListJobsReply> ListJobs(JobTable& jobs);
 absl::Status WatchJob(JobTable& jobs, const std::string& name, const Patience& patience,
                       absl::FunctionRef<void(const v1::Job&)> send);

@@ -30,7 +30,11 @@ absl::StatusOr<v1::ReportReply> Committer::Report(const v1::ReportRequest& reque
   absl::MutexLock lock(&mutex_);
   const JobView::Record job = view_.record();
   PTC_RETURN_IF_ERROR(CheckCurrent(*job, request.generation()));
-  if (request.term() < state_.term) return absl::AbortedError("that coordinator's term is over");
+  if (request.term() < state_.term) {
+    // Terms are revisions, so they fall when the catalog is restored.
+    PTC_ASSIGN_OR_RETURN(const bool in_office, node_.catalog.IsInOffice(*job, request.term()));
+    if (!in_office) return absl::AbortedError("that coordinator's term is over");
+  }
   if (request.term() != state_.term || request.generation() != state_.generation) {
     PTC_ASSIGN_OR_RETURN(const auto devices, ParseDevices(job->generation().devices()));
     state_ = {.term = request.term(), .generation = request.generation(), .ranks = devices};

@@ -85,6 +85,14 @@ inline constexpr ConditionKind kImportInterrupted{
     .summary = "A daemon died during an import, so the job lacks its first snapshot",
     .remedy = "Run `ptcctl import` again, or delete the job"};
 
+inline constexpr ConditionKind kHistoryConflict{
+    .name = "history-conflict",
+    .severity = v1::Condition::CRITICAL,
+    .summary = "The catalog was restored, and the job has since gone on without what a node holds",
+    .remedy =
+        "On the node that the cause names, run `ptcctl job resolve JOB --keep node`, or `--keep "
+        "catalog`"};
+
 inline constexpr ConditionKind kReplicasDiffer{
     .name = "replicas-differ",
     .summary = "Replicas in the latest snapshot differ, so it is neither copied nor rescaled",
@@ -139,24 +147,11 @@ inline constexpr ConditionKind kBatchTooSmall{
     .separate_causes = true};
 
 inline constexpr std::array kConditionKinds = {
-    &kCatalogUnreachable,
-    &kCatalogRefusesWrites,
-    &kRankNotSaving,
-    &kCommitFailing,
-    &kSaveRefused,
-    &kSnapshotLost,
-    &kNodeDead,
-    &kJobFailed,
-    &kImportInterrupted,
-    &kReplicasDiffer,
-    &kNoSpareCopies,
-    &kProtectionLagging,
-    &kDurableFailing,
-    &kDurableLagging,
-    &kFirstSnapshotPending,
-    &kArenaDeleted,
-    &kSpecMismatch,
-    &kBatchTooSmall,
+    &kCatalogUnreachable, &kCatalogRefusesWrites, &kRankNotSaving,  &kCommitFailing,
+    &kSaveRefused,        &kSnapshotLost,         &kNodeDead,       &kJobFailed,
+    &kImportInterrupted,  &kHistoryConflict,      &kReplicasDiffer, &kNoSpareCopies,
+    &kProtectionLagging,  &kDurableFailing,       &kDurableLagging, &kFirstSnapshotPending,
+    &kArenaDeleted,       &kSpecMismatch,         &kBatchTooSmall,
 };
 
 }  // namespace ptc

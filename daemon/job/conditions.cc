@@ -171,6 +171,10 @@ Conditions ObservedConditions(const v1::JobRecord& job, const Roll& roll,
   Conditions out = NodeConditions(node);
   // The rest would only be its symptoms.
   if (!node.catalog_read.ok() || !node.catalog_write.ok()) return out;
+  if (!observed.conflict.empty()) {
+    Raise(out, kHistoryConflict, observed.conflict);
+    return out;
+  }
   if (observed.backlog) RaiseForBacklog(job, node.node, *observed.backlog, out);
   if (observed.protection_lags && AwaitsProtection(job, roll)) {
     Raise(out, kProtectionLagging, DescribeLag("protected", ProtectedStep(job, roll)));

@@ -33,6 +33,8 @@ struct JobObservations {
   std::optional<Sealer::Backlog> backlog;
   bool protection_lags = false;
   bool durable_lags = false;
+  // How the job has two histories; empty if it has one.
+  std::string conflict;
 };
 
 // Those that follow from the catalog, and so are the same on every node.

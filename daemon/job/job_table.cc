@@ -62,6 +62,8 @@ absl::StatusOr<std::shared_ptr<LocalJob>> JobTable::Find(const std::string& name
 
 absl::StatusOr<std::shared_ptr<LocalJob>> JobTable::Find(
     const v1::JobRef& ref, absl::FunctionRef<bool(const v1::JobRecord&)> fresh_enough) {
+  // The caller may mean the other history by the same generations and steps.
+  PTC_RETURN_IF_ERROR(node_.catalog.CheckNoConflict(ref.name()));
   if (std::shared_ptr<LocalJob> job = Known(ref.name())) {
     const JobView::Record record = job->view().record();
     if (record->uid() == ref.uid() && fresh_enough(*record)) return job;
@@ -162,8 +164,7 @@ absl::Status JobTable::Apply(const std::string& name, std::optional<JobCatalog::
       return adopted_.extract(stored->record.uid());
     }();
     job = std::make_shared<LocalJob>(
-        node_, *std::move(stored),
-        adopted ? std::move(adopted.mapped()) : std::vector<StoredPart>());
+        node_, *stored, adopted ? std::move(adopted.mapped()) : std::vector<StoredPart>());
   }
   absl::MutexLock lock(&mutex_);
   if (job != nullptr) jobs_[name] = std::move(job);

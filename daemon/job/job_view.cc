@@ -11,10 +11,10 @@ absl::Status Patience::Check(const std::string& what) const {
   return absl::OkStatus();
 }
 
-JobView::JobView(JobCatalog& catalog, JobCatalog::Stored stored)
+JobView::JobView(JobCatalog& catalog, const JobCatalog::Stored& stored)
     : catalog_(catalog),
-      record_(std::make_shared<v1::JobRecord>(std::move(stored.record))),
-      revision_(stored.revision) {}
+      record_(std::make_shared<v1::JobRecord>(stored.record)),
+      order_(stored.order()) {}
 
 JobView::Record JobView::record() const {
   absl::MutexLock lock(&mutex_);
@@ -29,10 +29,10 @@ bool JobView::deleted() const {
 void JobView::Set(JobCatalog::Stored stored,
                   absl::FunctionRef<void(const v1::JobRecord&)> before_publishing) {
   absl::MutexLock lock(&mutex_);
-  if (deleted_ || stored.revision <= revision_) return;
+  if (deleted_ || stored.order() <= order_) return;
   before_publishing(stored.record);
+  order_ = stored.order();
   record_ = std::make_shared<v1::JobRecord>(std::move(stored.record));
-  revision_ = stored.revision;
 }
 
 void JobView::SetDeleted() {

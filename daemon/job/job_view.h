@@ -32,7 +32,7 @@ class JobView {
  public:
   using Record = std::shared_ptr<const v1::JobRecord>;
 
-  JobView(JobCatalog& catalog, JobCatalog::Stored stored);
+  JobView(JobCatalog& catalog, const JobCatalog::Stored& stored);
 
   // The last one known, also of a job that has been deleted.
   Record record() const;
@@ -69,7 +69,7 @@ class JobView {
   JobCatalog& catalog_;
   mutable absl::Mutex mutex_;
   Record record_ ABSL_GUARDED_BY(mutex_);
-  Catalog::Revision revision_ ABSL_GUARDED_BY(mutex_);
+  StoredJob::Order order_ ABSL_GUARDED_BY(mutex_);
   bool deleted_ ABSL_GUARDED_BY(mutex_) = false;
   mutable Cache<Spec> specs_ ABSL_GUARDED_BY(mutex_);
   mutable Cache<std::shared_ptr<const Manifest>> manifests_ ABSL_GUARDED_BY(mutex_);

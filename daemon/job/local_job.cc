@@ -5,6 +5,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "daemon/base/fault_point.h"
+#include "daemon/cluster/lineage.h"
 #include "daemon/job/safety.h"
 #include "daemon/job/transitions.h"
 #include "daemon/store/arena.h"
@@ -30,13 +31,14 @@ std::set<SnapshotId> BeingCopied(const v1::JobRecord& job) {
 
 }  // namespace
 
-LocalJob::LocalJob(const Node& node, JobCatalog::Stored stored, std::vector<StoredPart> adopted)
+LocalJob::LocalJob(const Node& node, const JobCatalog::Stored& stored,
+                   std::vector<StoredPart> adopted)
     : node_(node),
       uid_(stored.record.uid()),
       found_generation_(stored.record.generation().number()),
       attached_before_(node.catalog.HasAttached(stored.record, node.name).value_or(true)),
       earlier_workers_(stored.record, adopted, found_),
-      view_(node.catalog, std::move(stored)),
+      view_(node.catalog, stored),
       sealer_(node, view_, store_),
       committer_(node, view_),
       receiver_(node, view_, store_),
@@ -103,11 +105,17 @@ absl::StatusOr<v1::WorkersReply> LocalJob::Workers(const v1::WorkersRequest& req
 }
 
 void LocalJob::Apply(JobCatalog::Stored stored) {
-  if (const JobView::Record known = view_.record();
-      known->has_rescale() && stored.record.generation().number() > known->generation().number()) {
+  const JobView::Record known = view_.record();
+  if (known->has_rescale() && stored.record.generation().number() > known->generation().number()) {
     FaultPoint("rescale.release");
   }
-  view_.Set(std::move(stored), [this](const v1::JobRecord& job) {
+  view_.Set(std::move(stored), [&](const v1::JobRecord& job) {
+    // A snapshot of a history that was given up could pass for one of the history that was kept.
+    for (const v1::SnapshotRecord& kept : job.snapshots()) {
+      if (DisagreeOn(*known, job, kept.generation())) {
+        store_.Drop(IdOf(kept), [](const StoredPart&) { return true; });
+      }
+    }
     gate_.Update(job);
     Tidy(&job);
   });

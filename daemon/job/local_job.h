@@ -26,7 +26,7 @@ namespace ptc {
 class LocalJob {
  public:
   // `adopted` is what an earlier daemon left of the job.
-  LocalJob(const Node& node, JobCatalog::Stored stored, std::vector<StoredPart> adopted);
+  LocalJob(const Node& node, const JobCatalog::Stored& stored, std::vector<StoredPart> adopted);
   ~LocalJob();
 
   const JobView& view() const { return view_; }

@@ -49,7 +49,8 @@ NodeObservations Monitor::ObserveNode() const {
 
 Conditions Monitor::Observed(LocalJob& job, const v1::JobRecord& record, const Roll& roll) const {
   const Clock::time_point now = Clock::now();
-  JobObservations observed{.backlog = job.sealer().backlog()};
+  JobObservations observed{.backlog = job.sealer().backlog(),
+                           .conflict = jobs_.node().catalog.FindConflict(record.name())};
   if (observed.backlog && !IsOverdue(*observed.backlog, now)) observed.backlog.reset();
   {
     absl::MutexLock lock(&mutex_);

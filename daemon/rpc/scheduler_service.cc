@@ -104,6 +104,12 @@ class SchedulerService : public v1::Scheduler::Service {
     });
   }
 
+  grpc::Status ResolveJob(grpc::ServerContext* context, const v1::ResolveJobRequest* request,
+                          v1::Job* reply) override {
+    // Not for a job's owner, since the job that is given up may be another user's.
+    return gate_.Answer(*context, *reply, [&] { return ptc::ResolveJob(jobs_, *request); });
+  }
+
   grpc::Status AddDataset(grpc::ServerContext* context, const v1::AddDatasetRequest* request,
                           v1::Dataset* reply) override {
     return gate_.OrOwnerOf(request->job()).Answer(*context, *reply, [&] {

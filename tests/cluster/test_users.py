@@ -128,6 +128,11 @@ def test_another_user_cannot_manage_a_job(job, command, node):
     assert job.ctl(ALICE, "job", "show", job.name) == before
 
 
+def test_only_administrators_choose_between_two_histories(job):
+    with pytest.raises(CtlError, match="administrator"):
+        job.ctl(ALICE, "job", "resolve", job.name, "--keep", "node")
+
+
 def folder_of_group(job, gid):
     folder = job.folder(BOB, 0o770)
     os.chown(folder, BOB, gid)

@@ -11,6 +11,7 @@
 #include <fstream>
 #include <set>
 
+#include "fuse/direct_io.h"
 #include "fuse/inode_table.h"
 #include "linux/fuse.h"
 #include "ptc/status.h"
@@ -195,6 +196,7 @@ INSTANTIATE_TEST_SUITE_P(, MountTest, testing::Values(PageCache::kBypass, PageCa
                            return info.param == PageCache::kUse ? "Cached" : "Direct";
                          });
 
+#ifdef PTC_FUSE_AMENDS_INIT
 TEST(DirectIoTest, IsTakenOnlyFromAKernelThatOffersToMapSuchFiles) {
   const auto accepts = [](uint32_t flags, uint32_t flags2, size_t body_bytes) {
     const struct {
@@ -216,6 +218,7 @@ TEST(DirectIoTest, IsTakenOnlyFromAKernelThatOffersToMapSuchFiles) {
   EXPECT_FALSE(accepts(FUSE_INIT_EXT, 0x0f, sizeof(fuse_init_in)));
   EXPECT_TRUE(accepts(FUSE_INIT_EXT, 0x1f, sizeof(fuse_init_in)));
 }
+#endif
 
 TEST(InodeTableTest, ANameKeepsItsNumberUntilItIsForgottenOrItsVersionChanges) {
   InodeTable table(DirectoryOf({}));

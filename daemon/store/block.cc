@@ -28,6 +28,19 @@ namespace {
 // Workers cache mappings by id, also across daemon restarts.
 uint64_t NewId() { return absl::Uniform<uint64_t>(absl::BitGen()); }
 
+bool IsOpenElsewhere(const UniqueFd& file) {
+  // Ending a lease resets its signal, so two threads must not overlap.
+  static absl::Mutex mutex(absl::kConstInit);
+  absl::MutexLock lock(&mutex);
+  // The kernel grants a write lease only to a file's sole opening, whatever namespaces the others
+  // are in. Opening the file meanwhile signals the holder: SIGURG is ignored, and SIGIO would kill.
+  if (fcntl(file.get(), F_SETSIG, SIGURG) != 0 || fcntl(file.get(), F_SETLEASE, F_WRLCK) != 0) {
+    return true;
+  }
+  fcntl(file.get(), F_SETLEASE, F_UNLCK);
+  return false;
+}
+
 }  // namespace
 
 int64_t WholePages(int64_t bytes) {
@@ -121,16 +134,8 @@ bool Block::OnLoan() const {
 }
 
 bool Block::InUseElsewhere() const {
-  // Ending a lease resets its signal, so two threads must not overlap.
-  static absl::Mutex mutex(absl::kConstInit);
-  absl::MutexLock lock(&mutex);
-  // The kernel grants a write lease only to a file's sole opening, whatever namespaces the others
-  // are in. Opening the file meanwhile signals the holder: SIGURG is ignored, and SIGIO would kill.
-  if (fcntl(fd_.get(), F_SETSIG, SIGURG) != 0 || fcntl(fd_.get(), F_SETLEASE, F_WRLCK) != 0) {
-    return true;
-  }
-  fcntl(fd_.get(), F_SETLEASE, F_UNLCK);
-  return false;
+  const absl::MutexLock lock(&mutex_);
+  return IsOpenElsewhere(fd_) || std::ranges::any_of(replaced_files_, IsOpenElsewhere);
 }
 
 std::filesystem::path Block::LabelPath() const {
@@ -195,7 +200,7 @@ absl::Status Block::RestoreFile() {
 }
 
 absl::Status Block::SwitchTo(const UniqueFd& copy, const std::filesystem::path& copy_path) {
-  const UniqueFd old(fcntl(fd_.get(), F_DUPFD_CLOEXEC, 0));
+  UniqueFd old(fcntl(fd_.get(), F_DUPFD_CLOEXEC, 0));
   if (!old.valid() || ftruncate(copy.get(), capacity_bytes_) != 0) return FileError("copy", path_);
   void* data = mmap(nullptr, mapped_bytes_, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE,
                     copy.get(), 0);
@@ -212,6 +217,8 @@ absl::Status Block::SwitchTo(const UniqueFd& copy, const std::filesystem::path& 
   id_ = NewId();
   // Workers may still have the old file mapped, which would keep its memory.
   [[maybe_unused]] const int result = ftruncate(old.get(), 0);
+  replaced_files_.push_back(std::move(old));
+  std::erase_if(replaced_files_, [](const UniqueFd& file) { return !IsOpenElsewhere(file); });
   return absl::OkStatus();
 }
 

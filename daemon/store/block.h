@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
@@ -96,6 +97,9 @@ class Block {
   // Also keeps loans and changes of size apart from a switch of files.
   mutable absl::Mutex mutex_;
   mutable std::optional<std::string> label_ ABSL_GUARDED_BY(mutex_);
+  // Deleted files that workers still had mapped at the switch. They are empty, and are kept only
+  // for InUseElsewhere.
+  std::vector<UniqueFd> replaced_files_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ptc

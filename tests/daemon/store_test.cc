@@ -1,6 +1,7 @@
 #include "daemon/store/store.h"
 
 #include <sys/file.h>
+#include <sys/mman.h>
 
 #include <cstring>
 #include <numeric>
@@ -68,6 +69,24 @@ TEST_F(StoreTest, ADeletedBlockGetsANewFileOnlyOnceItsLoanHasEnded) {
   EXPECT_EQ(adopted[0]->ReadLabel(), "label");
   EXPECT_EQ(adopted[0]->data()[9], std::byte{7});
   EXPECT_EQ(adopted[0]->data()[10], std::byte{8});
+}
+
+TEST_F(StoreTest, ARestoredBlockIsInUseWhileAWorkerHasItsOldFileMapped) {
+  ASSERT_OK_AND_ASSIGN(const std::shared_ptr<Block> block, arena->Take("job", kMiB));
+  ASSERT_OK(block->WriteLabel("label"));
+  void* mapping = nullptr;
+  {
+    ASSERT_OK_AND_ASSIGN(const UniqueFd loan, block->Lend(/*writable=*/false));
+    mapping = mmap(nullptr, kMiB, PROT_READ, MAP_SHARED, loan.get(), 0);
+    ASSERT_NE(mapping, MAP_FAILED);
+    ASSERT_EQ(flock(loan.get(), LOCK_UN), 0);
+  }
+  std::filesystem::rename(dir.path() / "arena", dir.path() / "gone");
+  std::filesystem::remove_all(dir.path() / "gone");
+  while (block->Deleted()) absl::SleepFor(absl::Milliseconds(10));
+  EXPECT_TRUE(block->InUseElsewhere());
+  munmap(mapping, kMiB);
+  EXPECT_FALSE(block->InUseElsewhere());
 }
 
 TEST_F(StoreTest, ACheckTakesOverOnlyDigestsThatWereBegunDuringIt) {

@@ -28,7 +28,9 @@ absl::Status Release(const Node& node, LocalJob& job, const std::string& id, boo
     if (pin == pins.end() || pin->node() != leaver) return absl::OkStatus();
     std::optional<std::string> heir;
     if (shared) {
-      PTC_ASSIGN_OR_RETURN(heir, node.catalog.FindReader(edit, id, leaver));
+      // A dead node's key went with its lease, so one that is there is of a node that is back.
+      const std::string except = leaver == node.name ? leaver : "";
+      PTC_ASSIGN_OR_RETURN(heir, node.catalog.FindReader(edit, id, except));
     }
     if (heir) {
       pin->set_node(*heir);

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -238,6 +239,18 @@ void Merge(Conditions& conditions, const Conditions& more) {
 
 std::string Describe(const v1::Condition& condition) {
   return absl::StrCat(condition.cause(), ". ", condition.remedy());
+}
+
+absl::Status WithCatalogRemedy(const absl::Status& status) {
+  if (!absl::IsResourceExhausted(status)) return status;
+  const std::string remedy(kCatalogRefusesWrites.remedy);
+  const auto says = [&](const std::string& text) {
+    return absl::StrContains(status.message(), text);
+  };
+  // A full arena has the same code, so it goes by the words of etcd and of SqliteConnection.
+  const bool full = says("database space exceeded") || says(": the disk is full");
+  if (!full || says(remedy)) return status;
+  return {status.code(), absl::StrCat(status.message(), ". ", remedy)};
 }
 
 std::vector<std::string> WarningFilter::Fresh(const Conditions& current,

@@ -75,6 +75,8 @@ bool Has(const Conditions& conditions, const ConditionKind& kind);
 void Merge(Conditions& conditions, const Conditions& more);
 // The cause and the remedy.
 std::string Describe(const v1::Condition& condition);
+// Adds the remedy to a failure that says that the catalog is full, and returns any other as it is.
+absl::Status WithCatalogRemedy(const absl::Status& status);
 
 // Chooses what to tell one worker: each condition once, and again only after it has been gone for
 // a minute.

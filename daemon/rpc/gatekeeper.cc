@@ -3,6 +3,7 @@
 #include "absl/strings/str_format.h"
 #include "daemon/access/token.h"
 #include "daemon/access/unix_user.h"
+#include "daemon/job/conditions.h"
 #include "daemon/job/job_table.h"
 #include "daemon/transport/peer_client.h"
 #include "grpc/grpc_security_constants.h"
@@ -98,7 +99,7 @@ grpc::Status Gatekeeper::Run(const grpc::ServerContext& context,
   // gRPC drops a status that does not fit its metadata.
   constexpr size_t kMaxErrorBytes = 2000;
   absl::Status status = Admit(context);
-  if (status.ok()) status = handler();
+  if (status.ok()) status = WithCatalogRemedy(handler());
   return {static_cast<grpc::StatusCode>(status.code()),
           std::string(status.message().substr(0, kMaxErrorBytes))};
 }

@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "daemon/job/attach.h"
+#include "daemon/job/conditions.h"
 #include "daemon/job/launcher_session.h"
 #include "daemon/rpc/gatekeeper.h"
 #include "ptc/spec_data.h"
@@ -89,7 +90,7 @@ class Session {
     } else if (!status.ok()) {
       loans.clear();
       reply.mutable_error()->set_code(status.raw_code());
-      reply.mutable_error()->set_message(std::string(status.message()));
+      reply.mutable_error()->set_message(std::string(WithCatalogRemedy(status).message()));
     }
     // Some clients wait in short slices, each of which times out.
     if (request.has_reserve() || request.has_should_stop() ||

@@ -13,9 +13,10 @@ import warnings
 import numpy as np
 import pytest
 
+import ptc
 from ptc.v1 import scheduler_pb2
 from tests.cluster.fault_points import Hold
-from tests.cluster.harness import PTCCTL, Cluster, wait_until
+from tests.cluster.harness import PTCCTL, Cluster, CtlError, wait_until
 from tests.cluster.model_job import (
     SPEC,
     Ranks,
@@ -208,6 +209,7 @@ def test_a_mark_that_stands_still_is_named_until_it_moves(point, mark, name):
 def check_full_catalog(cluster, fill, make_room, cause):
     """`cause` is what the catalog says when it is full."""
     cluster.create_job("job", "tp=2", "n0:0,n1:0", SPEC)
+    cluster.create_job("idle", "dp=1", "n0:1", SPEC)
     with Ranks(cluster) as ranks, recorded_warnings() as told:
         ranks.save(1)
         stream = watch(cluster, "n1")
@@ -215,6 +217,13 @@ def check_full_catalog(cluster, fill, make_room, cause):
         remedy = assert_named_everywhere(cluster, "n1", "catalog-refuses-writes", cause)["remedy"]
         await_watched(stream, ["catalog-refuses-writes"])
         assert "\nptcd_catalog_reachable 0\n" in scrape(cluster, "n1")
+        refusal = f"{cause}. {re.escape(remedy)}"
+        with pytest.raises(CtlError, match=refusal):
+            cluster.create_job("new", "dp=1", "n1:1", SPEC)
+        with pytest.raises(CtlError, match=refusal):
+            cluster.ctl("rescale", "idle", "--devices=n1:1")
+        with pytest.raises(ptc.Error, match=refusal):
+            ptc.attach("idle", rank=0, endpoint=cluster.endpoint("n0"))
         save_without_waiting(ranks, 2)
         for job in ranks:
             with pytest.raises(TimeoutError, match=cause) as timeout:

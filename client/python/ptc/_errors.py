@@ -14,7 +14,7 @@ class Fenced(Error):
 
 
 class Full(Error):
-    """The node's arena has no room. The job's snapshots are as they were."""
+    """The node's arena, or the catalog, has no room. The job's snapshots are as they were."""
 
     __module__ = "ptc"
 

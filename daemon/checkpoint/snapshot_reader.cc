@@ -68,6 +68,7 @@ void SnapshotReader::AskHolders() {
   *question.mutable_snapshot() = ref_;
   question.set_pin(pin_->id());
   question.set_verify(true);
+  question.set_checked_only(true);
   // A rescale or a copy may have moved it since it was pinned.
   const auto& first = pin_->snapshot().holders();
   std::set<std::string> holders(first.begin(), first.end());
@@ -164,7 +165,8 @@ absl::Status SnapshotReader::Pull(absl::Span<const Wanted> wanted, absl::Span<co
 }
 
 absl::Status SnapshotReader::Read(absl::Span<const Wanted> wanted, std::byte* buffer) {
-  const std::vector<StoredPart> parts = job_->store().Parts(IdOf(pin_->snapshot()));
+  const std::vector<StoredPart> parts = CheckedParts(job_->store().Parts(IdOf(pin_->snapshot())),
+                                                     *job_->view().record(), ref_.placed_by());
   std::vector<Region> missing;
   for (int index = 0; index < wanted.size(); ++index) {
     const Tensor& tensor = manifest_->tensors()[wanted[index].tensor];

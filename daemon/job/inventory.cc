@@ -9,6 +9,7 @@
 #include "absl/time/clock.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/job/fan_out.h"
+#include "daemon/job/transitions.h"
 #include "daemon/transport/peer_client.h"
 #include "ptc/byte_size.h"
 #include "ptc/status.h"
@@ -52,7 +53,19 @@ absl::Status AskOnce(const Node& node, const std::string& holder,
 
 }  // namespace
 
-v1::InventoryReply ServeInventory(Store& store, Verifier& verifier,
+std::vector<StoredPart> CheckedParts(std::vector<StoredPart> parts, const v1::JobRecord& job,
+                                     int64_t placed_by) {
+  for (const v1::SnapshotRecord& kept : job.snapshots()) {
+    if (parts.empty() || IdOf(kept) != parts.front().snapshot) continue;
+    placed_by = std::max<int64_t>(placed_by, kept.placed_by());
+  }
+  std::erase_if(parts, [&](const StoredPart& part) {
+    return part.brought_by != 0 && part.extra_under >= placed_by;
+  });
+  return parts;
+}
+
+v1::InventoryReply ServeInventory(Store& store, Verifier& verifier, const v1::JobRecord& job,
                                   const v1::InventoryRequest& request) {
   const TensorKeys keys(request.keys().begin(), request.keys().end());
   const SnapshotId snapshot{request.snapshot().generation(), request.snapshot().step()};
@@ -72,8 +85,12 @@ v1::InventoryReply ServeInventory(Store& store, Verifier& verifier,
   absl::flat_hash_set<TensorBox> listed;
   v1::InventoryReply reply;
   // A pin keeps the snapshot for as long as it is needed, and no longer.
-  for (const StoredPart& part :
-       request.pin().empty() ? store.PartsForPeer(snapshot) : store.Parts(snapshot)) {
+  std::vector<StoredPart> parts =
+      request.pin().empty() ? store.PartsForPeer(snapshot) : store.Parts(snapshot);
+  if (request.checked_only()) {
+    parts = CheckedParts(std::move(parts), job, request.snapshot().placed_by());
+  }
+  for (const StoredPart& part : parts) {
     if (request.saved_only() && !part.rank) continue;
     reply.set_held_bytes(reply.held_bytes() + part.block->size_bytes());
     if (part.rank) reply.set_saved_bytes(reply.saved_bytes() + part.block->size_bytes());

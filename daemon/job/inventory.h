@@ -19,8 +19,14 @@ namespace ptc {
 // Is asked now and then during a long wait, perhaps from several threads. An error ends the wait.
 using Proceed = absl::FunctionRef<absl::Status()>;
 
+// The parts but those that a rescale has brought and not yet committed. Their source may still turn
+// out to be corrupt, which their own digests would not show. `placed_by` is the snapshot's as the
+// reader knows it, which may be later than in `job`.
+std::vector<StoredPart> CheckedParts(std::vector<StoredPart> parts, const v1::JobRecord& job,
+                                     int64_t placed_by);
+
 // Leaves out `room_bytes`.
-v1::InventoryReply ServeInventory(Store& store, Verifier& verifier,
+v1::InventoryReply ServeInventory(Store& store, Verifier& verifier, const v1::JobRecord& job,
                                   const v1::InventoryRequest& request);
 
 // Gives up on a frozen node within seconds. One that is verifying gets as long as it makes

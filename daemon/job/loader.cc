@@ -15,13 +15,9 @@
 namespace ptc {
 namespace {
 
-// What a rescale has brought is not known to be sound until it commits.
-std::vector<StoredPart> CheckedParts(const Store& store, const v1::SnapshotRecord& snapshot) {
-  std::vector<StoredPart> parts = store.Parts(IdOf(snapshot));
-  std::erase_if(parts, [&](const StoredPart& part) {
-    return part.brought_by != 0 && part.extra_under >= snapshot.placed_by();
-  });
-  return parts;
+std::vector<StoredPart> PartsFor(const Store& store, const Loader::Request& request) {
+  return CheckedParts(store.Parts(IdOf(request.snapshot)), request.job,
+                      request.snapshot.placed_by());
 }
 
 // Fills `list.copies` from `list.parts`, and `read` with the pieces of each part that they read.
@@ -118,12 +114,12 @@ absl::StatusOr<std::vector<Region>> Loader::ListSoundCopies(const Request& reque
     }
     if (sound) return missing;
     verified.clear();
-    list.parts = CheckedParts(store_, request.snapshot);
+    list.parts = PartsFor(store_, request);
   }
 }
 
 absl::StatusOr<CopyList> Loader::Load(const Request& request, const Patience& patience) {
-  CopyList list{.parts = CheckedParts(store_, request.snapshot)};
+  CopyList list{.parts = PartsFor(store_, request)};
   Verified verified;
   PTC_ASSIGN_OR_RETURN(std::vector<Region> missing, ListSoundCopies(request, list, verified));
   if (missing.empty()) return list;
@@ -140,7 +136,7 @@ absl::StatusOr<CopyList> Loader::Load(const Request& request, const Patience& pa
     absl::MutexLock lock(&mutex_);
     fetching_ = false;
   };
-  if (auto parts = CheckedParts(store_, request.snapshot); parts.size() > list.parts.size()) {
+  if (auto parts = PartsFor(store_, request); parts.size() > list.parts.size()) {
     list.parts = std::move(parts);
     PTC_ASSIGN_OR_RETURN(missing, ListSoundCopies(request, list, verified));
     if (missing.empty()) return list;
@@ -161,6 +157,7 @@ absl::StatusOr<StoredPart> Loader::FetchMissing(const Request& request,
   constexpr int kAttempts = 4;
   v1::InventoryRequest question;
   *question.mutable_snapshot() = RefOf(request.job, request.snapshot);
+  question.set_checked_only(true);
   for (const Region& region : missing) {
     question.add_keys(request.manifest.tensors()[region.tensor].Key());
   }

@@ -84,6 +84,7 @@ class Copying {
     *question.mutable_snapshot() = RefOf(*record_, pin_.snapshot());
     question.set_pin(pin_.id());
     question.set_verify(verify);
+    question.set_checked_only(true);
     inventory_ = TakeInventory(node_, {asked.begin(), asked.end()}, question, manifest, proceed);
     PTC_RETURN_IF_ERROR(proceed());
 

@@ -61,12 +61,13 @@ class PeerService : public v1::Peer::Service {
 
   grpc::Status Inventory(grpc::ServerContext* context, const v1::InventoryRequest* request,
                          v1::InventoryReply* reply) override {
-    return ForJob(
-        *context, request->snapshot().job(), KnowsPurpose(*request), *reply, [&](LocalJob& job) {
-          v1::InventoryReply inventory = ServeInventory(job.store(), job.verifier(), *request);
-          inventory.set_room_bytes(RoomBytes(jobs_, request->snapshot().job().uid()));
-          return inventory;
-        });
+    return ForJob(*context, request->snapshot().job(), KnowsPurpose(*request), *reply,
+                  [&](LocalJob& job) {
+                    v1::InventoryReply inventory =
+                        ServeInventory(job.store(), job.verifier(), *job.view().record(), *request);
+                    inventory.set_room_bytes(RoomBytes(jobs_, request->snapshot().job().uid()));
+                    return inventory;
+                  });
   }
 
   grpc::Status Conditions(grpc::ServerContext* context, const v1::ConditionsRequest* /*request*/,

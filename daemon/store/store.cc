@@ -106,7 +106,10 @@ Located Locate(absl::Span<const StoredPart> parts, const std::string& key, const
 absl::Status Store::Add(StoredPart part) {
   if (!part.block->HasLabel()) PTC_RETURN_IF_ERROR(WriteLabel(part));
   absl::MutexLock lock(&mutex_);
-  snapshots_[part.snapshot].parts.push_back(std::move(part));
+  // Readers prefer earlier parts, so the latest rescale's, which may be unchecked, come last.
+  std::vector<StoredPart>& parts = snapshots_[part.snapshot].parts;
+  const auto place = std::ranges::upper_bound(parts, part.brought_by, {}, &StoredPart::brought_by);
+  parts.insert(place, std::move(part));
   return absl::OkStatus();
 }
 

@@ -3,11 +3,13 @@
 import signal
 import time
 
+import numpy as np
 import pytest
 
+import ptc
 from tests.cluster import wide_job
 from tests.cluster.fault_points import Hold, hits
-from tests.cluster.harness import Cluster, wait_until
+from tests.cluster.harness import Cluster, CtlError, wait_until
 from tests.cluster.model_job import flip_byte, in_background, labelled_blocks, labelled_bytes
 from tests.cluster.wide_job import MIB
 
@@ -52,6 +54,26 @@ def test_bytes_of_a_bad_source_are_not_kept_even_behind_relays(fate):
         wide_job.check(cluster, SIZE_BYTES)
         for node in "n2", "n3", "n4":
             assert labelled_bytes(cluster, node) <= SIZE_BYTES + (64 << 10)
+
+
+def test_what_a_rescale_has_brought_is_not_read_before_its_source_is_checked():
+    with Cluster(3, flags=["--scrub-rate=0"], fault_points=True) as cluster:
+        wide_job.save(cluster, "tp=2", [0, 1], SIZE_BYTES, copies=1)
+        corrupt(cluster, "n1")
+        rows_of_n1 = {"w0": ptc.Shard(np.zeros((256, 1024), np.int32), (512, 1024), (256, 0))}
+        with ptc.attach("job", read_only=True, endpoint=cluster.endpoint("n2")) as reader:
+            with Hold(cluster, "verify.part", "n1") as hold:
+                rescale = in_background(wide_job.rescale, cluster, "dp=1", [0])
+                hold.wait()
+                served = hits(cluster, "move.serve", "n1")
+                load = in_background(reader.load, into=rows_of_n1)
+                wait_until(
+                    lambda: load.done() or hits(cluster, "move.serve", "n1") > served, "the load"
+                )
+            with pytest.raises(ptc.Error, match="corrupt"):
+                load.result()
+        with pytest.raises(CtlError, match="corrupt"):
+            rescale.result()
 
 
 @pytest.mark.stress

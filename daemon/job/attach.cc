@@ -115,6 +115,9 @@ absl::StatusOr<std::unique_ptr<Attachment>> TryAttach(JobTable& jobs,
       std::make_unique<Attachment>(jobs, job, *generation, spec, std::move(mesh),
                                    call.has_rank() ? std::optional(call.rank()) : std::nullopt);
   if (call.has_resume()) attachment->Resume(call.resume());
+  // Last, since it may be slow. A rescale that sees the rank, but not yet the step that it has
+  // passed, could choose an earlier step to stop at, and the rank would never stop.
+  if (call.has_rank()) attachment->ReadManifest().IgnoreError();
   return attachment;
 }
 

@@ -46,9 +46,7 @@ Attachment::Attachment(JobTable& jobs, std::shared_ptr<LocalJob> job,
       mesh_(std::move(mesh)),
       rank_(rank) {
   job_->AddUsers(1);
-  if (!rank_) return;
-  job_->gate().Attached(generation_, *rank_);
-  ReadManifest().IgnoreError();
+  if (rank_) job_->gate().Attached(generation_, *rank_);
 }
 
 Attachment::~Attachment() {

@@ -55,6 +55,8 @@ class Attachment {
 
   // Takes up where the worker's last connection left off, to this daemon or an earlier one.
   void Resume(const v1::worker::Resume& resume);
+  // Has saves laid out by the latest snapshot's manifest, if there is one. May ask the catalog.
+  absl::Status ReadManifest();
 
   // With null `arrays`, those of the last reservation.
   absl::StatusOr<Reservation> Reserve(int64_t step, const std::vector<Array>* arrays,
@@ -92,9 +94,7 @@ class Attachment {
   absl::StatusOr<JobView::Record> Watched() const;
   // The same, but fresh from the catalog if that is reachable.
   absl::StatusOr<JobView::Record> Current();
-  // Makes `manifest_` that of the latest snapshot, if there is one.
-  absl::Status ReadManifest();
-  // The same without asking the catalog. False if this node has yet to read that manifest.
+  // ReadManifest without asking the catalog. False if this node has yet to read that manifest.
   bool TakeCachedManifest();
   // Calls `use` with the snapshot that `step` means, unless there has never been one. If that fails
   // and the record has changed, the snapshot may have been replaced or moved, so it tries again.

@@ -1,5 +1,7 @@
 #include "daemon/transport/chunk.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_format.h"
 #include "daemon/store/checksum.h"
 #include "ptc/status.h"
@@ -47,7 +49,18 @@ absl::StatusOr<PackedChunk> PackChunk(Store& store, const Inbox& inbox,
                                       absl::FunctionRef<std::byte*(int64_t)> room) {
   PTC_ASSIGN_OR_RETURN(const std::vector<TensorBox> slices, SlicesOf(request));
   const SnapshotId snapshot{request.snapshot().generation(), request.snapshot().step()};
-  const std::vector<StoredPart> parts = store.PartsForPeer(snapshot);
+  std::vector<StoredPart> parts = store.PartsForPeer(snapshot);
+  // False for what a rescale has brought that has yet to commit.
+  const auto settled = [&](const StoredPart& part) {
+    return part.brought_by == 0 || part.extra_under < request.snapshot().placed_by();
+  };
+  if (request.relayed()) {
+    // No one checks a relay, so it passes on only what it has just received, and no older copy.
+    std::erase_if(parts, settled);
+  } else {
+    // The first part that has a byte is the one that is read.
+    std::ranges::stable_partition(parts, settled);
+  }
   std::byte* const bytes = room(SizeBytes(slices, slices.size()));
   PackedChunk packed;
   for (const TensorBox& slice : slices) {

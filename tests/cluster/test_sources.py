@@ -1,5 +1,6 @@
 """Sources that die, are corrupt or take long to check, in the middle of a rescale."""
 
+import contextlib
 import signal
 import time
 
@@ -54,6 +55,21 @@ def test_bytes_of_a_bad_source_are_not_kept_even_behind_relays(fate):
         wide_job.check(cluster, SIZE_BYTES)
         for node in "n2", "n3", "n4":
             assert labelled_bytes(cluster, node) <= SIZE_BYTES + (64 << 10)
+
+
+def test_a_relay_does_not_pass_on_a_corrupt_copy_that_it_had_for_a_reader():
+    with Cluster(5, flags=["--scrub-rate=0"], fault_points=True) as cluster:
+        wide_job.save(cluster, "dp=2", [0, 1], SIZE_BYTES)
+        relays = "n2", "n3", "n4"
+        with contextlib.ExitStack() as readers:
+            for node in relays:
+                readers.enter_context(
+                    ptc.attach("job", read_only=True, endpoint=cluster.endpoint(node))
+                ).load()
+                corrupt(cluster, node)
+            wide_job.rescale(cluster, "dp=3", [2, 3, 4])
+        assert any(hits(cluster, "move.serve", node) for node in relays), "no relay"
+        wide_job.check(cluster, SIZE_BYTES)
 
 
 def test_what_a_rescale_has_brought_is_not_read_before_its_source_is_checked():

@@ -56,6 +56,7 @@ class FetchTest : public testing::Test, public Transport {
     fetch.snapshot.mutable_job()->set_uid("job");
     absl::StatusOr<StoredPart> part = RunFetch(fetch, *this, *arena);
     if (part.ok()) {
+      part->brought_by = 1;
       EXPECT_OK(sites.at(node).store.Add(*part));
     }
     return part;

@@ -66,6 +66,7 @@ struct Job::State {
         if (connection || closed || absl::Now() >= deadline) return result;
       } else if (connection) {
         connection.reset();
+        abandoned.reset();
         return status;
       }
       limit = std::min({limit, deadline, absl::Now() + kReconnectTime});
@@ -77,7 +78,9 @@ struct Job::State {
   absl::Status Rejoin(absl::Time deadline) {
     reservation.reset();
     PTC_ASSIGN_OR_RETURN(connection, Connection::Dial(endpoint.substr(endpoint.find(':') + 1)));
-    return CallOnce(attach, deadline - absl::Now()).status();
+    PTC_RETURN_IF_ERROR(CallOnce(attach, deadline - absl::Now()).status());
+    abandoned.reset();
+    return absl::OkStatus();
   }
 
   absl::StatusOr<Answer> Call(worker::Request& request, absl::Duration timeout) {
@@ -108,7 +111,8 @@ struct Job::State {
       status = absl::UnavailableError("it is shutting down");
     }
     if (!status.ok()) {
-      // A late reply would be taken for the next call's. Closing also returns its loans.
+      // A late reply would be taken for the next call's.
+      if (absl::IsDeadlineExceeded(status) && !abandoned) abandoned = std::move(connection);
       connection.reset();
       ended = absl::UnavailableError(absl::StrCat("ptcd at ", endpoint, ": ", status.message()));
       return absl::Status(status.code(), ended.message());
@@ -136,6 +140,7 @@ struct Job::State {
                            absl::StrCat("the save of step ", *step, " may not commit"));
     }
     connection.reset();
+    abandoned.reset();
     mappings.Clear();
     closed = true;
     ended = absl::FailedPreconditionError("the attachment is closed");
@@ -144,6 +149,9 @@ struct Job::State {
   }
 
   std::optional<Connection> connection;
+  // One on which a call timed out. It stays open until another has attached, or a rescale would
+  // take the rank for gone, and not wait for its save. Closing it returns the late reply's loans.
+  std::optional<Connection> abandoned;
   std::string endpoint;
   std::function<void(const std::string&)> on_warning;
   // Why there is no connection.

@@ -16,6 +16,10 @@
 
 namespace ptc {
 
+// A daemon that restarts counts as dead for a moment, while its workers and launchers live on.
+// This is how long to wait before giving up on them.
+inline constexpr absl::Duration kRestartTime = absl::Seconds(5);
+
 // 32 random hexadecimal digits, fit for a secret.
 std::string RandomId();
 

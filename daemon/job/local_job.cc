@@ -71,6 +71,10 @@ v1::PrepareReply LocalJob::Prepare(const v1::PrepareRequest& request) {
   return reply;
 }
 
+bool LocalJob::MayHaveEarlierWorkers(const v1::JobRecord& job) const {
+  return job.generation().number() == found_generation_ && attached_before_ && !AwaitsRestart(job);
+}
+
 bool LocalJob::ExpectsEarlierWorker(const v1::JobRecord& job) const {
   const auto ranks = ParseDevices(job.generation().devices()).value_or(std::vector<Device>());
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
@@ -86,7 +90,7 @@ absl::StatusOr<v1::WorkersReply> LocalJob::Workers(const v1::WorkersRequest& req
   constexpr absl::Duration kLauncherReturn = absl::Seconds(1);
   const JobView::Record job = view_.record();
   bool unheard = false;
-  if (job->generation().number() == found_generation_ && attached_before_ && !AwaitsRestart(*job)) {
+  if (MayHaveEarlierWorkers(*job)) {
     const std::optional<int> running = launcher_.Running(found_generation_);
     unheard =
         gate_.KnownRanks() < running.value_or(CountRanks(job->generation().devices(), node_.name));
@@ -190,11 +194,13 @@ void LocalJob::Tidy(const v1::JobRecord* job) {
   for (const v1::PinRecord& pin : job->pins()) {
     if (held_pins_.contains(pin.id())) read_here.insert(IdOf(pin.snapshot()));
   }
+  // A worker that outlived the last daemon is known only by the blocks that it has mapped.
+  const bool in_use = users_ > 0 || (MayHaveEarlierWorkers(*job) && ExpectsEarlierWorker(*job));
   const auto keep = [&](SnapshotId id) {
-    return read_here.contains(id) || MustKeep(*job, node_.name, id, users_ > 0);
+    return read_here.contains(id) || MustKeep(*job, node_.name, id, in_use);
   };
   store_.Retain(keep, absl::Now());
-  if (users_ == 0) DropExtras(*job);
+  if (!in_use) DropExtras(*job);
 }
 
 bool LocalJob::DropExtras(const v1::JobRecord& job) {

@@ -84,6 +84,8 @@ class LocalJob {
   // Null: the job is deleted.
   void Tidy(const v1::JobRecord* job);
   bool DropExtras(const v1::JobRecord& job);
+  // Whether ranks of the job's present generation had attached to this node's last daemon.
+  bool MayHaveEarlierWorkers(const v1::JobRecord& job) const;
   // Whether a rank here that has not called this daemon may have outlived the last one.
   bool ExpectsEarlierWorker(const v1::JobRecord& job) const;
 

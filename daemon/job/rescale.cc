@@ -21,8 +21,6 @@ namespace ptc {
 namespace {
 
 constexpr absl::Duration kPollTime = absl::Milliseconds(50);
-// A daemon that restarts counts as dead for a moment, while its workers live on.
-constexpr absl::Duration kRestartTime = absl::Seconds(5);
 
 absl::Duration AllowedTime(const v1::RescaleRequest& request) {
   return absl::Seconds(request.deadline().seconds()) +
@@ -232,6 +230,7 @@ absl::StatusOr<Workforce> Rescale::AskWorkers(bool hold) {
   request.set_operation(number_);
   request.set_hold(hold);
   std::vector<absl::StatusOr<v1::WorkersReply>> replies(nodes.size());
+  const absl::Time asked = absl::Now();
   FanOut(nodes.size(), [&](size_t i) {
     v1::WorkersReply reply;
     const absl::Status status =
@@ -244,11 +243,13 @@ absl::StatusOr<Workforce> Rescale::AskWorkers(bool hold) {
   for (size_t i = 0; i < nodes.size(); ++i) {
     if (replies[i].ok()) {
       workforce.Add(*replies[i]);
-      answered_[nodes[i]] = absl::Now();
+      return_by_[nodes[i]] = absl::InfiniteFuture();
       continue;
     }
-    const auto last = answered_.find(nodes[i]);
-    const bool may_return = last != answered_.end() && absl::Now() < last->second + kRestartTime;
+    // A node that has never answered this rescale is not waited for.
+    absl::Time& return_by = return_by_.try_emplace(nodes[i], absl::InfinitePast()).first->second;
+    return_by = std::min(return_by, asked + kRestartTime);
+    const bool may_return = absl::Now() < return_by;
     if (!may_return && absl::IsFailedPrecondition(node_.membership.CheckAlive({nodes[i]}))) {
       workforce.dead_node = nodes[i];
     } else {

@@ -53,8 +53,8 @@ class Rescale {
   const absl::Notification& closing_;
   const absl::Time deadline_;
 
-  // When each node last told of its workers.
-  std::map<std::string, absl::Time> answered_;
+  // Until when a node that has stopped answering may be restarting, even if it counts as dead.
+  std::map<std::string, absl::Time> return_by_;
   // When the first rank was told to stop, and from when no snapshot could commit.
   std::optional<absl::Time> stopped_;
   absl::Time frozen_;

@@ -1,6 +1,7 @@
 #include "daemon/job/rollback.h"
 
 #include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/job/fan_out.h"
 #include "daemon/job/transitions.h"
@@ -11,12 +12,12 @@
 namespace ptc {
 namespace {
 
-// Fails with FailedPrecondition or NotFound if the job could not train on those devices now.
-absl::Status CheckUsable(const Node& node, const v1::JobRecord& job, const std::string& devices) {
-  PTC_ASSIGN_OR_RETURN(const std::vector<Device> ranks, ParseDevices(devices));
-  const std::vector<std::string> nodes = NodesOf(ranks);
+constexpr int kMaxAttempts = 3;
+
+// Fails with FailedPrecondition or NotFound if one of the nodes could not start workers now.
+absl::Status CheckLaunchers(const Node& node, const v1::JobRecord& job,
+                            const std::vector<std::string>& nodes) {
   PTC_RETURN_IF_ERROR(node.membership.CheckAlive(nodes));
-  PTC_RETURN_IF_ERROR(node.catalog.CheckFree(job.name(), devices));
   v1::WorkersRequest request;
   *request.mutable_job() = RefOf(job);
   std::vector<absl::StatusOr<v1::WorkersReply>> replies(nodes.size());
@@ -28,6 +29,23 @@ absl::Status CheckUsable(const Node& node, const v1::JobRecord& job, const std::
     }
   }
   return absl::OkStatus();
+}
+
+// Fails with FailedPrecondition or NotFound if the job cannot go back.
+absl::Status CheckUsable(const Node& node, const v1::JobRecord& job,
+                         const v1::RollbackRecord& rollback) {
+  if (rollback.attempts() >= kMaxAttempts) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "%d rescales to there have failed, as `ptcctl job history` shows", rollback.attempts()));
+  }
+  PTC_RETURN_IF_ERROR(node.catalog.CheckFree(job.name(), rollback.devices()));
+  PTC_ASSIGN_OR_RETURN(const std::vector<Device> ranks, ParseDevices(rollback.devices()));
+  const absl::Time limit = absl::Now() + kRestartTime;
+  while (true) {
+    absl::Status status = CheckLaunchers(node, job, NodesOf(ranks));
+    if (!absl::IsFailedPrecondition(status) || absl::Now() > limit) return status;
+    absl::SleepFor(absl::Milliseconds(100));
+  }
 }
 
 v1::RescaleRequest RequestFor(const v1::JobRecord& job, const v1::RollbackRecord& rollback) {
@@ -43,18 +61,20 @@ v1::RescaleRequest RequestFor(const v1::JobRecord& job, const v1::RollbackRecord
 std::string Decide(JobCatalog::Edit& edit, const absl::Status& usable) {
   v1::GenerationRecord& generation = *edit.record.mutable_generation();
   const v1::RollbackRecord rollback = generation.rollback();
-  generation.clear_rollback();
   std::string story = absl::StrFormat("the workers of rescale %d could not make a step (%s)",
                                       rollback.operation(), generation.launch().crash());
   if (!usable.ok()) {
     absl::StrAppendFormat(&story, ", and the job has failed, since it cannot go back to %s: %s",
                           rollback.devices(), usable.message());
+    generation.clear_rollback();
     generation.mutable_launch()->set_failed(true);
     generation.mutable_launch()->set_crash(story);
     return story;
   }
   absl::StrAppendFormat(&story, ", so the job goes back to %s on %s", rollback.mesh(),
                         rollback.devices());
+  // It stays due, so that it is tried again if this rescale fails.
+  generation.mutable_rollback()->set_attempts(rollback.attempts() + 1);
   edit.record.clear_crashes();
   BeginRecovery(edit, RequestFor(edit.record, rollback), story);
   edit.record.mutable_rescale()->set_spec_hash(rollback.spec_hash());
@@ -73,6 +93,7 @@ std::optional<v1::RollbackRecord> PlanRollback(const v1::JobRecord& job,
     // The placement that is being left has not proved itself either.
     rollback = old.rollback();
     rollback.clear_due();
+    rollback.clear_attempts();
   } else if (job.started() && !old.launch().rendezvous().empty() && !AwaitsRestart(job)) {
     rollback.set_mesh(old.mesh());
     rollback.set_devices(old.devices());
@@ -100,7 +121,7 @@ absl::Status RollBack(const Node& node, LocalJob& job, int64_t term) {
   const JobView::Record seen = job.view().record();
   const v1::RollbackRecord& rollback = seen->generation().rollback();
   if (!rollback.due()) return absl::OkStatus();
-  const absl::Status usable = CheckUsable(node, *seen, rollback.devices());
+  const absl::Status usable = CheckUsable(node, *seen, rollback);
   if (!absl::IsFailedPrecondition(usable) && !absl::IsNotFound(usable)) PTC_RETURN_IF_ERROR(usable);
 
   std::string story;

@@ -56,8 +56,13 @@ absl::StatusOr<StopVerdict> JudgeStop(const v1::JobRecord& job, const Workforce&
     if (AwaitsRestart(job)) return fall_back(job.generation().launch().crash());
     if (workers.attached() == 0) {
       if (workers.unheard()) return fall_back("no worker has called since its ptcd restarted");
-      return workers.has_stopped_step() ? fall_back("the workers exited without saving")
-                                        : StopVerdict{true};
+      if (workers.has_stopped_step()) return fall_back("the workers exited without saving");
+      if (workers.has_passed_step() && !HasEnded(job) &&
+          (latest == nullptr || latest->step() < workers.passed_step())) {
+        return fall_back(
+            absl::StrFormat("the workers exited after step %d", workers.passed_step()));
+      }
+      return StopVerdict{true};
     }
     if (workers.has_last_possible_step() &&
         (!MayCommit(job, {generation, workers.last_possible_step()}) ||

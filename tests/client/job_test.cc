@@ -202,6 +202,32 @@ TEST(JobTest, AFullArenaAndATimeoutLeaveTheAttachmentGood) {
   EXPECT_OK(job.Wait(1));
 }
 
+TEST(JobTest, ARescaleWaitsForAWorkerWhoseCallHasTimedOut) {
+  TestCluster cluster(1);
+  cluster.CreateJob("dp=1", "n0:0");
+  Job job = cluster.Attach(0, 0);
+  const Array array = Bare("x", {});
+  ASSERT_OK(job.Save(1, {From(array, {1})}));
+  ASSERT_OK(job.Wait(1));
+  cluster.daemon(0).Signal(SIGSTOP);
+  cluster.daemon(0).AwaitStop();
+  EXPECT_THAT(job.Wait(1, absl::ZeroDuration()), FailsWith(StatusCode::kDeadlineExceeded, ""));
+  cluster.daemon(0).Signal(SIGCONT);
+  // The node was taken for dead meanwhile.
+  ASSERT_TRUE(Eventually(
+      [&] { return cluster.StartCtl("rescale job --devices n0:1 --dry-run")->Wait() == 0; }));
+
+  const auto rescale = cluster.StartCtl("rescale job --devices n0:1");
+  absl::SleepFor(absl::Seconds(1));  // A long step.
+  int step = 1;
+  ASSERT_TRUE(Eventually([&] { return job.ShouldStop(++step).value_or(true); }));
+  ASSERT_OK(job.Save(step, {From(array, {step})}));
+  EXPECT_TRUE(job.Leave().value());
+  EXPECT_EQ(rescale->Wait(), 0);
+  Job next = cluster.Attach(0, 0);
+  EXPECT_THAT(LoadOne(next, array), ElementsAre(step));
+}
+
 TEST(JobTest, ARestartFencesTheOldWorker) {
   const TestCluster cluster(1);
   cluster.CreateJob("dp=1", "n0:0");

@@ -23,6 +23,10 @@ class Hold:
     def __init__(self, cluster, point, *nodes):
         self.point = point
         self._folders = {node: cluster.points(node) for node in nodes or cluster.daemons}
+        self.arm()
+
+    def arm(self):
+        """Holds the nodes again, after `release`."""
         for node in self._folders:
             self._file(node, "armed").touch()
 

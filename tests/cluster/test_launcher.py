@@ -43,8 +43,8 @@ class Run:
 
 
 @contextlib.contextmanager
-def running(mesh, devices, *flags, nodes=2, max_restarts=0, steer=None):
-    with Cluster(nodes=nodes) as cluster:
+def running(mesh, devices, *flags, nodes=2, max_restarts=0, steer=None, fault_points=False):
+    with Cluster(nodes=nodes, fault_points=fault_points) as cluster:
         cluster.create_job("job", mesh, devices, SPEC, "--copies=2", *flags)
         for name, value in (steer or {}).items():
             (cluster.dir / name).write_text(str(value))

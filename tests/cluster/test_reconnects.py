@@ -1,7 +1,10 @@
 """A worker that has lost its connection, or its daemon, still gets to stop and save."""
 
+import contextlib
+import shutil
 import signal
 import socket
+import time
 
 import pytest
 
@@ -77,17 +80,64 @@ def test_a_rescale_waits_for_workers_that_outlived_their_daemon(cluster, has, ho
         stop_and_save(cluster, ranks, result, 3)
 
 
-def test_a_daemon_may_restart_while_a_rescale_waits_for_the_stop(cluster):
+@contextlib.contextmanager
+def ranks_coordinated_by_n1(cluster):
     cluster.create_job("job", "tp=2", "n1:0,n0:0", SPEC)
     with Ranks(cluster) as ranks:
         ranks[0].save(1, shards(ranks[0], 1))
         wait_until(lambda: hits(cluster, "save.report"), "n1 to be the coordinator")
         ranks[1].save(1, shards(ranks[1], 1))
         ranks[1].wait(1)
+        yield ranks
+
+
+def test_a_daemon_may_restart_while_a_rescale_waits_for_the_stop(cluster):
+    with ranks_coordinated_by_n1(cluster) as ranks:
         result = in_background(rescale, cluster)
         wait_until(lambda: hits(cluster, "rescale.stop"), "the agreement")
         restart(cluster)
         stop_and_save(cluster, ranks, result, 2)
+
+
+@pytest.mark.stress
+def test_a_daemon_may_restart_at_the_end_of_a_long_preparation(cluster):
+    with ranks_coordinated_by_n1(cluster) as ranks:
+        with Hold(cluster, "rescale.prepare", "n1") as hold:
+            result = in_background(rescale, cluster)
+            hold.wait()
+            time.sleep(6)  # Longer than a daemon has to return.
+            cluster.stop("n0")
+        time.sleep(3)  # The rescale gives up its preparation after 2 s, and finds n0 dead.
+        cluster.start("n0")
+        stop_and_save(cluster, ranks, result, 2)
+
+
+@pytest.mark.stress
+def test_a_worker_that_has_loaded_only_fetched_bytes_is_waited_for(cluster):
+    cluster.create_job("job", "dp=2", "n0:0,n1:0", SPEC, "--copies=1")
+    with Ranks(cluster) as ranks:
+        ranks.save(1)
+    cluster.stop("n0")
+    shutil.rmtree(cluster.shm / "n0")
+    cluster.start("n0")
+    with Ranks(cluster) as ranks:
+        ranks.check(1)
+        restart(cluster)
+        result = in_background(rescale, cluster)
+        with pytest.raises(TimeoutError):
+            result.result(timeout=2)
+        assert not hits(cluster, "rescale.agree"), "n0's rank may have passed any step"
+        stop_and_save(cluster, ranks, result, 2)
+
+
+def test_a_rescale_tells_of_steps_that_exited_workers_did_not_save(cluster):
+    cluster.create_job("job", "tp=2", "n0:0-1", SPEC)
+    with Ranks(cluster) as ranks:
+        ranks.save(1)
+        assert not any(job.should_stop(9) for job in ranks)
+    assert rescale(cluster)["notes"] == [
+        "the workers exited after step 9, so the job goes on from its snapshot of step 1"
+    ]
 
 
 @pytest.mark.filterwarnings("ignore:the save of step 1 may not commit")

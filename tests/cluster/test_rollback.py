@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from ptc.v1 import scheduler_pb2 as pb
+from tests.cluster.fault_points import Hold
 from tests.cluster.harness import Cluster, CtlError
 from tests.cluster.launchers import Launchers
 from tests.cluster.model_job import SPEC, saved_job, scheduler, show
@@ -79,6 +80,32 @@ def test_a_job_that_cannot_go_back_fails_and_says_why(obstacle, reason):
         shown = show(run.cluster)
         assert (shown["state"], shown["failure"]) == ("failed", story)
         assert shown["latest_step"] == result["step"]
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("faults", [1, 3])
+def test_the_way_back_is_tried_three_times(faults):
+    with running("dp=1", "n0:0", steer={"unfit": 2, "linger": ""}, fault_points=True) as run:
+        cluster = run.cluster
+        run.train()
+        run.rescale("dp=2", "n1:0-1", "--no-wait", "--wait-released")
+        with Hold(cluster, "rescale.move") as hold:
+            (run.folder / "linger").unlink()
+            for fault in range(1, faults + 1):
+                coordinator = hold.wait()
+                cluster.stop(coordinator, signal.SIGKILL)
+                hold.release()
+                if fault < faults:
+                    hold.arm()
+                cluster.start(coordinator)
+        if faults == 1:
+            run.train()
+            assert show(cluster)["devices"] == "n0:0"
+        else:
+            assert run.launchers["n1"].wait(60) == 9
+            assert "3 rescales to there have failed" in show(cluster)["failure"]
+        states = [operation["state"] for operation in history(cluster)][1:]
+        assert states == (["failed", "succeeded"] if faults == 1 else ["failed"] * 3)
 
 
 @pytest.mark.stress

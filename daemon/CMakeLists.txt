@@ -1,16 +1,22 @@
-# Each folder may link only to those above it.
+# scripts/check_layers.py says which folders each may use.
 add_subdirectory(base)
-add_subdirectory(store)
+add_subdirectory(record)
+add_subdirectory(wire)
 add_subdirectory(access)
 add_subdirectory(catalog)
+add_subdirectory(store)
 add_subdirectory(cluster)
 add_subdirectory(transport)
 add_subdirectory(dataset)
-add_subdirectory(job)
+add_subdirectory(snapshot)
+add_subdirectory(node)
+add_subdirectory(worker)
+add_subdirectory(coordinator)
+add_subdirectory(admin)
 add_subdirectory(checkpoint)
 add_subdirectory(inspection)
 add_subdirectory(rpc)
 
-add_executable(ptcd daemon.cc log.cc main.cc options.cc)
+add_executable(ptcd daemon.cc main.cc options.cc)
 target_link_libraries(ptcd PRIVATE ptc_address ptc_grpc_log ptc_rpc ptc_tls CLI11::CLI11
-  nlohmann_json::nlohmann_json PkgConfig::SYSTEMD spdlog::spdlog)
+  PkgConfig::SYSTEMD spdlog::spdlog)

@@ -6,23 +6,23 @@
 
 #include "absl/strings/str_cat.h"
 #include "daemon/access/token.h"
+#include "daemon/base/files.h"
 #include "daemon/checkpoint/checkpoints.h"
 #include "daemon/cluster/journal.h"
 #include "daemon/cluster/membership.h"
+#include "daemon/coordinator/job_supervisor.h"
+#include "daemon/coordinator/rescaler.h"
 #include "daemon/dataset/grpc_peers.h"
 #include "daemon/inspection/metrics.h"
-#include "daemon/job/keeper.h"
-#include "daemon/job/monitor.h"
-#include "daemon/job/mounted_jobs.h"
-#include "daemon/job/rescaler.h"
-#include "daemon/job/scrubber.h"
+#include "daemon/node/monitor.h"
+#include "daemon/node/mounted_jobs.h"
+#include "daemon/node/scrubber.h"
 #include "daemon/rpc/grpc_server.h"
 #include "daemon/rpc/local_socket.h"
-#include "daemon/rpc/worker_session.h"
 #include "daemon/store/arena.h"
-#include "daemon/store/files.h"
 #include "daemon/transport/grpc_transport.h"
 #include "daemon/transport/nccl_transport.h"
+#include "daemon/worker/worker_session.h"
 #include "proto/address.h"
 #include "ptc/byte_size.h"
 #include "ptc/status.h"
@@ -121,7 +121,7 @@ struct Daemon::Parts {
   std::unique_ptr<GrpcServer> server;
   std::unique_ptr<MetricsServer> metrics;
   std::optional<Rescaler> rescaler;
-  std::optional<Keeper> keeper;
+  std::optional<JobSupervisor> supervisor;
   std::optional<Scrubber> scrubber;
   std::unique_ptr<LocalSocket> socket;
 };
@@ -231,7 +231,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options, Pa
   PTC_ASSIGN_OR_RETURN(*self.mutable_identity(), ReadOrMakeIdentity(options.dir / "identity"));
   PTC_RETURN_IF_ERROR(AwaitRoom(pause, [&] { return parts.membership->Join(self); }));
   parts.rescaler.emplace(*parts.jobs);
-  parts.keeper.emplace(*parts.jobs);
+  parts.supervisor.emplace(*parts.jobs);
   if (options.scrub_bytes_per_second > 0) {
     parts.scrubber.emplace(*parts.jobs, options.scrub_bytes_per_second);
   }

@@ -10,8 +10,8 @@
 #include <utility>
 
 #include "absl/synchronization/mutex.h"
+#include "daemon/base/log.h"
 #include "daemon/daemon.h"
-#include "daemon/log.h"
 #include "daemon/transport/transport.h"
 #include "gpu/pump_child.h"
 #include "proto/grpc_log.h"

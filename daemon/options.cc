@@ -14,7 +14,7 @@
 #include "proto/address.h"
 #include "proto/default_dir.h"
 #include "proto/tls.h"
-#include "ptc/devices.h"
+#include "ptc/layout/devices.h"
 #include "ptc/status.h"
 #include "ptc/url.h"
 

@@ -6,7 +6,7 @@
 #include <span>
 
 #include "absl/status/statusor.h"
-#include "ptc/strided_copy.h"
+#include "ptc/geometry/strided_copy.h"
 
 namespace ptc::gpu {
 

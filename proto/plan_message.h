@@ -2,7 +2,7 @@
 #pragma once
 
 #include "absl/types/span.h"
-#include "ptc/planner.h"
+#include "ptc/plan/planner.h"
 #include "ptc/v1/scheduler.pb.h"
 
 namespace ptc {

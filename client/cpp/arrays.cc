@@ -5,9 +5,9 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "client/cpp/copy_batch.h"
-#include "ptc/box.h"
+#include "ptc/geometry/box.h"
+#include "ptc/geometry/strided_copy.h"
 #include "ptc/status.h"
-#include "ptc/strided_copy.h"
 
 namespace ptc::client {
 namespace {

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <vector>
 
-#include "ptc/strided_copy.h"
+#include "ptc/geometry/strided_copy.h"
 
 namespace ptc::client {
 

@@ -57,7 +57,7 @@ struct Job::State {
 
   // Runs `action` again from its beginning if the daemon restarts meanwhile.
   template <typename Action>
-  std::invoke_result_t<Action> Persevere(absl::Time deadline, Action action) {
+  std::invoke_result_t<Action> RetryAcrossRestart(absl::Time deadline, Action action) {
     absl::Time limit = absl::InfiniteFuture();
     while (true) {
       absl::Status status = connection || closed ? absl::OkStatus() : Rejoin(deadline);
@@ -85,7 +85,7 @@ struct Job::State {
 
   absl::StatusOr<Answer> Call(worker::Request& request, absl::Duration timeout) {
     const absl::Time deadline = absl::Now() + timeout;
-    return Persevere(deadline, [&] { return CallOnce(request, deadline - absl::Now()); });
+    return RetryAcrossRestart(deadline, [&] { return CallOnce(request, deadline - absl::Now()); });
   }
 
   absl::Status SaveOnce(int64_t step, const std::vector<Source>& sources, const Copier& copier,
@@ -196,7 +196,7 @@ const Membership& Job::membership() const { return state_->membership; }
 absl::Status Job::Save(int64_t step, const std::vector<Source>& sources, absl::Duration timeout) {
   const absl::Time deadline = absl::Now() + timeout;
   PTC_ASSIGN_OR_RETURN(const Copier copier, CheckArrays(sources));
-  PTC_RETURN_IF_ERROR(state_->Persevere(
+  PTC_RETURN_IF_ERROR(state_->RetryAcrossRestart(
       deadline, [&] { return state_->SaveOnce(step, sources, copier, deadline); }));
   state_->attach.mutable_attach()->mutable_resume()->set_saved_step(step);
   return absl::OkStatus();

@@ -3,7 +3,7 @@ add_executable(ptcctl
   checkpoint_commands.cc
   command.cc
   completion_command.cc
-  crew.cc
+  worker_processes.cc
   dataset_command.cc
   dataset_output.cc
   follow_operation.cc

@@ -33,7 +33,7 @@ class InterruptTrap {
 };
 
 // Paces attempts, and ends them when the daemon has not been heard for too long.
-class Patience {
+class CallContext {
  public:
   void Heard() { heard_ = std::chrono::steady_clock::now(); }
 
@@ -82,11 +82,11 @@ absl::StatusOr<v1::Operation> Outcome(v1::Operation operation) {
 absl::StatusOr<v1::Operation> FollowOperation(
     SchedulerClient& client, absl::FunctionRef<absl::StatusOr<v1::Operation>()> start) {
   const InterruptTrap trap;
-  Patience patience;
+  CallContext call_context;
   absl::StatusOr<v1::Operation> started = start();
   while (!started.ok()) {
     if (client.connected()) return started.status();
-    if (!patience.PauseToRetry()) return OutcomeUnknown(started.status());
+    if (!call_context.PauseToRetry()) return OutcomeUnknown(started.status());
     started = start();
   }
 
@@ -96,7 +96,7 @@ absl::StatusOr<v1::Operation> FollowOperation(
   std::optional<TransferProgress> progress;
   if (operation.state() == v1::Operation::MOVING) progress.emplace("Moving");
   const auto update = [&](const v1::Operation& next) {
-    patience.Heard();
+    call_context.Heard();
     if (next.state() != operation.state()) {
       progress.reset();
       ShowPhase(next.state());
@@ -107,7 +107,7 @@ absl::StatusOr<v1::Operation> FollowOperation(
     if (progress) progress->Show(next.moved_bytes(), total_bytes);
     operation = next;
   };
-  patience.Heard();
+  call_context.Heard();
   bool cancel_answered = false;
   const auto must_cancel = [&] { return interrupted && !cancel_answered; };
   while (!operation.done()) {
@@ -123,7 +123,7 @@ absl::StatusOr<v1::Operation> FollowOperation(
     }
     if (!status.ok() && !IsTransient(status)) return status;
     if (status.ok()) status = absl::UnavailableError("ptcd stopped reporting");
-    if (!patience.PauseToRetry()) return OutcomeUnknown(status);
+    if (!call_context.PauseToRetry()) return OutcomeUnknown(status);
   }
   return Outcome(std::move(operation));
 }

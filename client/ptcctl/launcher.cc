@@ -9,8 +9,8 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
-#include "client/ptcctl/crew.h"
 #include "client/ptcctl/output.h"
+#include "client/ptcctl/worker_processes.h"
 #include "proto/connection.h"
 #include "ptc/status.h"
 #include <netinet/in.h>
@@ -58,8 +58,9 @@ class Launcher {
 
   absl::StatusOr<LaunchResult> Run() {
     absl::StatusOr<LaunchResult> result = Follow();
-    for (auto& [generation, crew] : crews_) crew.Dismiss(absl::ZeroDuration(), kTerminatingTime);
-    while (Tend(), !crews_.empty()) {
+    for (auto& [generation, processes] : processes_)
+      processes.Dismiss(absl::ZeroDuration(), kTerminatingTime);
+    while (Tend(), !processes_.empty()) {
       if (ForwardSignal(absl::Milliseconds(10)) != 0) break;
     }
     return result;
@@ -70,7 +71,8 @@ class Launcher {
     absl::Time heard = absl::Now();
     for (bool away = false;;) {
       if (const int number = ForwardSignal(away ? absl::Milliseconds(100) : absl::ZeroDuration())) {
-        for (auto& [generation, crew] : crews_) crew.Dismiss(kLeavingTime, kTerminatingTime);
+        for (auto& [generation, processes] : processes_)
+          processes.Dismiss(kLeavingTime, kTerminatingTime);
         return LaunchResult{128 + number, absl::StrCat("ended by SIG", sigabbrev_np(number))};
       }
       Tend();
@@ -83,7 +85,7 @@ class Launcher {
         PTC_RETURN_IF_ERROR(Obey(orders));
         continue;
       }
-      // The post that is taken may be this launcher's own, on a connection that has broken.
+      // The launcher that is there may be this one, on a connection that has broken.
       const bool may_pass = absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status) ||
                             absl::IsCancelled(status) || absl::IsAlreadyExists(status);
       if (!may_pass || follow_.job_uid().empty() || absl::Now() > heard + kDaemonAbsenceLimit) {
@@ -98,13 +100,13 @@ class Launcher {
     const timespec timeout = absl::ToTimespec(wait);
     const int number = sigtimedwait(&signals_, nullptr, &timeout);
     if (number <= 0) return 0;
-    for (const auto& [generation, crew] : crews_) crew.Signal(number);
+    for (const auto& [generation, processes] : processes_) processes.Signal(number);
     return number == SIGUSR1 || number == SIGUSR2 ? 0 : number;
   }
 
   void Tend() {
-    for (auto& [generation, crew] : crews_) crew.Tend();
-    std::erase_if(crews_, [](const auto& entry) {
+    for (auto& [generation, processes] : processes_) processes.Tend();
+    std::erase_if(processes_, [](const auto& entry) {
       return entry.second.dismissed() && entry.second.report().running() == 0;
     });
   }
@@ -114,9 +116,9 @@ class Launcher {
     *request.mutable_follow() = follow_;
     // The next workers wait for these.
     bool leaving = false;
-    for (const auto& [generation, crew] : crews_) {
-      *request.mutable_follow()->add_workers() = crew.report();
-      leaving |= crew.dismissed();
+    for (const auto& [generation, processes] : processes_) {
+      *request.mutable_follow()->add_workers() = processes.report();
+      leaving |= processes.dismissed();
     }
     request.set_timeout_seconds(leaving ? 0.005 : 0.1);
 
@@ -141,21 +143,22 @@ class Launcher {
 
   absl::Status Obey(const pb::Orders& orders) {
     const pb::Orders::Launch& current = orders.current();
-    for (auto& [generation, crew] : crews_) {
+    for (auto& [generation, processes] : processes_) {
       if (generation == current.generation() || generation == orders.next().generation()) continue;
-      if (!crew.dismissed() && !crew.report().crash().empty()) PrintNote(crew.report().crash());
+      if (!processes.dismissed() && !processes.report().crash().empty())
+        PrintNote(processes.report().crash());
       const bool leaving = current.after_stop() && generation < current.generation();
-      crew.Dismiss(leaving ? kLeavingTime : absl::ZeroDuration(), kTerminatingTime);
+      processes.Dismiss(leaving ? kLeavingTime : absl::ZeroDuration(), kTerminatingTime);
     }
     for (const pb::Orders::Launch* launch : {&current, &orders.next()}) {
       const int64_t generation = launch->generation();
-      if (launch->ranks().empty() || crews_.contains(generation)) continue;
+      if (launch->ranks().empty() || processes_.contains(generation)) continue;
       if (!launch->rendezvous().empty()) {
         PrintNote(absl::StrFormat("starting generation %d: rank%s %s of %d", generation,
                                   launch->ranks_size() == 1 ? "" : "s",
                                   absl::StrJoin(launch->ranks(), ", "), launch->world_size()));
-        crews_.try_emplace(generation, *launch, options_.command,
-                           WithGlooInterface(environment_, *launch));
+        processes_.try_emplace(generation, *launch, options_.command,
+                               WithGlooInterface(environment_, *launch));
       } else if (launch->ranks(0) == 0) {
         if (follow_.offer().generation() == generation) break;
         PTC_ASSIGN_OR_RETURN(const int port, FindFreePort());
@@ -192,7 +195,7 @@ class Launcher {
   // Without its workers.
   pb::Follow follow_;
   // By generation.
-  std::map<int64_t, Crew> crews_;
+  std::map<int64_t, WorkerProcesses> processes_;
   int64_t seen_generation_ = -1;
   absl::Time note_due_;
 };

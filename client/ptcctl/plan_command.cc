@@ -13,8 +13,8 @@
 #include "client/ptcctl/plan_output.h"
 #include "client/ptcctl/plan_page.h"
 #include "client/ptcctl/spec_file.h"
-#include "ptc/builtin_specs.h"
-#include "ptc/planner.h"
+#include "ptc/layout/builtin_specs.h"
+#include "ptc/plan/planner.h"
 #include "ptc/status.h"
 #include "ptc/url.h"
 

@@ -6,7 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "proto/plan_message.h"
-#include "ptc/devices.h"
+#include "ptc/layout/devices.h"
 
 namespace ptc::ctl {
 namespace {

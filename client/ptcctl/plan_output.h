@@ -2,7 +2,7 @@
 #pragma once
 
 #include "client/ptcctl/output.h"
-#include "ptc/planner.h"
+#include "ptc/plan/planner.h"
 #include "ptc/v1/scheduler.pb.h"
 
 namespace ptc::ctl {

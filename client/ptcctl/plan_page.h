@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "ptc/planner.h"
+#include "ptc/plan/planner.h"
 
 namespace ptc::ctl {
 

@@ -5,7 +5,7 @@
 #include "absl/strings/strip.h"
 #include "client/ptcctl/output.h"
 #include "client/ptcctl/read_file.h"
-#include "ptc/builtin_specs.h"
+#include "ptc/layout/builtin_specs.h"
 #include "ptc/status.h"
 
 namespace ptc::ctl {

@@ -3,7 +3,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "ptc/spec.h"
+#include "ptc/layout/spec.h"
 
 namespace ptc::ctl {
 

@@ -1,2 +1,9 @@
-add_library(ptc_base STATIC fault_point.cc)
-target_link_libraries(ptc_base PRIVATE ptc_core spdlog::spdlog)
+add_library(ptc_base STATIC
+  call_context.cc
+  checksum.cc
+  fault_point.cc
+  files.cc
+  log.cc
+)
+target_link_libraries(ptc_base PUBLIC ptc_core
+  PRIVATE nlohmann_json::nlohmann_json PkgConfig::XXHASH spdlog::spdlog)

@@ -8,7 +8,7 @@
 
 #include "absl/random/random.h"
 #include "absl/synchronization/mutex.h"
-#include "daemon/catalog/bell.h"
+#include "daemon/catalog/change_signal.h"
 #include "daemon/catalog/rules.h"
 #include "daemon/catalog/sqlite_connection.h"
 #include "daemon/catalog/sqlite_schema.h"
@@ -100,8 +100,8 @@ class Edit {
 
 class SqliteCatalog final : public Catalog {
  public:
-  SqliteCatalog(std::string path, std::string boot, std::unique_ptr<Bell> bell)
-      : path_(std::move(path)), boot_(std::move(boot)), bell_(std::move(bell)) {}
+  SqliteCatalog(std::string path, std::string boot, std::unique_ptr<ChangeSignal> change_signal)
+      : path_(std::move(path)), boot_(std::move(boot)), change_signal_(std::move(change_signal)) {}
 
   absl::StatusOr<std::optional<Entry>> Get(const std::string& key) override {
     PTC_ASSIGN_OR_RETURN(Listing listing, Range(key, key + '\0'));
@@ -167,12 +167,12 @@ class SqliteCatalog final : public Catalog {
     const std::string end = KeysEnd(prefix);
     while (true) {
       // Read before the query, so that a commit after the query ends the wait.
-      const uint32_t rings = bell_->rings();
+      const uint32_t rings = change_signal_->rings();
       PTC_ASSIGN_OR_RETURN(Changes changes, ChangesAfter(prefix, end, after));
       const absl::Duration left = TimeLeft(deadline);
       if (!changes.keys.empty() || left <= absl::ZeroDuration()) return changes;
       after = changes.revision;
-      bell_->Wait(rings, std::min(left, kRecheck));
+      change_signal_->Wait(rings, std::min(left, kRecheck));
     }
   }
 
@@ -199,8 +199,9 @@ class SqliteCatalog final : public Catalog {
       }
     }
     if (connection == nullptr) {
-      PTC_ASSIGN_OR_RETURN(
-          connection, SqliteConnection::Open(path_, [this] { bell_->set_stalled_ns(NowNs()); }));
+      PTC_ASSIGN_OR_RETURN(connection, SqliteConnection::Open(path_, [this] {
+                             change_signal_->set_stalled_ns(NowNs());
+                           }));
     }
     Loan db(connection.release(), GiveBack{this});
     PTC_RETURN_IF_ERROR(EndExpiredLeases(*db));
@@ -209,7 +210,7 @@ class SqliteCatalog final : public Catalog {
 
   absl::StatusOr<std::vector<LeaseId>> ExpiredLeases(SqliteConnection& db) const {
     // Nobody can renew during a stall, so a lease's life counts from the last one.
-    int64_t stalled_ns = bell_->stalled_ns();
+    int64_t stalled_ns = change_signal_->stalled_ns();
     const int64_t now_ns = NowNs();
     if (stalled_ns > now_ns) stalled_ns = 0;  // It dates from another boot.
     std::vector<LeaseId> leases;
@@ -249,9 +250,9 @@ class SqliteCatalog final : public Catalog {
     });
     // Nobody can renew a lease on a full disk either, and reads would fail once one had to be
     // ended.
-    if (absl::IsResourceExhausted(status)) bell_->set_stalled_ns(NowNs());
+    if (absl::IsResourceExhausted(status)) change_signal_->set_stalled_ns(NowNs());
     PTC_RETURN_IF_ERROR(status);
-    if (changed) bell_->Ring();
+    if (changed) change_signal_->Ring();
     db.TrimLog();
     return revision;
   }
@@ -288,7 +289,7 @@ class SqliteCatalog final : public Catalog {
 
   const std::string path_;
   const std::string boot_;
-  const std::unique_ptr<Bell> bell_;
+  const std::unique_ptr<ChangeSignal> change_signal_;
   absl::Mutex mutex_;
   std::vector<std::unique_ptr<SqliteConnection>> idle_ ABSL_GUARDED_BY(mutex_);
 };
@@ -300,8 +301,10 @@ absl::StatusOr<std::unique_ptr<Catalog>> OpenSqliteCatalog(const std::string& pa
   PTC_ASSIGN_OR_RETURN(std::string file, CreateCatalogFile(path));
   PTC_ASSIGN_OR_RETURN(const auto db, SqliteConnection::Open(file, [] {}));
   PTC_RETURN_IF_ERROR(PrepareCatalogFile(*db, file));
-  PTC_ASSIGN_OR_RETURN(std::unique_ptr<Bell> bell, Bell::Open(file + "-bell"));
-  return std::make_unique<SqliteCatalog>(std::move(file), std::move(boot), std::move(bell));
+  PTC_ASSIGN_OR_RETURN(std::unique_ptr<ChangeSignal> change_signal,
+                       ChangeSignal::Open(file + "-bell"));
+  return std::make_unique<SqliteCatalog>(std::move(file), std::move(boot),
+                                         std::move(change_signal));
 }
 
 }  // namespace ptc

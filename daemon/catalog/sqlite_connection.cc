@@ -43,7 +43,7 @@ absl::StatusOr<std::unique_ptr<SqliteConnection>> SqliteConnection::Open(
         return static_cast<SqliteConnection*>(self)->AwaitLock(attempts);
       },
       connection.get());
-  // This replaces the automatic checkpoint, which would come between a commit and its bell.
+  // This replaces the automatic checkpoint, which would come between a commit and its signal.
   sqlite3_wal_hook(
       connection->db_,
       [](void* self, sqlite3*, const char*, int pages) {

@@ -8,5 +8,5 @@ add_library(ptc_checkpoint STATIC
   fill.cc first_loads.cc import.cc model_files.cc peer_tasks.cc persister.cc restore.cc
   snapshot_reader.cc state_file.cc state_tree.cc user_files.cc write_part.cc)
 target_link_libraries(ptc_checkpoint
-  PUBLIC ptc_checkpoint_peer_proto ptc_checkpoint_proto ptc_job ptc_safetensors
+  PUBLIC ptc_checkpoint_peer_proto ptc_checkpoint_proto ptc_admin ptc_safetensors
   PRIVATE ptc_checkpoint_peer_grpc PkgConfig::RE2 spdlog::spdlog)

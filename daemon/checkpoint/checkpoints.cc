@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "daemon/access/owner.h"
 #include "daemon/checkpoint/export.h"
 #include "daemon/checkpoint/fill.h"
 #include "daemon/checkpoint/first_loads.h"
@@ -10,15 +11,15 @@
 #include "daemon/checkpoint/restore.h"
 #include "daemon/checkpoint/state_tree.h"
 #include "daemon/checkpoint/write_part.h"
-#include "daemon/job/owner.h"
 #include "ptc/status.h"
 
 namespace ptc {
 
 struct Checkpoints::State {
-  // Also ends with the daemon. `patience` outlives the result.
-  Patience UntilClosing(const Patience& patience) const {
-    return {patience.deadline, [&] { return closing.HasBeenNotified() || patience.abandoned(); }};
+  // Also ends with the daemon. `call_context` outlives the result.
+  CallContext UntilClosing(const CallContext& call_context) const {
+    return {call_context.deadline,
+            [&] { return closing.HasBeenNotified() || call_context.abandoned(); }};
   }
 
   absl::StatusOr<checkpoint::UserFiles> FilesOf(const std::string& name) const {
@@ -61,42 +62,45 @@ JobFolders Checkpoints::JobFolders() {
 }
 
 absl::StatusOr<v1::Job> Checkpoints::CreateJob(const v1::CreateJobRequest& request,
-                                               const Credentials& owner, const Patience& patience) {
+                                               const Credentials& owner,
+                                               const CallContext& call_context) {
   PTC_ASSIGN_OR_RETURN(const checkpoint::UserFiles files, state_->files.For(owner));
   return checkpoint::CreateJob(state_->jobs, state_->loads, files, request, owner,
-                               state_->UntilClosing(patience));
+                               state_->UntilClosing(call_context));
 }
 
 absl::StatusOr<v1::CheckpointSummary> Checkpoints::Import(const v1::ImportRequest& request,
-                                                          const Patience& patience,
+                                                          const CallContext& call_context,
                                                           Progress& progress) {
   PTC_ASSIGN_OR_RETURN(const checkpoint::UserFiles files, state_->FilesOf(request.job()));
   return checkpoint::Import(state_->jobs, state_->loads, files, request,
-                            state_->UntilClosing(patience), progress);
+                            state_->UntilClosing(call_context), progress);
 }
 
 absl::StatusOr<v1::CheckpointSummary> Checkpoints::Export(const v1::ExportRequest& request,
-                                                          const Patience& patience,
+                                                          const CallContext& call_context,
                                                           Progress& progress) {
   PTC_ASSIGN_OR_RETURN(const checkpoint::UserFiles files, state_->FilesOf(request.job()));
-  return checkpoint::Export(state_->jobs, files, request, state_->UntilClosing(patience), progress);
+  return checkpoint::Export(state_->jobs, files, request, state_->UntilClosing(call_context),
+                            progress);
 }
 
 absl::StatusOr<v1::TaskProgress> Checkpoints::Fill(const v1::FillRequest& request,
-                                                   const Patience& patience, Progress& progress) {
+                                                   const CallContext& call_context,
+                                                   Progress& progress) {
   PTC_ASSIGN_OR_RETURN(const checkpoint::UserFiles files,
                        state_->FilesOf(request.snapshot().job()));
   PTC_RETURN_IF_ERROR(
-      checkpoint::Fill(state_->jobs, files, request, state_->UntilClosing(patience), progress));
+      checkpoint::Fill(state_->jobs, files, request, state_->UntilClosing(call_context), progress));
   return v1::TaskProgress();
 }
 
 absl::StatusOr<v1::TaskProgress> Checkpoints::WritePart(const v1::WritePartRequest& request,
-                                                        const Patience& patience,
+                                                        const CallContext& call_context,
                                                         Progress& progress) {
   PTC_ASSIGN_OR_RETURN(const checkpoint::UserFiles files,
                        state_->FilesOf(request.snapshot().job()));
-  return checkpoint::WritePart(state_->jobs, files, request, state_->UntilClosing(patience),
+  return checkpoint::WritePart(state_->jobs, files, request, state_->UntilClosing(call_context),
                                progress);
 }
 

@@ -6,7 +6,7 @@
 #include "daemon/checkpoint/work.h"
 #include "daemon/dataset/data_roots.h"
 #include "daemon/dataset/datasets.h"
-#include "daemon/job/job_table.h"
+#include "daemon/node/job_table.h"
 #include "ptc/v1/checkpoint.pb.h"
 #include "ptc/v1/checkpoint_peer.pb.h"
 
@@ -33,17 +33,17 @@ class Checkpoints {
 
   // Creates a job, with what its request says of durable folders.
   absl::StatusOr<v1::Job> CreateJob(const v1::CreateJobRequest& request, const Credentials& owner,
-                                    const Patience& patience);
+                                    const CallContext& call_context);
   absl::StatusOr<v1::CheckpointSummary> Import(const v1::ImportRequest& request,
-                                               const Patience& patience, Progress& progress);
+                                               const CallContext& call_context, Progress& progress);
   absl::StatusOr<v1::CheckpointSummary> Export(const v1::ExportRequest& request,
-                                               const Patience& patience, Progress& progress);
+                                               const CallContext& call_context, Progress& progress);
 
   // For other nodes.
-  absl::StatusOr<v1::TaskProgress> Fill(const v1::FillRequest& request, const Patience& patience,
-                                        Progress& progress);
+  absl::StatusOr<v1::TaskProgress> Fill(const v1::FillRequest& request,
+                                        const CallContext& call_context, Progress& progress);
   absl::StatusOr<v1::TaskProgress> WritePart(const v1::WritePartRequest& request,
-                                             const Patience& patience, Progress& progress);
+                                             const CallContext& call_context, Progress& progress);
   absl::StatusOr<v1::ReadFileReply> ReadFile(const v1::ReadFileRequest& request);
 
  private:

@@ -4,9 +4,9 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
+#include "daemon/base/checksum.h"
 #include "daemon/checkpoint/fill.h"
 #include "daemon/cluster/membership.h"
-#include "daemon/store/checksum.h"
 #include "google/protobuf/util/json_util.h"
 #include "ptc/status.h"
 #include "re2/re2.h"

@@ -6,7 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "daemon/checkpoint/export_plan.h"
 #include "daemon/checkpoint/state_file.h"
-#include "daemon/job/transitions.h"
+#include "daemon/record/transitions.h"
 #include "ptc/status.h"
 #include "re2/re2.h"
 
@@ -128,10 +128,10 @@ class Output {
 };
 
 absl::Status Write(SnapshotReader& snapshot, const StateFile& content, const NewFile& file,
-                   const Patience& patience, Progress& progress) {
+                   const CallContext& call_context, Progress& progress) {
   const size_t extents = (content.size_bytes() + kExtentBytes - 1) / kExtentBytes;
   return ForEachExtent(extents, [&](size_t index, std::byte* buffer) {
-    PTC_RETURN_IF_ERROR(patience.Check("the export"));
+    PTC_RETURN_IF_ERROR(call_context.Check("the export"));
     const int64_t offset = index * kExtentBytes;
     const auto bytes = AsChars(buffer, std::min(kExtentBytes, content.size_bytes() - offset));
     PTC_RETURN_IF_ERROR(content.Read(snapshot, offset, bytes));
@@ -145,11 +145,11 @@ absl::Status Write(SnapshotReader& snapshot, const StateFile& content, const New
 
 absl::StatusOr<v1::CheckpointSummary> Export(JobTable& jobs, const UserFiles& files,
                                              const v1::ExportRequest& request,
-                                             const Patience& patience, Progress& progress) {
+                                             const CallContext& call_context, Progress& progress) {
   PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, jobs.Refresh(request.job()));
   PTC_ASSIGN_OR_RETURN(const Spec spec, job->view().spec(job->view().record()->spec_hash()));
   PTC_ASSIGN_OR_RETURN(const auto snapshot, OpenSnapshot(jobs.node(), job, request));
-  PTC_ASSIGN_OR_RETURN(ExportPlan plan, PlanExport(*snapshot, spec, request, patience));
+  PTC_ASSIGN_OR_RETURN(ExportPlan plan, PlanExport(*snapshot, spec, request, call_context));
   v1::CheckpointSummary summary;
   summary.set_step(snapshot->ref().step());
   summary.set_path(std::filesystem::path(request.dir()) / kModelFileName);
@@ -177,7 +177,7 @@ absl::StatusOr<v1::CheckpointSummary> Export(JobTable& jobs, const UserFiles& fi
   }
   for (const auto& [path, text] : plan.texts) PTC_RETURN_IF_ERROR(output.AddText(path, text));
   for (const auto& [path, content] : contents) {
-    PTC_RETURN_IF_ERROR(Write(*snapshot, content, *created[path], patience, progress));
+    PTC_RETURN_IF_ERROR(Write(*snapshot, content, *created[path], call_context, progress));
   }
   PTC_RETURN_IF_ERROR(output.Commit());
   return summary;

@@ -3,7 +3,7 @@
 #include "absl/status/statusor.h"
 #include "daemon/checkpoint/user_files.h"
 #include "daemon/checkpoint/work.h"
-#include "daemon/job/job_table.h"
+#include "daemon/node/job_table.h"
 #include "ptc/v1/checkpoint.pb.h"
 
 namespace ptc::checkpoint {
@@ -11,6 +11,6 @@ namespace ptc::checkpoint {
 // Checkpoint.Export.
 absl::StatusOr<v1::CheckpointSummary> Export(JobTable& jobs, const UserFiles& files,
                                              const v1::ExportRequest& request,
-                                             const Patience& patience, Progress& progress);
+                                             const CallContext& call_context, Progress& progress);
 
 }  // namespace ptc::checkpoint

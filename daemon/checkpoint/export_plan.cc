@@ -8,8 +8,8 @@
 #include "daemon/checkpoint/export_record.h"
 #include "daemon/checkpoint/state_file.h"
 #include "daemon/checkpoint/work.h"
-#include "ptc/padding.h"
-#include "ptc/spec_data.h"
+#include "ptc/layout/padding.h"
+#include "ptc/layout/spec_data.h"
 #include "ptc/status.h"
 
 namespace ptc::checkpoint {
@@ -92,7 +92,7 @@ std::string FirstName(const ExportRecord& record, const Spec& spec, const std::s
 }
 
 absl::StatusOr<bool> SameBytes(SnapshotReader& snapshot, const Shard& a, const Shard& b,
-                               const Patience& patience) {
+                               const CallContext& call_context) {
   if (a.dtype != b.dtype || a.shape != b.shape || a.SizeBytes() == 0) return false;
   constexpr int64_t kHalfBytes = kExtentBytes / 2;
   const int element_bytes = ElementBytes(a.dtype);
@@ -100,7 +100,7 @@ absl::StatusOr<bool> SameBytes(SnapshotReader& snapshot, const Shard& a, const S
   std::atomic<bool> same = true;
   const auto compare = [&](size_t index, std::byte* buffer) -> absl::Status {
     if (!same) return absl::OkStatus();
-    PTC_RETURN_IF_ERROR(patience.Check("the export"));
+    PTC_RETURN_IF_ERROR(call_context.Check("the export"));
     const Box& box = boxes[index];
     PTC_RETURN_IF_ERROR(
         snapshot.Read({{a.pieces[0].region.tensor, PackedView(box, element_bytes)},
@@ -116,7 +116,7 @@ absl::StatusOr<bool> SameBytes(SnapshotReader& snapshot, const Shard& a, const S
 // The second names among `names` whose bytes the file has anyway, each with its first name.
 absl::StatusOr<Names> FindTies(SnapshotReader& snapshot, const ExportRecord& record,
                                const Spec& spec, const Tensors& tensors, const Names& names,
-                               const Patience& patience) {
+                               const CallContext& call_context) {
   Names in_file;
   for (const auto& [name, source] : names) in_file.try_emplace(source, name);
   Names ties;
@@ -126,7 +126,7 @@ absl::StatusOr<Names> FindTies(SnapshotReader& snapshot, const ExportRecord& rec
     const std::string further = FirstName(record, spec, first->first);
     if (further != first->first && in_file.contains(further)) continue;
     PTC_ASSIGN_OR_RETURN(const bool same, SameBytes(snapshot, tensors.at(source),
-                                                    tensors.at(first->first), patience));
+                                                    tensors.at(first->first), call_context));
     if (same) ties[name] = first->second;
   }
   return ties;
@@ -135,7 +135,8 @@ absl::StatusOr<Names> FindTies(SnapshotReader& snapshot, const ExportRecord& rec
 }  // namespace
 
 absl::StatusOr<ExportPlan> PlanExport(SnapshotReader& snapshot, const Spec& spec,
-                                      const v1::ExportRequest& request, const Patience& patience) {
+                                      const v1::ExportRequest& request,
+                                      const CallContext& call_context) {
   PTC_ASSIGN_OR_RETURN(const std::vector<Shard> whole, WholeTensors(snapshot.manifest()));
   Tensors tensors;
   for (const Shard& shard : whole) tensors.try_emplace(shard.name, shard);
@@ -157,7 +158,7 @@ absl::StatusOr<ExportPlan> PlanExport(SnapshotReader& snapshot, const Spec& spec
     ExportPlan::Weights& weights = plan.weights[path];
     if (record.found && path == kModelFileName) {
       PTC_ASSIGN_OR_RETURN(weights.ties,
-                           FindTies(snapshot, record, spec, tensors, names, patience));
+                           FindTies(snapshot, record, spec, tensors, names, call_context));
     }
     for (const auto& [name, source] : names) {
       if (!weights.ties.contains(name)) weights.shards.emplace_back(tensors.at(source)).name = name;

@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "daemon/checkpoint/snapshot_reader.h"
-#include "ptc/spec.h"
+#include "ptc/layout/spec.h"
 #include "ptc/v1/checkpoint.pb.h"
 
 namespace ptc::checkpoint {
@@ -30,6 +30,7 @@ struct ExportPlan {
 
 // Reads tied tensors, since a second name is left out only if its bytes equal the first's.
 absl::StatusOr<ExportPlan> PlanExport(SnapshotReader& snapshot, const Spec& spec,
-                                      const v1::ExportRequest& request, const Patience& patience);
+                                      const v1::ExportRequest& request,
+                                      const CallContext& call_context);
 
 }  // namespace ptc::checkpoint

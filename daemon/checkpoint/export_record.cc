@@ -1,7 +1,7 @@
 #include "daemon/checkpoint/export_record.h"
 
 #include "absl/strings/str_format.h"
-#include "ptc/json_field.h"
+#include "ptc/layout/json_field.h"
 #include "ptc/status.h"
 #include "re2/re2.h"
 

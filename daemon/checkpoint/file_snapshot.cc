@@ -3,11 +3,11 @@
 #include <map>
 
 #include "absl/strings/str_format.h"
+#include "daemon/base/checksum.h"
 #include "daemon/checkpoint/peer_tasks.h"
-#include "daemon/job/inventory.h"
-#include "daemon/job/transitions.h"
-#include "daemon/store/checksum.h"
-#include "ptc/overlay.h"
+#include "daemon/record/transitions.h"
+#include "daemon/snapshot/inventory.h"
+#include "ptc/geometry/overlay.h"
 #include "ptc/status.h"
 
 namespace ptc::checkpoint {
@@ -65,7 +65,7 @@ v1::FillRequest RequestFor(const FileSnapshot& source, const std::map<int, std::
 absl::StatusOr<std::unique_ptr<Pin>> LoadFromFiles(const Node& node,
                                                    const std::shared_ptr<LocalJob>& job,
                                                    const FileSnapshot& source, const Spec& spec,
-                                                   Target target, const Patience& patience,
+                                                   Target target, const CallContext& call_context,
                                                    Progress& progress) {
   target.placement = Placement::kFixed;
   PTC_ASSIGN_OR_RETURN(const Shares shares, Deal(source.manifest, spec, target));
@@ -85,8 +85,8 @@ absl::StatusOr<std::unique_ptr<Pin>> LoadFromFiles(const Node& node,
     *request.mutable_snapshot() = RefOf(*record, pin->snapshot());
     request.set_origin(node.name);
   }
-  const Patience while_job_lasts{patience.deadline,
-                                 [&] { return job->view().deleted() || patience.abandoned(); }};
+  const CallContext while_job_lasts{
+      call_context.deadline, [&] { return job->view().deleted() || call_context.abandoned(); }};
   PTC_RETURN_IF_ERROR(RunTasks(node, tasks, while_job_lasts, progress).status());
   return pin;
 }

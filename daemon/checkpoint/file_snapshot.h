@@ -7,9 +7,9 @@
 
 #include "absl/status/statusor.h"
 #include "daemon/checkpoint/work.h"
-#include "daemon/job/pin.h"
-#include "ptc/manifest.h"
-#include "ptc/planner.h"
+#include "daemon/node/pin.h"
+#include "ptc/manifest/manifest.h"
+#include "ptc/plan/planner.h"
 #include "ptc/v1/checkpoint_peer.pb.h"
 
 namespace ptc::checkpoint {
@@ -39,7 +39,7 @@ struct FileSnapshot {
 absl::StatusOr<std::unique_ptr<Pin>> LoadFromFiles(const Node& node,
                                                    const std::shared_ptr<LocalJob>& job,
                                                    const FileSnapshot& source, const Spec& spec,
-                                                   Target target, const Patience& patience,
+                                                   Target target, const CallContext& call_context,
                                                    Progress& progress);
 
 // Makes what `loaded` pins the first snapshot of `job`, and opens a generation that starts from it.

@@ -1,10 +1,10 @@
 #include "daemon/checkpoint/fill.h"
 
 #include "absl/strings/str_format.h"
+#include "daemon/base/checksum.h"
 #include "daemon/base/fault_point.h"
 #include "daemon/checkpoint/peer_tasks.h"
 #include "daemon/store/arena.h"
-#include "daemon/store/checksum.h"
 #include "ptc/status.h"
 
 namespace ptc::checkpoint {
@@ -108,7 +108,7 @@ v1::FileVersion VersionOf(const std::string& path, const dataset::Stamp& stamp) 
 }
 
 absl::Status Fill(JobTable& jobs, const UserFiles& files, const v1::FillRequest& request,
-                  const Patience& patience, Progress& progress) {
+                  const CallContext& call_context, Progress& progress) {
   const v1::SnapshotRef& snapshot = request.snapshot();
   PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, FindJobOfTask(jobs, snapshot));
   std::vector<Contents::Piece> pieces;
@@ -131,7 +131,7 @@ absl::Status Fill(JobTable& jobs, const UserFiles& files, const v1::FillRequest&
   const Filler filler(jobs.node(), files, request, *part.contents, part.block->data());
   PTC_RETURN_IF_ERROR(
       ForEachExtent(request.extents_size(), [&](size_t index, std::byte* buffer) -> absl::Status {
-        PTC_RETURN_IF_ERROR(patience.Check("the files"));
+        PTC_RETURN_IF_ERROR(call_context.Check("the files"));
         PTC_ASSIGN_OR_RETURN(const int64_t placed, filler.Place(request.extents(index), buffer));
         progress.done_bytes += placed;
         return absl::OkStatus();

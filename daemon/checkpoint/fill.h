@@ -4,7 +4,7 @@
 #include "absl/status/statusor.h"
 #include "daemon/checkpoint/user_files.h"
 #include "daemon/checkpoint/work.h"
-#include "daemon/job/job_table.h"
+#include "daemon/node/job_table.h"
 #include "ptc/v1/checkpoint_peer.pb.h"
 
 namespace ptc::checkpoint {
@@ -14,7 +14,7 @@ v1::FileVersion VersionOf(const std::string& path, const dataset::Stamp& stamp);
 // Reads the boxes into one new block of the store. All or nothing. Fails with DataLoss if an extent
 // does not have its checksum.
 absl::Status Fill(JobTable& jobs, const UserFiles& files, const v1::FillRequest& request,
-                  const Patience& patience, Progress& progress);
+                  const CallContext& call_context, Progress& progress);
 
 absl::StatusOr<v1::ReadFileReply> ServeFile(const UserFiles& files,
                                             const v1::ReadFileRequest& request);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "daemon/job/safety.h"
+#include "daemon/record/retention.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
 
@@ -33,20 +33,21 @@ absl::Status FirstLoads::Run(const std::string& uid, absl::FunctionRef<absl::Sta
   return status;
 }
 
-bool FirstLoads::IsAbandoned(const v1::JobRecord& job, const Roll& roll) const {
+bool FirstLoads::IsAbandoned(const v1::JobRecord& job, const LiveNodes& live_nodes) const {
   const std::string& loader = job.restoring_node();
   if (loader.empty()) return false;
-  if (loader != jobs_.node().name) return !roll.contains(loader);
+  if (loader != jobs_.node().name) return !live_nodes.contains(loader);
   const absl::MutexLock lock(&mutex_);
   return !running_.contains(job.uid());
 }
 
 absl::Status FirstLoads::CleanUp() {
-  // The jobs come first, so that the roll has every node that has begun one of their loads.
+  // The jobs come first, so that the live nodes include every node that has begun one of their
+  // loads.
   PTC_ASSIGN_OR_RETURN(const JobCatalog::Listing listing, jobs_.node().catalog.List());
-  PTC_ASSIGN_OR_RETURN(const auto roll, jobs_.node().membership.CallRoll());
+  PTC_ASSIGN_OR_RETURN(const auto live_nodes, jobs_.node().membership.ReadLiveNodes());
   for (const JobCatalog::Stored& stored : listing.jobs) {
-    if (!IsAbandoned(stored.record, *roll)) continue;
+    if (!IsAbandoned(stored.record, *live_nodes)) continue;
     // NotFound: another node has come first, or the load has ended after all.
     if (absl::Status status = CleanUp(stored.record); !absl::IsNotFound(status)) {
       PTC_RETURN_IF_ERROR(status);
@@ -78,9 +79,9 @@ absl::Status FirstLoads::CleanUp(const v1::JobRecord& job) {
 
 void FirstLoads::Watch() {
   while (!closing_.WaitForNotificationWithTimeout(absl::Milliseconds(500))) {
-    const std::shared_ptr<const Roll> roll = jobs_.node().membership.roll();
+    const std::shared_ptr<const LiveNodes> live_nodes = jobs_.node().membership.live_nodes();
     const auto abandoned = [&](const std::shared_ptr<LocalJob>& job) {
-      return IsAbandoned(*job->view().record(), *roll);
+      return IsAbandoned(*job->view().record(), *live_nodes);
     };
     // If it fails, the next round tries again.
     if (std::ranges::any_of(jobs_.All(), abandoned)) CleanUp().IgnoreError();

@@ -9,7 +9,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
 #include "daemon/cluster/membership.h"
-#include "daemon/job/job_table.h"
+#include "daemon/node/job_table.h"
 
 namespace ptc::checkpoint {
 
@@ -34,7 +34,7 @@ class FirstLoads {
   absl::Status CleanUp();
 
  private:
-  bool IsAbandoned(const v1::JobRecord& job, const Roll& roll) const;
+  bool IsAbandoned(const v1::JobRecord& job, const LiveNodes& live_nodes) const;
   absl::Status CleanUp(const v1::JobRecord& job);
   void Watch();
 

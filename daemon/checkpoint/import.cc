@@ -8,8 +8,8 @@
 #include "daemon/checkpoint/fill.h"
 #include "daemon/checkpoint/model_files.h"
 #include "daemon/cluster/membership.h"
-#include "daemon/job/transitions.h"
-#include "ptc/spec_data.h"
+#include "daemon/record/transitions.h"
+#include "ptc/layout/spec_data.h"
 #include "ptc/status.h"
 
 namespace ptc::checkpoint {
@@ -136,7 +136,7 @@ absl::Status WhileNamed(const Node& node, LocalJob& job, absl::FunctionRef<absl:
 absl::StatusOr<v1::CheckpointSummary> Import(JobTable& jobs, FirstLoads& loads,
                                              const UserFiles& files,
                                              const v1::ImportRequest& request,
-                                             const Patience& patience, Progress& progress) {
+                                             const CallContext& call_context, Progress& progress) {
   PTC_RETURN_IF_ERROR(loads.CleanUp());
   PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, jobs.Refresh(request.job()));
   const JobView::Record record = job->view().record();
@@ -158,8 +158,9 @@ absl::StatusOr<v1::CheckpointSummary> Import(JobTable& jobs, FirstLoads& loads,
   if (tensors.empty()) return absl::InvalidArgumentError(request.path() + " holds no tensors");
 
   const auto load = [&]() -> absl::Status {
-    PTC_ASSIGN_OR_RETURN(const std::unique_ptr<Pin> loaded,
-                         LoadFromFiles(jobs.node(), job, source, spec, target, patience, progress));
+    PTC_ASSIGN_OR_RETURN(
+        const std::unique_ptr<Pin> loaded,
+        LoadFromFiles(jobs.node(), job, source, spec, target, call_context, progress));
     FaultPoint("import.commit");
     return job->Update([&](JobCatalog::Edit& edit) {
       if (edit.record.generation().number() != record->generation().number()) {

@@ -4,7 +4,7 @@
 #include "daemon/checkpoint/first_loads.h"
 #include "daemon/checkpoint/user_files.h"
 #include "daemon/checkpoint/work.h"
-#include "daemon/job/job_table.h"
+#include "daemon/node/job_table.h"
 #include "ptc/v1/checkpoint.pb.h"
 
 namespace ptc::checkpoint {
@@ -13,6 +13,6 @@ namespace ptc::checkpoint {
 absl::StatusOr<v1::CheckpointSummary> Import(JobTable& jobs, FirstLoads& loads,
                                              const UserFiles& files,
                                              const v1::ImportRequest& request,
-                                             const Patience& patience, Progress& progress);
+                                             const CallContext& call_context, Progress& progress);
 
 }  // namespace ptc::checkpoint

@@ -6,7 +6,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_format.h"
-#include "ptc/json_field.h"
+#include "ptc/layout/json_field.h"
 #include "ptc/status.h"
 #include "re2/re2.h"
 

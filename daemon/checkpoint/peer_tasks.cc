@@ -3,8 +3,8 @@
 #include <thread>
 
 #include "absl/synchronization/notification.h"
-#include "daemon/store/checksum.h"
-#include "daemon/transport/peer_client.h"
+#include "daemon/base/checksum.h"
+#include "daemon/wire/peer_client.h"
 #include "grpcpp/channel.h"
 #include "ptc/status.h"
 #include "ptc/v1/checkpoint_peer.grpc.pb.h"
@@ -23,10 +23,10 @@ constexpr absl::Duration kReadTime = absl::Minutes(1);
 // Cancels a stream that is no longer worth waiting for.
 class Watchdog {
  public:
-  Watchdog(grpc::ClientContext& context, const Patience& patience, absl::Status& verdict)
+  Watchdog(grpc::ClientContext& context, const CallContext& call_context, absl::Status& verdict)
       : thread_([&, this] {
           while (verdict.ok() && !ended_.WaitForNotificationWithTimeout(absl::Milliseconds(50))) {
-            verdict = Judge(patience);
+            verdict = Judge(call_context);
             if (!verdict.ok()) context.TryCancel();
           }
         }) {}
@@ -38,7 +38,7 @@ class Watchdog {
   }
 
  private:
-  absl::Status Judge(const Patience& patience) const {
+  absl::Status Judge(const CallContext& call_context) const {
     if (absl::Now() > absl::FromUnixNanos(heard_) + kMaxSilence) {
       return absl::UnavailableError("it has not answered for " + absl::FormatDuration(kMaxSilence));
     }
@@ -46,7 +46,7 @@ class Watchdog {
       return absl::UnavailableError("its disk has made no progress for " +
                                     absl::FormatDuration(kMaxStandstill));
     }
-    return patience.Check("its files");
+    return call_context.Check("its files");
   }
 
   std::atomic<int64_t> heard_ = absl::GetCurrentTimeNanos();
@@ -57,13 +57,13 @@ class Watchdog {
 
 template <typename Request, typename Method>
 absl::StatusOr<v1::TaskProgress> RunTask(const Node& node, const std::string& peer, Method method,
-                                         const Request& request, const Patience& patience,
+                                         const Request& request, const CallContext& call_context,
                                          Progress& progress) {
   v1::TaskProgress last;
   absl::Status verdict;
   const auto call = [&](const std::shared_ptr<grpc::Channel>& channel,
                         grpc::ClientContext& context) {
-    Watchdog watchdog(context, patience, verdict);
+    Watchdog watchdog(context, call_context, verdict);
     Stub stub(channel);
     const auto stream = (stub.*method)(&context, request);
     for (v1::TaskProgress message; stream->Read(&message); last.Swap(&message)) {
@@ -80,10 +80,11 @@ absl::StatusOr<v1::TaskProgress> RunTask(const Node& node, const std::string& pe
 template <typename Request, typename Method>
 absl::StatusOr<TaskResults> RunAll(const Node& node, Method method,
                                    const std::map<std::string, Request>& tasks,
-                                   const Patience& patience, Progress& progress) {
+                                   const CallContext& call_context, Progress& progress) {
   std::atomic<bool> failed = false;
   absl::Status first_failure;
-  const Patience until_failure{patience.deadline, [&] { return failed || patience.abandoned(); }};
+  const CallContext until_failure{call_context.deadline,
+                                  [&] { return failed || call_context.abandoned(); }};
   TaskResults results;
   {
     // A thread for each, since every node should be at work at once.
@@ -108,14 +109,14 @@ absl::StatusOr<TaskResults> RunAll(const Node& node, Method method,
 
 absl::StatusOr<TaskResults> RunTasks(const Node& node,
                                      const std::map<std::string, v1::FillRequest>& tasks,
-                                     const Patience& patience, Progress& progress) {
-  return RunAll(node, &Stub::Fill, tasks, patience, progress);
+                                     const CallContext& call_context, Progress& progress) {
+  return RunAll(node, &Stub::Fill, tasks, call_context, progress);
 }
 
 absl::StatusOr<TaskResults> RunTasks(const Node& node,
                                      const std::map<std::string, v1::WritePartRequest>& tasks,
-                                     const Patience& patience, Progress& progress) {
-  return RunAll(node, &Stub::WritePart, tasks, patience, progress);
+                                     const CallContext& call_context, Progress& progress) {
+  return RunAll(node, &Stub::WritePart, tasks, call_context, progress);
 }
 
 absl::Status ReadRemoteFile(const Node& node, const std::string& origin,

@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "daemon/checkpoint/work.h"
-#include "daemon/job/job_table.h"
+#include "daemon/node/job_table.h"
 #include "ptc/v1/checkpoint_peer.pb.h"
 
 namespace ptc::checkpoint {
@@ -19,10 +19,10 @@ using TaskResults = std::map<std::string, v1::TaskProgress>;
 // failure ends the others. A node that is silent for seconds, or stuck for minutes, has failed.
 absl::StatusOr<TaskResults> RunTasks(const Node& node,
                                      const std::map<std::string, v1::FillRequest>& tasks,
-                                     const Patience& patience, Progress& progress);
+                                     const CallContext& call_context, Progress& progress);
 absl::StatusOr<TaskResults> RunTasks(const Node& node,
                                      const std::map<std::string, v1::WritePartRequest>& tasks,
-                                     const Patience& patience, Progress& progress);
+                                     const CallContext& call_context, Progress& progress);
 
 // Fills `out`, which has the request's size, from a file of the node `origin`.
 absl::Status ReadRemoteFile(const Node& node, const std::string& origin,

@@ -5,13 +5,13 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
+#include "daemon/access/owner.h"
 #include "daemon/base/fault_point.h"
 #include "daemon/checkpoint/durable_folder.h"
 #include "daemon/checkpoint/peer_tasks.h"
 #include "daemon/checkpoint/snapshot_reader.h"
 #include "daemon/cluster/membership.h"
-#include "daemon/job/owner.h"
-#include "daemon/job/transitions.h"
+#include "daemon/record/transitions.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
 
@@ -96,7 +96,7 @@ absl::StatusOr<v1::DurableManifest> Describe(const Node& node, const v1::JobReco
 
 // Has the holders write into `folder`, and lists their parts in `manifest`.
 absl::Status WriteParts(const Node& node, const SnapshotReader& snapshot, const std::string& folder,
-                        const Patience& patience, v1::DurableManifest& manifest) {
+                        const CallContext& call_context, v1::DurableManifest& manifest) {
   PTC_ASSIGN_OR_RETURN(const auto shares, snapshot.Divide());
   const std::vector<Tensor>& tensors = snapshot.manifest().tensors();
   std::map<std::string, v1::WritePartRequest> tasks;
@@ -121,7 +121,7 @@ absl::Status WriteParts(const Node& node, const SnapshotReader& snapshot, const 
   }
 
   Progress progress;
-  PTC_ASSIGN_OR_RETURN(const TaskResults results, RunTasks(node, tasks, patience, progress));
+  PTC_ASSIGN_OR_RETURN(const TaskResults results, RunTasks(node, tasks, call_context, progress));
   auto part = manifest.mutable_parts()->begin();
   for (const auto& [holder, result] : results) {
     const int count = part->entries_size();
@@ -139,7 +139,7 @@ absl::Status WriteParts(const Node& node, const SnapshotReader& snapshot, const 
 }
 
 absl::Status Persist(const Node& node, const UserFiles& roots, LocalJob& job,
-                     const SnapshotReader& snapshot, const Patience& patience) {
+                     const SnapshotReader& snapshot, const CallContext& call_context) {
   const JobView::Record record = job.view().record();
   const auto check_office = [&](JobCatalog::Edit& edit) {
     if (MayWrite(edit.record, snapshot.pin())) return absl::OkStatus();
@@ -151,7 +151,7 @@ absl::Status Persist(const Node& node, const UserFiles& roots, LocalJob& job,
   PTC_RETURN_IF_ERROR(CheckOwner(files, folder, *record));
   PTC_ASSIGN_OR_RETURN(const auto draft, Draft::Begin(folder, snapshot.ref().step()));
   PTC_ASSIGN_OR_RETURN(v1::DurableManifest manifest, Describe(node, *record, snapshot));
-  PTC_RETURN_IF_ERROR(WriteParts(node, snapshot, draft->path(), patience, manifest));
+  PTC_RETURN_IF_ERROR(WriteParts(node, snapshot, draft->path(), call_context, manifest));
 
   PTC_RETURN_IF_ERROR(job.Update(check_office));
   PTC_RETURN_IF_ERROR(CheckOwner(files, folder, *record));
@@ -218,18 +218,18 @@ void Persister::Attempt(const std::shared_ptr<LocalJob>& job, Writer& writer) {
   writer.next_attempt = start + kFirstRetry;
   if (pending == nullptr || !IsInCharge(node, *pending)) return;
 
-  const Patience patience{absl::InfiniteFuture(),
-                          [&] { return closing_.HasBeenNotified() || job->view().deleted(); }};
+  const CallContext call_context{
+      absl::InfiniteFuture(), [&] { return closing_.HasBeenNotified() || job->view().deleted(); }};
   const auto snapshot = SnapshotReader::Open(node, job, std::nullopt, v1::PinRecord::PERSISTING);
   const absl::Status status =
-      snapshot.ok() ? Persist(node, files_, *job, **snapshot, patience) : snapshot.status();
+      snapshot.ok() ? Persist(node, files_, *job, **snapshot, call_context) : snapshot.status();
   // Where the pin can hold up saves, it does so for at most a tenth of the time.
   const absl::Time end = absl::Now();
   writer.next_attempt =
       snapshot.ok() && IsMemoryShort(node, **snapshot) ? end + 9 * (end - start) : end;
   if (status.ok()) {
     writer.failures = 0;
-  } else if (!absl::IsCancelled(status) && !patience.abandoned()) {
+  } else if (!absl::IsCancelled(status) && !call_context.abandoned()) {
     Report(*job, snapshot.ok() ? (*snapshot)->ref().step() : pending->step(), status);
     writer.next_attempt = end + kFirstRetry * (1 << std::min(writer.failures++, kMaxDoublings));
   }

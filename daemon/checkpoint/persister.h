@@ -7,7 +7,7 @@
 
 #include "absl/synchronization/notification.h"
 #include "daemon/checkpoint/user_files.h"
-#include "daemon/job/job_table.h"
+#include "daemon/node/job_table.h"
 
 namespace ptc::checkpoint {
 

@@ -4,13 +4,13 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "daemon/access/owner.h"
+#include "daemon/admin/administration.h"
 #include "daemon/base/fault_point.h"
 #include "daemon/checkpoint/durable_folder.h"
 #include "daemon/dataset/listed_paths.h"
 #include "daemon/dataset/partition.h"
-#include "daemon/job/administration.h"
-#include "daemon/job/owner.h"
-#include "daemon/job/transitions.h"
+#include "daemon/record/transitions.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
 
@@ -98,13 +98,13 @@ absl::Status AddDatasets(JobCatalog& catalog, const v1::DurableManifest& manifes
 class Creation {
  public:
   Creation(JobTable& jobs, FirstLoads& loads, const v1::CreateJobRequest& request,
-           const Credentials& owner, const Folder* durable, const Patience& patience)
+           const Credentials& owner, const Folder* durable, const CallContext& call_context)
       : jobs_(jobs),
         loads_(loads),
         request_(request),
         owner_(owner),
         durable_(durable),
-        patience_(patience) {}
+        call_context_(call_context) {}
 
   // `start` is null for a job that starts with nothing.
   absl::Status Run(const Candidate* start) const {
@@ -150,7 +150,7 @@ class Creation {
     Progress progress;
     PTC_ASSIGN_OR_RETURN(
         const std::unique_ptr<Pin> loaded,
-        LoadFromFiles(node, job, start.snapshot.files, spec, target, patience_, progress));
+        LoadFromFiles(node, job, start.snapshot.files, spec, target, call_context_, progress));
     PTC_RETURN_IF_ERROR(TakeOverFolder(*record));
     FaultPoint("restore.commit");
     std::string story = absl::StrFormat("restored step %d of job '%s' from %s", manifest.step(),
@@ -177,14 +177,14 @@ class Creation {
   const Credentials& owner_;
   // Null if the job is to have none.
   const Folder* const durable_;
-  const Patience& patience_;
+  const CallContext& call_context_;
 };
 
 }  // namespace
 
 absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, FirstLoads& loads, const UserFiles& files,
                                   const v1::CreateJobRequest& request, const Credentials& owner,
-                                  const Patience& patience) {
+                                  const CallContext& call_context) {
   const std::string& durable_dir = request.policy().durable_dir();
   if (durable_dir.empty() && request.from_dir().empty())
     return ptc::CreateJob(jobs, request, owner);
@@ -200,7 +200,7 @@ absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, FirstLoads& loads, const UserF
     PTC_ASSIGN_OR_RETURN(durable, files.MakeFolder(durable_dir));
     PTC_RETURN_IF_ERROR(CheckMayTakeOver(jobs, files, *durable, request));
   }
-  const Creation creation(jobs, loads, request, owner, durable ? &*durable : nullptr, patience);
+  const Creation creation(jobs, loads, request, owner, durable ? &*durable : nullptr, call_context);
   const auto start_from = [&](const Candidate& start) { return creation.Run(&start); };
   PTC_RETURN_IF_ERROR(from ? UseNewestWhole(files, *from, start_from) : creation.Run(nullptr));
   return GetJob(jobs, request.job());
@@ -209,7 +209,7 @@ absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, FirstLoads& loads, const UserF
 absl::StatusOr<std::unique_ptr<Pin>> FolderSource::Restore(const std::shared_ptr<LocalJob>& job,
                                                            const Spec& spec, const Target& target,
                                                            SnapshotId newer_than,
-                                                           const Patience& patience) {
+                                                           const CallContext& call_context) {
   const JobView::Record record = job->view().record();
   const std::string& path = record->policy().durable_dir();
   if (path.empty()) return absl::NotFoundError("the job has no durable folder");
@@ -242,7 +242,7 @@ absl::StatusOr<std::unique_ptr<Pin>> FolderSource::Restore(const std::shared_ptr
     }
     Progress progress;
     PTC_ASSIGN_OR_RETURN(loaded,
-                         LoadFromFiles(node_, job, source, spec, target, patience, progress));
+                         LoadFromFiles(node_, job, source, spec, target, call_context, progress));
     return absl::OkStatus();
   }));
   return loaded;

@@ -6,8 +6,8 @@
 #include "absl/status/statusor.h"
 #include "daemon/checkpoint/first_loads.h"
 #include "daemon/checkpoint/user_files.h"
-#include "daemon/job/durable_source.h"
-#include "daemon/job/job_table.h"
+#include "daemon/coordinator/durable_source.h"
+#include "daemon/node/job_table.h"
 
 namespace ptc::checkpoint {
 
@@ -15,7 +15,7 @@ namespace ptc::checkpoint {
 // dies meanwhile, no job remains.
 absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, FirstLoads& loads, const UserFiles& files,
                                   const v1::CreateJobRequest& request, const Credentials& owner,
-                                  const Patience& patience);
+                                  const CallContext& call_context);
 
 class FolderSource : public DurableSource {
  public:
@@ -25,7 +25,7 @@ class FolderSource : public DurableSource {
   absl::StatusOr<std::unique_ptr<Pin>> Restore(const std::shared_ptr<LocalJob>& job,
                                                const Spec& spec, const Target& target,
                                                SnapshotId newer_than,
-                                               const Patience& patience) override;
+                                               const CallContext& call_context) override;
 
  private:
   const Node& node_;

@@ -6,7 +6,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
 #include "nlohmann/json.hpp"
-#include "ptc/json_field.h"
+#include "ptc/layout/json_field.h"
 #include "ptc/status.h"
 
 namespace ptc::checkpoint {

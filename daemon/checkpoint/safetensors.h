@@ -8,7 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "daemon/dataset/input.h"
-#include "ptc/shard.h"
+#include "ptc/geometry/shard.h"
 
 namespace ptc::checkpoint {
 

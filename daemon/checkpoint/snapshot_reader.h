@@ -8,9 +8,9 @@
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "daemon/job/inventory.h"
-#include "daemon/job/pin.h"
-#include "ptc/manifest.h"
+#include "daemon/node/pin.h"
+#include "daemon/snapshot/inventory.h"
+#include "ptc/manifest/manifest.h"
 
 namespace ptc::checkpoint {
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstring>
 
-#include "daemon/job/part_layout.h"
-#include "daemon/job/transitions.h"
-#include "ptc/part.h"
+#include "daemon/record/transitions.h"
+#include "daemon/snapshot/part_layout.h"
+#include "ptc/manifest/part.h"
 #include "ptc/status.h"
 
 namespace ptc::checkpoint {

@@ -6,10 +6,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "daemon/checkpoint/state_file.h"
-#include "daemon/job/transitions.h"
-#include "ptc/layouts.h"
-#include "ptc/padding.h"
-#include "ptc/part.h"
+#include "daemon/record/transitions.h"
+#include "ptc/layout/layouts.h"
+#include "ptc/layout/padding.h"
+#include "ptc/manifest/part.h"
 #include "ptc/status.h"
 #include "re2/re2.h"
 
@@ -64,7 +64,7 @@ absl::StatusOr<std::vector<Shard>> ShardsOf(const Spec& spec, const Mesh& mesh, 
                                             const Manifest& manifest) {
   const int count = manifest.tensors().size();
   bool stated = false;
-  for (int index = 0; index < count; ++index) stated |= manifest.lesson(index).stated;
+  for (int index = 0; index < count; ++index) stated |= manifest.learned(index).stated;
   std::vector<Shard> shards;
   if (!stated) {
     PTC_ASSIGN_OR_RETURN(shards, LayOutAll(spec, mesh, rank, manifest));
@@ -72,7 +72,7 @@ absl::StatusOr<std::vector<Shard>> ShardsOf(const Spec& spec, const Mesh& mesh, 
     PTC_ASSIGN_OR_RETURN(Layouts layouts, Layouts::Create(spec, mesh));
     for (int index = 0; index < count; ++index) {
       const Tensor& tensor = manifest.tensors()[index];
-      PTC_ASSIGN_OR_RETURN(Layout layout, layouts.Of(tensor, manifest.lesson(index)));
+      PTC_ASSIGN_OR_RETURN(Layout layout, layouts.Of(tensor, manifest.learned(index)));
       if (!layout.Holds(rank)) continue;
       layout.flat = nullptr;
       Shard& shard =

@@ -7,7 +7,7 @@
 
 #include "absl/synchronization/mutex.h"
 #include "daemon/checkpoint/snapshot_reader.h"
-#include "daemon/job/job_table.h"
+#include "daemon/node/job_table.h"
 #include "fuse/tree.h"
 
 namespace ptc::checkpoint {

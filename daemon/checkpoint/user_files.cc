@@ -10,8 +10,8 @@
 #include <filesystem>
 
 #include "absl/strings/str_format.h"
+#include "daemon/base/files.h"
 #include "daemon/cluster/membership.h"
-#include "daemon/store/files.h"
 #include "ptc/byte_size.h"
 #include "ptc/status.h"
 

@@ -9,7 +9,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "daemon/job/fan_out.h"
+#include "daemon/base/fan_out.h"
 
 namespace ptc::checkpoint {
 

@@ -1,10 +1,10 @@
 #include "daemon/checkpoint/write_part.h"
 
 #include "absl/strings/str_format.h"
+#include "daemon/base/checksum.h"
 #include "daemon/base/fault_point.h"
 #include "daemon/checkpoint/peer_tasks.h"
 #include "daemon/checkpoint/safetensors.h"
-#include "daemon/store/checksum.h"
 #include "ptc/status.h"
 
 namespace ptc::checkpoint {
@@ -32,7 +32,7 @@ std::string NameOf(const TensorBox& box) {
 
 absl::StatusOr<v1::TaskProgress> WritePart(JobTable& jobs, const UserFiles& files,
                                            const v1::WritePartRequest& request,
-                                           const Patience& patience, Progress& progress) {
+                                           const CallContext& call_context, Progress& progress) {
   const v1::SnapshotRef& snapshot = request.snapshot();
   PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, FindJobOfTask(jobs, snapshot));
   const std::vector<StoredPart> parts =
@@ -65,7 +65,7 @@ absl::StatusOr<v1::TaskProgress> WritePart(JobTable& jobs, const UserFiles& file
   FaultPoint("persist.part");
   std::vector<uint64_t> checksums(boxes.size());
   PTC_RETURN_IF_ERROR(ForEachExtent(boxes.size(), [&](size_t index, std::byte* buffer) {
-    PTC_RETURN_IF_ERROR(patience.Check("the disk"));
+    PTC_RETURN_IF_ERROR(call_context.Check("the disk"));
     const int64_t size_bytes = boxes[index].SizeBytes();
     PTC_RETURN_IF_ERROR(Pack(parts, boxes[index], buffer));
     checksums[index] = Checksum(buffer, size_bytes);

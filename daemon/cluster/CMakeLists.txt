@@ -2,9 +2,11 @@ add_library(ptc_cluster STATIC
   catalog_check.cc
   job_catalog.cc
   job_keys.cc
+  job_view.cc
   journal.cc
   lineage.cc
   membership.cc
   reconciler.cc
 )
-target_link_libraries(ptc_cluster PUBLIC ptc_catalog ptc_store PRIVATE spdlog::spdlog)
+target_link_libraries(ptc_cluster PUBLIC ptc_catalog ptc_record
+  PRIVATE spdlog::spdlog)

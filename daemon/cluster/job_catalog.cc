@@ -6,13 +6,13 @@
 #include "absl/random/random.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "daemon/base/checksum.h"
+#include "daemon/base/stored_format.h"
 #include "daemon/cluster/job_keys.h"
 #include "daemon/cluster/journal.h"
 #include "daemon/cluster/lineage.h"
 #include "daemon/cluster/reconciler.h"
-#include "daemon/store/checksum.h"
-#include "daemon/store/stored_format.h"
-#include "ptc/devices.h"
+#include "ptc/layout/devices.h"
 #include "ptc/status.h"
 
 namespace ptc {
@@ -35,7 +35,7 @@ std::string HistoryKey(const std::string& uid, int64_t number) {
 
 // Repeats an optimistic write until it returns a value, with random pauses so that rivals part.
 template <typename T>
-absl::StatusOr<T> UntilFirst(absl::FunctionRef<absl::StatusOr<std::optional<T>>()> attempt) {
+absl::StatusOr<T> RetryOnConflict(absl::FunctionRef<absl::StatusOr<std::optional<T>>()> attempt) {
   constexpr int kAttempts = 200;
   for (int i = 0; i < kAttempts; ++i) {
     PTC_ASSIGN_OR_RETURN(std::optional<T> result, attempt());
@@ -165,7 +165,7 @@ absl::Status JobCatalog::Create(v1::JobRecord record, const std::string& spec) {
   record.mutable_generation()->set_spec_hash(record.spec_hash());
   const std::string key = kJobsPrefix + record.name();
   using Attempt = absl::StatusOr<std::optional<Catalog::Revision>>;
-  const auto created = UntilFirst<Catalog::Revision>([&]() -> Attempt {
+  const auto created = RetryOnConflict<Catalog::Revision>([&]() -> Attempt {
     PTC_ASSIGN_OR_RETURN(const auto existing, Get(record.name()));
     if (existing) {
       return absl::AlreadyExistsError(absl::StrFormat("job '%s' already exists", record.name()));
@@ -185,7 +185,7 @@ absl::Status JobCatalog::Create(v1::JobRecord record, const std::string& spec) {
 absl::Status JobCatalog::Delete(const std::string& name,
                                 const std::function<bool(const v1::JobRecord&)>& matches) {
   using Attempt = absl::StatusOr<std::optional<Catalog::Revision>>;
-  return UntilFirst<Catalog::Revision>([&]() -> Attempt {
+  return RetryOnConflict<Catalog::Revision>([&]() -> Attempt {
            PTC_ASSIGN_OR_RETURN(const auto stored, Get(name));
            if (!stored || (matches && !matches(stored->record))) return NoSuchJob(name);
            PTC_RETURN_IF_ERROR(CheckNoConflict(name));
@@ -200,7 +200,7 @@ absl::Status JobCatalog::Delete(const std::string& name,
 absl::StatusOr<JobCatalog::Stored> JobCatalog::Update(const v1::JobRecord& job,
                                                       absl::FunctionRef<absl::Status(Edit&)> change,
                                                       int64_t term) {
-  return UntilFirst<Stored>([&]() -> absl::StatusOr<std::optional<Stored>> {
+  return RetryOnConflict<Stored>([&]() -> absl::StatusOr<std::optional<Stored>> {
     PTC_ASSIGN_OR_RETURN(auto stored, Get(job.name()));
     if (!stored || stored->record.uid() != job.uid()) return NoSuchJob(job.name());
     PTC_RETURN_IF_ERROR(CheckNoConflict(job.name()));
@@ -246,7 +246,7 @@ absl::Status JobCatalog::CheckNoConflict(const std::string& name) const {
 
 absl::Status JobCatalog::Resolve(const std::string& name, bool keep_own,
                                  absl::FunctionRef<void(v1::JobRecord&)> fence) {
-  return UntilFirst<bool>([&]() -> absl::StatusOr<std::optional<bool>> {
+  return RetryOnConflict<bool>([&]() -> absl::StatusOr<std::optional<bool>> {
            PTC_ASSIGN_OR_RETURN(const auto own, Get(name));
            if (!own) return NoSuchJob(name);
            // The catalog's history may have given them up.
@@ -264,7 +264,7 @@ absl::StatusOr<JobCatalog::Coordinator> JobCatalog::Elect(const v1::JobRecord& j
   // Without a lease it would hold office for ever.
   if (lease == 0) return absl::UnavailableError("this node has not joined the cluster yet");
   const std::string key = CoordinatorKey(job.uid());
-  return UntilFirst<Coordinator>([&]() -> absl::StatusOr<std::optional<Coordinator>> {
+  return RetryOnConflict<Coordinator>([&]() -> absl::StatusOr<std::optional<Coordinator>> {
     PTC_RETURN_IF_ERROR(CheckNoConflict(job.name()));
     PTC_ASSIGN_OR_RETURN(const auto office, catalog_.Get(key));
     if (office) return Coordinator{office->value, office->revision};
@@ -335,7 +335,7 @@ absl::StatusOr<bool> JobCatalog::MarkAttached(const v1::JobRecord& job, const st
   PTC_RETURN_IF_ERROR(CheckNoConflict(job.name()));
   const std::string key = AttachedKey(job.uid(), node);
   const int64_t generation = job.generation().number();
-  return UntilFirst<bool>([&]() -> absl::StatusOr<std::optional<bool>> {
+  return RetryOnConflict<bool>([&]() -> absl::StatusOr<std::optional<bool>> {
     PTC_ASSIGN_OR_RETURN(const auto entry, catalog_.Get(key));
     v1::AttachedRecord attached;
     if (entry) {

@@ -1,7 +1,7 @@
 #include "daemon/cluster/job_keys.h"
 
 #include "absl/strings/str_format.h"
-#include "daemon/store/checksum.h"
+#include "daemon/base/checksum.h"
 #include "ptc/status.h"
 
 namespace ptc {

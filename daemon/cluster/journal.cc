@@ -6,9 +6,9 @@
 #include <utility>
 #include <vector>
 
-#include "daemon/store/checksum.h"
-#include "daemon/store/files.h"
-#include "daemon/store/stored_format.h"
+#include "daemon/base/checksum.h"
+#include "daemon/base/files.h"
+#include "daemon/base/stored_format.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
 

@@ -4,8 +4,8 @@
 #include <set>
 
 #include "absl/strings/str_format.h"
+#include "daemon/base/stored_format.h"
 #include "daemon/cluster/job_catalog.h"
-#include "daemon/store/stored_format.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
 
@@ -54,9 +54,9 @@ Membership::~Membership() {
 absl::Status Membership::Join(v1::NodeRecord self) {
   self_ = std::move(self);
   PTC_RETURN_IF_ERROR(Register());
-  PTC_RETURN_IF_ERROR(CallRoll().status());
+  PTC_RETURN_IF_ERROR(ReadLiveNodes().status());
   renewer_ = std::thread(&Membership::StayAlive, this);
-  follower_ = std::thread(&Membership::FollowRoll, this);
+  follower_ = std::thread(&Membership::FollowLiveNodes, this);
   return absl::OkStatus();
 }
 
@@ -108,42 +108,43 @@ absl::Status Membership::CheckSameCluster() const {
       "the catalog is no longer that of cluster %s; restore it, or restart ptcd", cluster_.id()));
 }
 
-absl::StatusOr<std::shared_ptr<const Roll>> Membership::CallRoll() const {
+absl::StatusOr<std::shared_ptr<const LiveNodes>> Membership::ReadLiveNodes() const {
   const Catalog::Revision seen = [this] {
     absl::MutexLock lock(&mutex_);
-    return roll_revision_;
+    return live_revision_;
   }();
   PTC_ASSIGN_OR_RETURN(const Catalog::Listing listing, catalog_.List(kAlivePrefix));
-  Roll roll;
+  LiveNodes live_nodes;
   for (const Catalog::Entry& entry : listing.entries) {
-    roll[entry.key.substr(sizeof(kAlivePrefix) - 1)] = entry.revision;
+    live_nodes[entry.key.substr(sizeof(kAlivePrefix) - 1)] = entry.revision;
   }
   absl::MutexLock lock(&mutex_);
   // A revision below one that was seen before the read began means a restored catalog.
-  if (listing.revision >= roll_revision_ || listing.revision < seen) {
-    roll_revision_ = listing.revision;
-    if (roll != *roll_) roll_ = std::make_shared<Roll>(std::move(roll));
+  if (listing.revision >= live_revision_ || listing.revision < seen) {
+    live_revision_ = listing.revision;
+    if (live_nodes != *live_nodes_)
+      live_nodes_ = std::make_shared<LiveNodes>(std::move(live_nodes));
   }
-  return roll_;
+  return live_nodes_;
 }
 
-std::shared_ptr<const Roll> Membership::roll() const {
+std::shared_ptr<const LiveNodes> Membership::live_nodes() const {
   absl::MutexLock lock(&mutex_);
-  return roll_;
+  return live_nodes_;
 }
 
-void Membership::FollowRoll() {
+void Membership::FollowLiveNodes() {
   constexpr absl::Duration kTick = absl::Milliseconds(250);
-  // 0 while the roll has to be read.
+  // 0 while the live nodes have to be read.
   Catalog::Revision after = 0;
   while (!leaving_.HasBeenNotified()) {
     if (after != 0) {
       const absl::StatusOr<Catalog::Changes> changes = catalog_.Watch(kAlivePrefix, after, kTick);
       after = changes.ok() && changes->keys.empty() ? changes->revision : 0;
       if (!changes.ok()) leaving_.WaitForNotificationWithTimeout(kTick);
-    } else if (CallRoll().ok()) {
+    } else if (ReadLiveNodes().ok()) {
       absl::MutexLock lock(&mutex_);
-      after = roll_revision_;
+      after = live_revision_;
     } else {
       leaving_.WaitForNotificationWithTimeout(kTick);
     }
@@ -151,9 +152,9 @@ void Membership::FollowRoll() {
 }
 
 absl::StatusOr<absl::flat_hash_set<std::string>> Membership::AliveNodes() const {
-  PTC_ASSIGN_OR_RETURN(const std::shared_ptr<const Roll> roll, CallRoll());
+  PTC_ASSIGN_OR_RETURN(const std::shared_ptr<const LiveNodes> live_nodes, ReadLiveNodes());
   absl::flat_hash_set<std::string> names;
-  for (const auto& [name, joined] : *roll) names.insert(name);
+  for (const auto& [name, joined] : *live_nodes) names.insert(name);
   return names;
 }
 

@@ -6,12 +6,12 @@
 #include <thread>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
 #include "daemon/catalog/catalog.h"
+#include "daemon/record/live_nodes.h"
 #include "ptc/v1/records.pb.h"
 
 namespace ptc {
@@ -22,9 +22,6 @@ inline constexpr absl::Duration kRestartTime = absl::Seconds(5);
 
 // 32 random hexadecimal digits, fit for a secret.
 std::string RandomId();
-
-// The nodes that are alive, each with a number that changes when it joins again.
-using Roll = absl::flat_hash_map<std::string, Catalog::Revision>;
 
 // This node's place in the cluster, and its view of the others. A node is alive while it renews
 // its lease. Thread-safe.
@@ -62,25 +59,26 @@ class Membership {
   // Also lifts its cordon. Fails unless the node is known and dead.
   absl::Status Forget(const std::string& node);
 
-  // Reads the roll from the catalog.
-  absl::StatusOr<std::shared_ptr<const Roll>> CallRoll() const;
-  // The last one known, which follows the catalog in the background. The same object for as long as
+  // Reads the live nodes from the catalog.
+  absl::StatusOr<std::shared_ptr<const LiveNodes>> ReadLiveNodes() const;
+  // Those last known, which follow the catalog in the background. The same object for as long as
   // nothing changes.
-  std::shared_ptr<const Roll> roll() const;
+  std::shared_ptr<const LiveNodes> live_nodes() const;
 
  private:
   Membership(Catalog& catalog, v1::ClusterRecord cluster);
   absl::Status Register();
   void StayAlive();
-  void FollowRoll();
+  void FollowLiveNodes();
 
   Catalog& catalog_;
   const v1::ClusterRecord cluster_;
   v1::NodeRecord self_;
   std::atomic<Catalog::LeaseId> lease_ = 0;
   mutable absl::Mutex mutex_;
-  mutable std::shared_ptr<const Roll> roll_ ABSL_GUARDED_BY(mutex_) = std::make_shared<Roll>();
-  mutable Catalog::Revision roll_revision_ ABSL_GUARDED_BY(mutex_) = 0;
+  mutable std::shared_ptr<const LiveNodes> live_nodes_ ABSL_GUARDED_BY(mutex_) =
+      std::make_shared<LiveNodes>();
+  mutable Catalog::Revision live_revision_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Notification leaving_;
   std::thread renewer_;
   std::thread follower_;

@@ -7,10 +7,10 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "daemon/base/stored_format.h"
 #include "daemon/cluster/job_keys.h"
 #include "daemon/cluster/lineage.h"
-#include "daemon/store/stored_format.h"
-#include "ptc/devices.h"
+#include "ptc/layout/devices.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
 

@@ -5,7 +5,7 @@
 
 #include "daemon/cluster/membership.h"
 #include "daemon/dataset/datasets.h"
-#include "daemon/transport/peer_client.h"
+#include "daemon/wire/peer_client.h"
 
 namespace ptc {
 

@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
+#include "daemon/base/checksum.h"
 #include "daemon/dataset/index_file.h"
 #include "daemon/dataset/survey.h"
-#include "daemon/store/checksum.h"
 #include "ptc/status.h"
 
 namespace ptc::dataset {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "ptc/sample_order.h"
+#include "ptc/data/sample_order.h"
 #include "ptc/v1/dataset.pb.h"
 
 namespace ptc::dataset {

@@ -6,11 +6,11 @@
 #include <chrono>
 
 #include "absl/strings/str_format.h"
+#include "daemon/admin/administration.h"
+#include "daemon/base/fan_out.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/inspection/probe.h"
-#include "daemon/job/administration.h"
-#include "daemon/job/fan_out.h"
-#include "daemon/job/monitor.h"
+#include "daemon/node/monitor.h"
 #include "daemon/store/arena.h"
 #include "proto/tls.h"
 #include "ptc/byte_size.h"

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "daemon/job/job_table.h"
+#include "daemon/node/job_table.h"
 #include "ptc/v1/inspection.pb.h"
 
 namespace ptc {

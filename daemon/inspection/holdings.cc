@@ -1,10 +1,10 @@
 #include "daemon/inspection/holdings.h"
 
-#include "daemon/job/inventory.h"
-#include "daemon/job/pin.h"
-#include "daemon/job/transitions.h"
-#include "ptc/overlay.h"
-#include "ptc/padding.h"
+#include "daemon/node/pin.h"
+#include "daemon/record/transitions.h"
+#include "daemon/snapshot/inventory.h"
+#include "ptc/geometry/overlay.h"
+#include "ptc/layout/padding.h"
 #include "ptc/status.h"
 #include "re2/re2.h"
 

@@ -4,9 +4,9 @@
 #include <future>
 
 #include "absl/strings/ascii.h"
-#include "daemon/job/monitor.h"
-#include "daemon/job/safety.h"
-#include "daemon/job/transitions.h"
+#include "daemon/node/monitor.h"
+#include "daemon/record/retention.h"
+#include "daemon/record/transitions.h"
 #include "daemon/store/arena.h"
 #include "httplib.h"
 #include "prometheus/metric_family.h"
@@ -49,13 +49,13 @@ void AddCondition(const std::string& name, const ConditionKind& kind, const Cond
           Has(conditions, kind));
 }
 
-void AddJob(const Node& node, LocalJob& local, const Roll& roll, Families& out) {
+void AddJob(const Node& node, LocalJob& local, const LiveNodes& live_nodes, Families& out) {
   const JobView::Record job = local.view().record();
   const std::set<std::string> needed = NeededNodes(*job);
   if (!needed.contains(node.name) && local.receiver().received_bytes() == 0) return;
   // Prometheus keeps the label "job" for itself.
   const Labels labels = {{"training_job", job->name()}};
-  const Conditions conditions = node.monitor->OfJob(local, *job, roll);
+  const Conditions conditions = node.monitor->OfJob(local, *job, live_nodes);
   for (const ConditionKind* kind : kConditionKinds) {
     AddCondition("ptcd_job_condition", *kind, conditions, labels, out);
   }
@@ -77,10 +77,10 @@ void AddJob(const Node& node, LocalJob& local, const Roll& roll, Families& out) 
   out.Add("ptcd_job_failed", "Whether its workers have crashed too often.", labels,
           Has(conditions, kJobFailed));
   out.Add("ptcd_job_dead_nodes", "Dead nodes with ranks or state of the job.", labels,
-          std::ranges::count_if(needed, [&](auto& name) { return !roll.contains(name); }));
+          std::ranges::count_if(needed, [&](auto& name) { return !live_nodes.contains(name); }));
   if (const v1::SnapshotRecord* latest = FindSnapshot(*job)) {
     out.Add("ptcd_job_latest_step", "Of the last committed snapshot.", labels, latest->step());
-    const std::optional<int64_t> step = ProtectedStep(*job, roll);
+    const std::optional<int64_t> step = ProtectedStep(*job, live_nodes);
     out.Add("ptcd_job_protected_step", "Of the newest snapshot with all its copies, or -1.", labels,
             job->unprotected().empty() ? step.value_or(-1) : -1);
     if (job->policy().durable_dir().empty()) return;
@@ -93,7 +93,7 @@ void AddJob(const Node& node, LocalJob& local, const Roll& roll, Families& out) 
 
 std::vector<prometheus::MetricFamily> Collect(JobTable& jobs) {
   const Node& node = jobs.node();
-  const std::shared_ptr<const Roll> roll = node.membership.roll();
+  const std::shared_ptr<const LiveNodes> live_nodes = node.membership.live_nodes();
   Families out;
   out.Add("ptcd_build_info", "Always 1.", {{"node", node.name}, {"version", PTC_VERSION}}, 1);
   node.monitor->catalog_check().Request(std::chrono::minutes(1));
@@ -103,11 +103,11 @@ std::vector<prometheus::MetricFamily> Collect(JobTable& jobs) {
   }
   out.Add("ptcd_catalog_reachable", "Whether snapshots can commit.", {},
           !Has(conditions, kCatalogUnreachable) && !Has(conditions, kCatalogRefusesWrites));
-  out.Add("ptcd_live_nodes", "Of the cluster.", {}, std::ssize(*roll));
+  out.Add("ptcd_live_nodes", "Of the cluster.", {}, std::ssize(*live_nodes));
   out.Add("ptcd_memory_used_bytes", "Of this node's arenas, spares included.", {},
           node.arena.used_bytes());
   out.Add("ptcd_memory_limit_bytes", "The cap on them.", {}, node.arena.capacity_bytes());
-  for (const std::shared_ptr<LocalJob>& job : jobs.All()) AddJob(node, *job, *roll, out);
+  for (const std::shared_ptr<LocalJob>& job : jobs.All()) AddJob(node, *job, *live_nodes, out);
   return std::move(out).Take();
 }
 

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "daemon/job/job_table.h"
+#include "daemon/node/job_table.h"
 
 namespace ptc {
 

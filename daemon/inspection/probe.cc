@@ -2,11 +2,11 @@
 
 #include <chrono>
 
+#include "daemon/base/fan_out.h"
 #include "daemon/cluster/membership.h"
-#include "daemon/job/fan_out.h"
-#include "daemon/job/monitor.h"
+#include "daemon/node/monitor.h"
 #include "daemon/store/arena.h"
-#include "daemon/transport/peer_client.h"
+#include "daemon/wire/peer_client.h"
 #include "grpcpp/channel.h"
 #include "ptc/status.h"
 #include "ptc/v1/inspection.grpc.pb.h"

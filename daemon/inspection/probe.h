@@ -4,7 +4,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "daemon/job/node.h"
+#include "daemon/snapshot/node.h"
 #include "ptc/v1/inspection.pb.h"
 
 namespace ptc {

@@ -32,7 +32,7 @@ grpc::Status Stream(const Gatekeeper& gate, grpc::ServerContext& context, Checkp
                     Method method, const Request& request, grpc::ServerWriter<Message>& writer) {
   return gate.Run(context, [&]() -> absl::Status {
     Message message;
-    const Patience patience{absl::InfiniteFuture(), [&] { return context.IsCancelled(); }};
+    const CallContext call_context{absl::InfiniteFuture(), [&] { return context.IsCancelled(); }};
     Checkpoints::Progress progress;
     absl::Notification ended;
     std::jthread reporter([&] {
@@ -41,7 +41,7 @@ grpc::Status Stream(const Gatekeeper& gate, grpc::ServerContext& context, Checkp
         writer.Write(message);
       }
     });
-    auto result = (checkpoints.*method)(request, patience, progress);
+    auto result = (checkpoints.*method)(request, call_context, progress);
     ended.Notify();
     reporter.join();
     PTC_RETURN_IF_ERROR(result.status());

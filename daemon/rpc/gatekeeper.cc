@@ -3,9 +3,10 @@
 #include "absl/strings/str_format.h"
 #include "daemon/access/token.h"
 #include "daemon/access/unix_user.h"
-#include "daemon/job/conditions.h"
-#include "daemon/job/job_table.h"
-#include "daemon/transport/peer_client.h"
+#include "daemon/node/conditions.h"
+#include "daemon/node/job_table.h"
+#include "daemon/wire/peer_client.h"
+#include "daemon/worker/job_access.h"
 #include "grpc/grpc_security_constants.h"
 #include "ptc/status.h"
 
@@ -32,16 +33,6 @@ absl::Status NotAdmin(const Caller& caller, const char* deed) {
 }
 
 }  // namespace
-
-absl::Status CheckMayUse(JobTable& jobs, const Caller& caller, const std::string& job) {
-  PTC_RETURN_IF_ERROR(CheckName("job", job));
-  if (caller.admin) return absl::OkStatus();
-  PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> found, jobs.Find(job));
-  const uid_t owner = found->view().record()->owner_uid();
-  if (owner == caller.uid) return absl::OkStatus();
-  return absl::PermissionDeniedError(absl::StrFormat(
-      "job '%s' belongs to %s, not to %s", job, DescribeUser(owner), DescribeUser(caller.uid)));
-}
 
 absl::StatusOr<Credentials> Gatekeeper::OwnerOfNewJob(const grpc::ServerContext& context,
                                                       std::optional<uid_t> wanted) const {

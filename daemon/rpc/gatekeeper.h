@@ -66,7 +66,4 @@ class Gatekeeper {
   bool any_user_ = false;
 };
 
-// Fails unless the caller is an administrator or the job's owner.
-absl::Status CheckMayUse(JobTable& jobs, const Caller& caller, const std::string& job);
-
 }  // namespace ptc

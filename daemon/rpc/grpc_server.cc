@@ -5,7 +5,7 @@
 
 #include "daemon/rpc/services.h"
 #include "daemon/rpc/tcp_listener.h"
-#include "daemon/transport/peer_client.h"
+#include "daemon/wire/peer_client.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/health_check_service_interface.h"
 #include "grpcpp/resource_quota.h"

@@ -9,7 +9,7 @@
 #include "daemon/checkpoint/checkpoints.h"
 #include "daemon/dataset/datasets.h"
 #include "daemon/inspection/doctor.h"
-#include "daemon/job/job_table.h"
+#include "daemon/node/job_table.h"
 #include "proto/unique_fd.h"
 
 namespace ptc {

@@ -15,7 +15,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "daemon/access/unix_user.h"
-#include "daemon/store/files.h"
+#include "daemon/base/files.h"
 #include "ptc/status.h"
 #include "ptc/v1/worker.pb.h"
 #include "spdlog/spdlog.h"

@@ -1,9 +1,10 @@
 #include "absl/time/clock.h"
-#include "daemon/job/inventory.h"
-#include "daemon/job/monitor.h"
-#include "daemon/job/probes.h"
-#include "daemon/job/transitions.h"
+#include "daemon/coordinator/committer.h"
+#include "daemon/node/monitor.h"
+#include "daemon/record/transitions.h"
 #include "daemon/rpc/services.h"
+#include "daemon/snapshot/inventory.h"
+#include "daemon/snapshot/probes.h"
 #include "daemon/store/arena.h"
 #include "daemon/transport/speed_check.h"
 #include "ptc/status.h"
@@ -49,8 +50,10 @@ class PeerService : public v1::Peer::Service {
     const auto fresh = [&](const v1::JobRecord& job) {
       return job.generation().number() >= request->generation();
     };
-    return ForJob(*context, request->job(), fresh, *reply,
-                  [&](LocalJob& job) { return job.committer().Report(*request); });
+    return gate_.Answer(*context, *reply, [&]() -> absl::StatusOr<v1::ReportReply> {
+      PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, jobs_.Find(request->job(), fresh));
+      return committers_.For(job).Report(*request);
+    });
   }
 
   grpc::Status Digest(grpc::ServerContext* context, const v1::DigestRequest* request,
@@ -113,6 +116,7 @@ class PeerService : public v1::Peer::Service {
 
   const Gatekeeper& gate_;
   JobTable& jobs_;
+  Committers committers_{jobs_.node()};
 };
 
 }  // namespace

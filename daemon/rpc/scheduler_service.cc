@@ -1,7 +1,7 @@
+#include "daemon/admin/administration.h"
+#include "daemon/admin/drain.h"
+#include "daemon/admin/operations.h"
 #include "daemon/cluster/membership.h"
-#include "daemon/job/administration.h"
-#include "daemon/job/drain.h"
-#include "daemon/job/operations.h"
 #include "daemon/rpc/services.h"
 #include "ptc/status.h"
 #include "ptc/v1/scheduler.grpc.pb.h"
@@ -10,7 +10,7 @@ namespace ptc {
 namespace {
 
 // gRPC cancels a call at the caller's deadline, and when the server shuts down.
-Patience PatienceOf(const grpc::ServerContext& context) {
+CallContext CallContextOf(const grpc::ServerContext& context) {
   return {absl::InfiniteFuture(), [&context] { return context.IsCancelled(); }};
 }
 
@@ -44,7 +44,7 @@ class SchedulerService : public v1::Scheduler::Service {
   grpc::Status WatchOperation(grpc::ServerContext* context, const v1::OperationRequest* request,
                               grpc::ServerWriter<v1::Operation>* writer) override {
     return gate_.OrOwnerOfOperation(request->id()).Run(*context, [&] {
-      return ptc::WatchOperation(jobs_, *request, PatienceOf(*context),
+      return ptc::WatchOperation(jobs_, *request, CallContextOf(*context),
                                  [&](const v1::Operation& state) { writer->Write(state); });
     });
   }
@@ -52,7 +52,7 @@ class SchedulerService : public v1::Scheduler::Service {
   grpc::Status WatchJob(grpc::ServerContext* context, const v1::JobRequest* request,
                         grpc::ServerWriter<v1::Job>* writer) override {
     return gate_.OrOwnerOf(request->job()).Run(*context, [&] {
-      return ptc::WatchJob(jobs_, request->job(), PatienceOf(*context),
+      return ptc::WatchJob(jobs_, request->job(), CallContextOf(*context),
                            [&](const v1::Job& state) { writer->Write(WithPaths(state)); });
     });
   }
@@ -71,7 +71,7 @@ class SchedulerService : public v1::Scheduler::Service {
           request->has_owner_uid() ? std::optional(request->owner_uid()) : std::nullopt;
       PTC_ASSIGN_OR_RETURN(const Credentials owner, gate_.OwnerOfNewJob(*context, wanted));
       PTC_ASSIGN_OR_RETURN(v1::Job job,
-                           checkpoints_.CreateJob(*request, owner, PatienceOf(*context)));
+                           checkpoints_.CreateJob(*request, owner, CallContextOf(*context)));
       return WithPaths(std::move(job));
     });
   }
@@ -113,7 +113,7 @@ class SchedulerService : public v1::Scheduler::Service {
   grpc::Status AddDataset(grpc::ServerContext* context, const v1::AddDatasetRequest* request,
                           v1::Dataset* reply) override {
     return gate_.OrOwnerOf(request->job()).Answer(*context, *reply, [&] {
-      return ptc::AddDataset(jobs_, datasets_, *request, PatienceOf(*context));
+      return ptc::AddDataset(jobs_, datasets_, *request, CallContextOf(*context));
     });
   }
 
@@ -144,7 +144,7 @@ class SchedulerService : public v1::Scheduler::Service {
   grpc::Status DrainNode(grpc::ServerContext* context, const v1::DrainNodeRequest* request,
                          v1::DrainNodeReply* reply) override {
     return gate_.Answer(*context, *reply,
-                        [&] { return ptc::DrainNode(jobs_, *request, PatienceOf(*context)); });
+                        [&] { return ptc::DrainNode(jobs_, *request, CallContextOf(*context)); });
   }
 
   grpc::Status RemoveNode(grpc::ServerContext* context, const v1::RemoveNodeRequest* request,

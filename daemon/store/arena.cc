@@ -5,7 +5,7 @@
 #include <tuple>
 
 #include "absl/strings/str_format.h"
-#include "daemon/store/files.h"
+#include "daemon/base/files.h"
 #include "ptc/byte_size.h"
 #include "ptc/status.h"
 

@@ -2,7 +2,7 @@
 
 #include <sys/stat.h>
 
-#include "daemon/store/files.h"
+#include "daemon/base/files.h"
 
 namespace ptc {
 

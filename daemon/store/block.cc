@@ -18,7 +18,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "absl/synchronization/mutex.h"
-#include "daemon/store/files.h"
+#include "daemon/base/files.h"
 #include "daemon/store/truncation_guard.h"
 #include "ptc/status.h"
 

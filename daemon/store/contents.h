@@ -9,8 +9,8 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
-#include "ptc/box.h"
-#include "ptc/strided_copy.h"
+#include "ptc/geometry/box.h"
+#include "ptc/geometry/strided_copy.h"
 #include "ptc/v1/records.pb.h"
 
 namespace ptc {

@@ -9,8 +9,8 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/types/span.h"
+#include "daemon/base/checksum.h"
 #include "daemon/store/block.h"
-#include "daemon/store/checksum.h"
 #include "daemon/store/contents.h"
 
 namespace ptc {

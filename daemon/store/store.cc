@@ -4,7 +4,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/time/clock.h"
-#include "daemon/store/stored_format.h"
+#include "daemon/base/stored_format.h"
 #include "ptc/status.h"
 
 namespace ptc {

@@ -11,19 +11,12 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+#include "daemon/base/snapshot_id.h"
 #include "daemon/store/block.h"
 #include "daemon/store/contents.h"
 #include "daemon/store/digests.h"
 
 namespace ptc {
-
-// Within one job.
-struct SnapshotId {
-  int64_t generation = 0;
-  int64_t step = 0;
-
-  friend auto operator<=>(const SnapshotId&, const SnapshotId&) = default;
-};
 
 // Bytes of a snapshot on this node, which never change. A copy of this keeps them from being
 // reused.

@@ -4,10 +4,10 @@ add_library(ptc_transport STATIC
   flow_meter.cc
   grpc_transport.cc
   inbox.cc
-  peer_client.cc
   speed_check.cc
 )
-target_link_libraries(ptc_transport PUBLIC ptc_store PRIVATE ptc_peer_grpc ptc_tls spdlog::spdlog)
+target_link_libraries(ptc_transport PUBLIC ptc_peer_client ptc_store
+  PRIVATE ptc_peer_grpc spdlog::spdlog)
 
 add_library(ptc_nccl_transport STATIC nccl_transport.cc pump_keeper.cc)
 target_link_libraries(ptc_nccl_transport PUBLIC ptc_gpu ptc_nccl_proto ptc_transport

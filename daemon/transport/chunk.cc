@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
-#include "daemon/store/checksum.h"
+#include "daemon/base/checksum.h"
 #include "ptc/status.h"
 
 namespace ptc {

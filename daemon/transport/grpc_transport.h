@@ -3,8 +3,8 @@
 
 #include "daemon/store/store.h"
 #include "daemon/transport/inbox.h"
-#include "daemon/transport/peer_client.h"
 #include "daemon/transport/transport.h"
+#include "daemon/wire/peer_client.h"
 
 namespace grpc {
 class ByteBuffer;

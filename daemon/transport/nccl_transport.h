@@ -9,9 +9,9 @@
 #include "absl/functional/function_ref.h"
 #include "absl/synchronization/mutex.h"
 #include "daemon/transport/chunk.h"
-#include "daemon/transport/peer_client.h"
 #include "daemon/transport/pump_keeper.h"
 #include "daemon/transport/transport.h"
+#include "daemon/wire/peer_client.h"
 #include "ptc/v1/nccl_peer.pb.h"
 
 namespace ptc {

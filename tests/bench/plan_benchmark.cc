@@ -14,8 +14,8 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
-#include "ptc/builtin_specs.h"
-#include "ptc/planner.h"
+#include "ptc/layout/builtin_specs.h"
+#include "ptc/plan/planner.h"
 
 namespace ptc {
 namespace {

@@ -2,8 +2,13 @@ add_subdirectory(catalog)
 add_subdirectory(dataset)
 
 ptc_add_test(daemon_test
-  SOURCES agreement_test.cc fetch_test.cc lineage_test.cc slow_source_test.cc store_test.cc
-  LINKS ptc_job)
+  SOURCES
+    cluster/lineage_test.cc
+    coordinator/agreement_test.cc
+    coordinator/slow_source_test.cc
+    store/store_test.cc
+    transport/fetch_test.cc
+  LINKS ptc_coordinator)
 
-ptc_add_test(conditions_test SOURCES conditions_test.cc LINKS ptc_job)
+ptc_add_test(conditions_test SOURCES node/conditions_test.cc LINKS ptc_node)
 target_compile_definitions(conditions_test PRIVATE PTC_DOCS_DIR="${PROJECT_SOURCE_DIR}/docs")

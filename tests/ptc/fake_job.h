@@ -12,10 +12,10 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "ptc/manifest.h"
-#include "ptc/part.h"
-#include "ptc/planner.h"
-#include "ptc/strided_copy.h"
+#include "ptc/geometry/strided_copy.h"
+#include "ptc/manifest/manifest.h"
+#include "ptc/manifest/part.h"
+#include "ptc/plan/planner.h"
 
 namespace ptc {
 

@@ -5,8 +5,8 @@
 #include <numeric>
 #include <random>
 
-#include "ptc/overlay.h"
-#include "ptc/strided_copy.h"
+#include "ptc/geometry/overlay.h"
+#include "ptc/geometry/strided_copy.h"
 #include "tests/status_matchers.h"
 
 namespace ptc {

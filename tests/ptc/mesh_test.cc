@@ -1,8 +1,8 @@
 // Meshes, device lists and dtypes, as users write them.
 
-#include "ptc/devices.h"
 #include "ptc/dtype.h"
-#include "ptc/spec.h"
+#include "ptc/layout/devices.h"
+#include "ptc/layout/spec.h"
 #include "tests/status_matchers.h"
 
 namespace ptc {

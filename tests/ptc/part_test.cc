@@ -1,10 +1,10 @@
 // What workers may save and load, and what they are told otherwise.
 
-#include "ptc/part.h"
+#include "ptc/manifest/part.h"
 
 #include <array>
 
-#include "ptc/manifest.h"
+#include "ptc/manifest/manifest.h"
 #include "tests/status_matchers.h"
 
 namespace ptc {

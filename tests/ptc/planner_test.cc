@@ -1,6 +1,6 @@
 // Placement beyond the reach of the element model, and the choice of sources.
 
-#include "ptc/planner.h"
+#include "ptc/plan/planner.h"
 
 #include <algorithm>
 #include <array>
@@ -9,8 +9,8 @@
 #include <random>
 
 #include "absl/strings/str_format.h"
-#include "ptc/assignment.h"
-#include "ptc/builtin_specs.h"
+#include "ptc/layout/builtin_specs.h"
+#include "ptc/plan/assignment.h"
 #include "tests/ptc/fake_job.h"
 #include "tests/status_matchers.h"
 

@@ -8,9 +8,9 @@
 #include <numeric>
 
 #include "nlohmann/json.hpp"
-#include "ptc/layouts.h"
-#include "ptc/manifest.h"
-#include "ptc/strided_copy.h"
+#include "ptc/geometry/strided_copy.h"
+#include "ptc/layout/layouts.h"
+#include "ptc/manifest/manifest.h"
 
 namespace ptc {
 namespace {
@@ -19,7 +19,7 @@ using Json = nlohmann::json;
 
 Dims ToDims(const std::vector<int64_t>& numbers) { return {numbers.begin(), numbers.end()}; }
 
-Lesson LessonFrom(const Json& seen, const Spec& spec, const Tensor& tensor) {
+LearnedLayout LearnedFrom(const Json& seen, const Spec& spec, const Tensor& tensor) {
   const Mesh mesh = ParseMesh(spec, seen.at("mesh").get<std::string>()).value();
   std::vector<Part> parts(mesh.size());
   std::vector<const Part*> pointers;
@@ -30,17 +30,17 @@ Lesson LessonFrom(const Json& seen, const Spec& spec, const Tensor& tensor) {
     parts[rank] = LayOutSave(spec, mesh, rank, {array}, nullptr).value();
     pointers.push_back(&parts[rank]);
   }
-  return Manifest::Build(spec, mesh, pointers, nullptr).value().lesson(0);
+  return Manifest::Build(spec, mesh, pointers, nullptr).value().learned(0);
 }
 
 Json Answer(const Json& request) {
   const Spec spec = ParseSpec(request.at("spec").dump()).value();
   const Mesh mesh = ParseMesh(spec, request.at("mesh").get<std::string>()).value();
   const Tensor tensor{"w", DType::kU8, ToDims(request.at("shape"))};
-  const Lesson lesson =
-      request.contains("seen") ? LessonFrom(request.at("seen"), spec, tensor) : Lesson();
+  const LearnedLayout learned =
+      request.contains("seen") ? LearnedFrom(request.at("seen"), spec, tensor) : LearnedLayout();
   Layouts layouts = Layouts::Create(spec, mesh).value();
-  const std::optional<Layout> layout = layouts.Predict(tensor, lesson).value();
+  const std::optional<Layout> layout = layouts.Predict(tensor, learned).value();
   if (!layout) return nullptr;
 
   std::vector<uint8_t> whole(Volume(tensor.shape));

@@ -1,11 +1,11 @@
-#include "ptc/spec.h"
+#include "ptc/layout/spec.h"
 
 #include <algorithm>
 
-#include "ptc/builtin_specs.h"
-#include "ptc/part.h"
-#include "ptc/planner.h"
-#include "ptc/spec_data.h"
+#include "ptc/layout/builtin_specs.h"
+#include "ptc/layout/spec_data.h"
+#include "ptc/manifest/part.h"
+#include "ptc/plan/planner.h"
 #include "tests/status_matchers.h"
 
 namespace ptc {

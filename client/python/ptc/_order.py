@@ -1,4 +1,4 @@
-"""Version 1 of the sample order, which `ptc/sample_order.h` defines and the mount follows."""
+"""Version 1 of the sample order, which `ptc/data/sample_order.h` defines and the mount follows."""
 
 import bisect
 import operator

@@ -5,7 +5,7 @@
 #include <iostream>
 #include <list>
 
-#include "daemon/catalog/bell.h"
+#include "daemon/catalog/change_signal.h"
 #include "daemon/catalog/sqlite_connection.h"
 #include "tests/child_process.h"
 #include "tests/daemon/catalog/catalog_calls.h"
@@ -111,12 +111,12 @@ TEST_F(SqliteCatalogTest, HistoryAndLogStayBounded) {
               FailsWith(StatusCode::kOutOfRange, "history"));
 }
 
-TEST_F(SqliteCatalogTest, ACommitInAnotherProcessEndsAWaitOnTheBell) {
-  ASSERT_OK_AND_ASSIGN(const auto bell, Bell::Open(path_ + "-bell"));
-  const uint32_t seen = bell->rings();
+TEST_F(SqliteCatalogTest, ACommitInAnotherProcessEndsAWaitForAChange) {
+  ASSERT_OK_AND_ASSIGN(const auto change_signal, ChangeSignal::Open(path_ + "-bell"));
+  const uint32_t seen = change_signal->rings();
   ChildProcess writer([&] { return ExitStatus(Increment(*Open(), "count")); });
-  bell->Wait(seen, absl::Hours(1));
-  EXPECT_EQ(bell->rings(), seen + 1);
+  change_signal->Wait(seen, absl::Hours(1));
+  EXPECT_EQ(change_signal->rings(), seen + 1);
   EXPECT_EQ(writer.Wait(), 0);
 }
 

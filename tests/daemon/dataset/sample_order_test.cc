@@ -1,4 +1,4 @@
-#include "ptc/sample_order.h"
+#include "ptc/data/sample_order.h"
 
 #include <algorithm>
 #include <cmath>

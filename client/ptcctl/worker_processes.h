@@ -1,0 +1,54 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "client/ptcctl/process_group_guard.h"
+#include "client/ptcctl/worker_environment.h"
+
+namespace ptc::ctl {
+
+// The processes of one generation's ranks on this node. Each leads a session of its own, so that
+// signals reach its children too, and they all are killed if the launcher dies.
+class WorkerProcesses {
+ public:
+  // A rank that cannot be started counts as crashed.
+  WorkerProcesses(const v1::worker::Orders::Launch& launch, const std::vector<std::string>& command,
+                  const Environment& environment);
+  WorkerProcesses(const WorkerProcesses&) = delete;
+  WorkerProcesses& operator=(const WorkerProcesses&) = delete;
+  // Kills those that are left.
+  ~WorkerProcesses();
+
+  // Notes those that have exited, and sends the signals that are due. Never blocks.
+  void Tend();
+  void Signal(int number) const;
+  // After `grace`, those that are left are asked to end with SIGTERM, and `limit` later killed.
+  // How they end no longer counts. Only the first call has an effect.
+  void Dismiss(absl::Duration grace, absl::Duration limit);
+
+  bool dismissed() const { return kill_at_ != absl::InfiniteFuture(); }
+  const v1::worker::Follow::Workers& report() const { return report_; }
+
+ private:
+  struct Worker {
+    int rank = 0;
+    ProcessGroupGuard guard;
+  };
+
+  absl::Status Start(const v1::worker::Orders::Launch& launch, int index,
+                     const std::vector<std::string>& command, const Environment& environment);
+  void NoteCrash(const std::string& what, int status);
+
+  // Those that have not been reaped.
+  std::map<pid_t, Worker> workers_;
+  v1::worker::Follow::Workers report_;
+  absl::Time terminate_at_ = absl::InfiniteFuture();
+  absl::Time kill_at_ = absl::InfiniteFuture();
+};
+
+}  // namespace ptc::ctl

@@ -1,0 +1,155 @@
+#include "daemon/admin/drain.h"
+
+#include "absl/strings/str_format.h"
+#include "daemon/admin/operations.h"
+#include "daemon/coordinator/recovery.h"
+#include "daemon/record/retention.h"
+#include "daemon/record/transitions.h"
+#include "ptc/status.h"
+
+namespace ptc {
+namespace {
+
+// How one job leaves the node.
+struct Departure {
+  std::shared_ptr<LocalJob> job;
+  // If it has ranks there.
+  std::optional<v1::RescaleRequest> rescale;
+  // If it has no ranks anywhere: its latest snapshot, which the other holders cover.
+  std::optional<v1::SnapshotRecord> covered;
+};
+
+bool NeedsOrWants(const v1::JobRecord& job, const std::string& node) {
+  const auto wanted = ParseDevices(job.rescale().request().devices());
+  return NeededNodes(job).contains(node) ||
+         (wanted.ok() && std::ranges::count(*wanted, node, &Device::node) > 0);
+}
+
+absl::StatusOr<Departure> PlanDeparture(JobTable& jobs, std::shared_ptr<LocalJob> job,
+                                        const v1::DrainNodeRequest& request) {
+  const std::string& node = request.node();
+  const JobView::Record record = job->view().record();
+  Departure departure{std::move(job)};
+  const JobView& view = departure.job->view();
+  if (std::ranges::count(HomeNodes(*record), node) == 0) return departure;
+
+  if (HasEnded(*record) || RankNodes(*record).empty()) {
+    departure.covered = *FindSnapshot(*record);
+    const absl::Status whole = CheckWhole(jobs.node(), view, *departure.covered, node);
+    if (!absl::IsDataLoss(whole)) PTC_RETURN_IF_ERROR(whole);
+    if (whole.ok()) return departure;
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "node '%s' has the last copy of some state of job '%s'; rescale that job onto other "
+        "devices, or delete it",
+        node, record->name()));
+  }
+  PTC_ASSIGN_OR_RETURN(v1::RescaleRequest rescale,
+                       FitDevices(view, *record, [&](auto& other) { return other != node; }));
+  rescale.set_expected_generation(record->generation().number());
+  if (request.has_deadline()) *rescale.mutable_deadline() = request.deadline();
+  departure.rescale = rescale;
+  rescale.set_dry_run(true);
+  PTC_RETURN_IF_ERROR(
+      WithContext(StartRescale(jobs, rescale).status(), "job '" + record->name() + "'"));
+  return departure;
+}
+
+// Those that remain make up for its copies.
+absl::Status DropHolder(LocalJob& job, const v1::SnapshotRecord& covered, const std::string& node) {
+  return job.Update([&](JobCatalog::Edit& edit) {
+    v1::JobRecord& record = edit.record;
+    if (record.has_rescale() ||
+        FindSnapshot(record)->SerializeAsString() != covered.SerializeAsString()) {
+      return absl::AbortedError("job '" + record.name() + "' has changed meanwhile; try again");
+    }
+    std::vector<std::string> holders;
+    std::ranges::remove_copy(covered.holders(), std::back_inserter(holders), node);
+    record.clear_snapshots();
+    Place(*record.add_snapshots() = covered, holders, std::max(1, covered.copies() - 1));
+    StopCopying(record);
+    return absl::OkStatus();
+  });
+}
+
+absl::Status AwaitRelease(const LocalJob& job, const std::string& node,
+                          const CallContext& call_context) {
+  const auto released = [&](const v1::JobRecord& record) -> std::optional<absl::Status> {
+    if (!NeededNodes(record).contains(node)) {
+      // A job that trains has always saved something newer.
+      const bool resting = HasEnded(record) || RankNodes(record).empty();
+      if (resting && NeedsCopying(record) && record.unprotected().empty()) return std::nullopt;
+      return absl::OkStatus();
+    }
+    if (std::ranges::count(HomeNodes(record), node) == 0) return std::nullopt;
+    return absl::FailedPreconditionError("job '" + record.name() + "' is on the node again");
+  };
+  absl::Status status = job.view().Await(call_context, "copies of the node's state", released);
+  return job.view().deleted() ? absl::OkStatus() : status;
+}
+
+// A job may have claimed the node just before the cordon, or through a daemon that knows none.
+absl::Status CheckNoneHasCome(JobTable& jobs, const std::string& node) {
+  PTC_RETURN_IF_ERROR(jobs.RefreshAll());
+  for (const std::shared_ptr<LocalJob>& job : jobs.All()) {
+    const JobView::Record record = job->view().record();
+    if (!NeedsOrWants(*record, node)) continue;
+    return absl::AbortedError("job '" + record->name() + "' has come to the node; drain it again");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<v1::DrainNodeReply> DrainNode(JobTable& jobs, const v1::DrainNodeRequest& request,
+                                             const CallContext& call_context) {
+  const std::string& node = request.node();
+  PTC_RETURN_IF_ERROR(jobs.node().membership.CheckKnown(node));
+  PTC_RETURN_IF_ERROR(jobs.RefreshAll());
+
+  std::vector<Departure> departures;
+  for (std::shared_ptr<LocalJob>& job : jobs.All()) {
+    const JobView::Record record = job->view().record();
+    if (!NeedsOrWants(*record, node)) continue;
+    if (record->has_rescale()) {
+      return absl::AbortedError("job '" + record->name() + "' is being rescaled; try again");
+    }
+    PTC_ASSIGN_OR_RETURN(departures.emplace_back(), PlanDeparture(jobs, std::move(job), request));
+  }
+  PTC_RETURN_IF_ERROR(jobs.node().membership.SetCordoned(node, true));
+
+  v1::DrainNodeReply reply;
+  for (const Departure& departure : departures) {
+    if (departure.covered)
+      PTC_RETURN_IF_ERROR(DropHolder(*departure.job, *departure.covered, node));
+    if (!departure.rescale) continue;
+    PTC_ASSIGN_OR_RETURN(*reply.add_operations(), StartRescale(jobs, *departure.rescale));
+  }
+  for (v1::Operation& operation : *reply.mutable_operations()) {
+    v1::OperationRequest watch;
+    watch.set_id(operation.id());
+    watch.set_until_released(true);
+    PTC_RETURN_IF_ERROR(
+        WatchOperation(jobs, watch, call_context, [&](const auto& state) { operation = state; }));
+    if (operation.state() == v1::Operation::SUCCEEDED) continue;
+    return absl::Status(static_cast<absl::StatusCode>(operation.error_code()),
+                        "job '" + operation.job() + "' stays on the node: " + operation.error());
+  }
+  for (const Departure& departure : departures) {
+    PTC_RETURN_IF_ERROR(AwaitRelease(*departure.job, node, call_context));
+  }
+  PTC_RETURN_IF_ERROR(CheckNoneHasCome(jobs, node));
+  return reply;
+}
+
+absl::Status RemoveNode(JobTable& jobs, const std::string& node) {
+  PTC_RETURN_IF_ERROR(jobs.RefreshAll());
+  for (const std::shared_ptr<LocalJob>& job : jobs.All()) {
+    const JobView::Record record = job->view().record();
+    if (!NeededNodes(*record).contains(node)) continue;
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "job '%s' has ranks or state on node '%s'; drain the node first", record->name(), node));
+  }
+  return jobs.node().membership.Forget(node);
+}
+
+}  // namespace ptc

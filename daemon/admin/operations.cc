@@ -1,0 +1,264 @@
+#include "daemon/admin/operations.h"
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+#include "daemon/cluster/membership.h"
+#include "daemon/coordinator/planning.h"
+#include "daemon/coordinator/rollback.h"
+#include "daemon/coordinator/unattached.h"
+#include "daemon/node/pause_estimate.h"
+#include "daemon/record/retention.h"
+#include "daemon/record/transitions.h"
+#include "daemon/wire/peer_client.h"
+#include "proto/plan_message.h"
+#include "ptc/status.h"
+
+namespace ptc {
+namespace {
+
+constexpr int kDefaultDeadlineSeconds = 300;
+constexpr size_t kMaxRequestIdBytes = 256;
+
+struct Handle {
+  std::shared_ptr<LocalJob> job;
+  int64_t number = 0;
+};
+
+absl::Status NoSuchOperation(const std::string& id) {
+  return absl::NotFoundError(absl::StrFormat("there is no operation '%s'", id));
+}
+
+// An id is "JOB/UID/NUMBER".
+absl::StatusOr<Handle> Resolve(JobTable& jobs, const std::string& id) {
+  const std::vector<std::string> words = absl::StrSplit(id, '/');
+  Handle handle;
+  if (words.size() != 3 || !absl::SimpleAtoi(words[2], &handle.number) || handle.number < 1) {
+    return NoSuchOperation(id);
+  }
+  PTC_ASSIGN_OR_RETURN(handle.job, jobs.Refresh(words[0]));
+  if (handle.job->view().record()->uid() != words[1]) return NoSuchOperation(id);
+  return handle;
+}
+
+void MarkFree(const v1::JobRecord& job, v1::Operation& operation) {
+  const std::set<std::string> needed = NeededNodes(job);
+  for (v1::Release& release : *operation.mutable_releases()) {
+    release.set_free(!needed.contains(release.node()));
+  }
+}
+
+// Whether one of its nodes is on the way to being free. A home node stays needed.
+bool IsReleasing(const v1::JobRecord& job, const v1::Operation& operation) {
+  const std::vector<std::string> home = HomeNodes(job);
+  return std::ranges::any_of(operation.releases(), [&](const v1::Release& release) {
+    return !release.free() && std::ranges::count(home, release.node()) == 0;
+  });
+}
+
+absl::StatusOr<v1::Operation> Read(JobCatalog& catalog, const v1::JobRecord& job, int64_t number) {
+  if (job.rescale().number() == number) return job.rescale().operation();
+  PTC_ASSIGN_OR_RETURN(std::optional<v1::Operation> past, catalog.GetFinished(job.uid(), number));
+  if (!past) return NoSuchOperation(OperationId(job, number));
+  MarkFree(job, *past);
+  return *std::move(past);
+}
+
+// The spec that the job has after `request`.
+absl::StatusOr<Spec> NextSpec(const JobView& view, const v1::JobRecord& job,
+                              const v1::RescaleRequest& request) {
+  if (!request.has_spec()) return view.spec(job.spec_hash());
+  absl::StatusOr<Spec> spec = ParseSpec(request.spec());
+  PTC_RETURN_IF_ERROR(WithContext(spec.status(), "the spec"));
+  return spec;
+}
+
+// Checks `request` against the job and the cluster, and fills in its defaults.
+absl::StatusOr<v1::RescaleRequest> Complete(const Node& node, const Spec& spec,
+                                            const v1::JobRecord& job, v1::RescaleRequest request) {
+  if (request.has_expected_generation() &&
+      request.expected_generation() != job.generation().number()) {
+    return absl::AbortedError(absl::StrFormat("job '%s' is at generation %d, not %d", job.name(),
+                                              job.generation().number(),
+                                              request.expected_generation()));
+  }
+  PTC_RETURN_IF_ERROR(CheckNotAwaitingFiles(job));
+  if (request.request_id().size() > kMaxRequestIdBytes) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("a request id has at most %d bytes", kMaxRequestIdBytes));
+  }
+  if (!request.has_deadline()) request.mutable_deadline()->set_seconds(kDefaultDeadlineSeconds);
+  if (request.deadline().seconds() < 0 || request.deadline().nanos() < 0) {
+    return absl::InvalidArgumentError("the deadline is negative");
+  }
+  if (request.has_step() && StartSnapshot(job, request) == nullptr) {
+    return NoSuchSnapshot(job, request.step());
+  }
+
+  PTC_ASSIGN_OR_RETURN(const std::vector<Device> devices, ParseDevices(request.devices()));
+  const bool chosen = !request.mesh().empty();
+  PTC_ASSIGN_OR_RETURN(Mesh mesh,
+                       ParseMesh(spec, chosen ? request.mesh() : job.generation().mesh()));
+  if (!devices.empty()) {
+    if (!chosen) {
+      PTC_ASSIGN_OR_RETURN(mesh, ChooseMesh(spec, mesh, static_cast<int>(devices.size())));
+    }
+    PTC_RETURN_IF_ERROR(CheckDevicesFit(mesh, devices));
+    PTC_RETURN_IF_ERROR(node.membership.CheckAlive(NodesOf(devices)));
+  }
+  request.set_mesh(mesh.ToString());
+  request.set_devices(ToString(devices));
+  return request;
+}
+
+// Whether workers would save a new snapshot first.
+bool HasWorkers(const Node& node, const v1::JobRecord& job) {
+  const std::vector<std::string> nodes = RankNodes(job);
+  if (nodes.empty() || AwaitsRestart(job) || !node.membership.CheckAlive(nodes).ok()) return false;
+  v1::WorkersRequest request;
+  *request.mutable_job() = RefOf(job);
+  return node.peers.Call(nodes[0], request).value_or(v1::WorkersReply()).attached() > 0;
+}
+
+absl::StatusOr<v1::Operation> DryRun(const Node& node, const JobView& view,
+                                     const v1::RescaleRequest& asked) {
+  const JobView::Record job = view.record();
+  PTC_ASSIGN_OR_RETURN(const Spec spec, NextSpec(view, *job, asked));
+  PTC_ASSIGN_OR_RETURN(const v1::RescaleRequest request, Complete(node, spec, *job, asked));
+  PTC_RETURN_IF_ERROR(node.catalog.CheckFree(job->name(), request.devices()));
+  PTC_ASSIGN_OR_RETURN(const Planning planning, Planning::Of(node, view, spec, request));
+  const v1::SnapshotRecord* start = StartSnapshot(*job, request);
+  absl::StatusOr<RescalePlan> planned = RescalePlan();
+  if (!request.has_step() && HasWorkers(node, *job)) {
+    PTC_ASSIGN_OR_RETURN(planned->plan, planning.Forecast(*job));
+  } else {
+    planned = planning.From(*job, start);
+    if (absl::IsDataLoss(planned.status()) && !request.has_step() && job->snapshots_size() > 1) {
+      start = &job->snapshots(0);
+      planned = planning.From(*job, start);
+    }
+    PTC_RETURN_IF_ERROR(planned.status());
+  }
+  v1::Operation operation;
+  operation.set_job(job->name());
+  operation.set_state(v1::Operation::SUCCEEDED);
+  operation.set_done(true);
+  operation.set_mesh(request.mesh());
+  operation.set_devices(request.devices());
+  *operation.mutable_plan() = ToProto(planned->plan);
+  if (start != nullptr) operation.set_step(start->step());
+  if (const std::string warning = WarnOfUnattached(node.catalog, *job); !warning.empty()) {
+    operation.add_notes(warning);
+  }
+  PredictPause(job->pace(), operation);
+  return operation;
+}
+
+}  // namespace
+
+absl::StatusOr<v1::Operation> StartRescale(JobTable& jobs, const v1::RescaleRequest& request) {
+  const Node& node = jobs.node();
+  PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, jobs.Refresh(request.job()));
+  if (request.dry_run()) {
+    // A job that saves often may replace the snapshot while it is being planned from.
+    for (int attempt = 1;; ++attempt) {
+      const JobView::Record seen = job->view().record();
+      absl::StatusOr<v1::Operation> operation = DryRun(node, job->view(), request);
+      if (operation.ok() || attempt == 5 || !jobs.Refresh(request.job()).ok() ||
+          job->view().record() == seen) {
+        return operation;
+      }
+    }
+  }
+
+  int64_t number = 0;
+  const auto begin = [&](JobCatalog::Edit& edit) -> absl::Status {
+    if (const std::optional<int64_t> known = FindRequest(edit.record, request.request_id())) {
+      number = *known;
+      return absl::OkStatus();
+    }
+    if (edit.record.has_rescale()) {
+      return absl::AbortedError(absl::StrFormat("job '%s' is being rescaled already, onto %s",
+                                                request.job(),
+                                                edit.record.rescale().request().devices()));
+    }
+    PTC_ASSIGN_OR_RETURN(const Spec spec, NextSpec(job->view(), edit.record, request));
+    PTC_ASSIGN_OR_RETURN(const auto complete, Complete(node, spec, edit.record, request));
+    if (request.has_spec()) {
+      PTC_RETURN_IF_ERROR(node.catalog.PutBlob(edit.record.uid(), request.spec()).status());
+    }
+    BeginRescale(edit, complete);
+    number = edit.record.rescale().number();
+    return absl::OkStatus();
+  };
+  PTC_ASSIGN_OR_RETURN(const JobCatalog::Stored stored,
+                       node.catalog.Update(*job->view().record(), begin));
+  return Read(node.catalog, stored.record, number);
+}
+
+absl::StatusOr<v1::Operation> GetOperation(JobTable& jobs, const std::string& id) {
+  PTC_ASSIGN_OR_RETURN(const Handle handle, Resolve(jobs, id));
+  return Read(jobs.node().catalog, *handle.job->view().record(), handle.number);
+}
+
+absl::StatusOr<v1::Operation> CancelOperation(JobTable& jobs, const std::string& id) {
+  PTC_ASSIGN_OR_RETURN(const Handle handle, Resolve(jobs, id));
+  const auto cancel = [&](JobCatalog::Edit& edit) {
+    if (edit.record.rescale().number() == handle.number) {
+      FailRescale(edit, absl::CancelledError("the rescale was cancelled"));
+    }
+    return absl::OkStatus();
+  };
+  JobCatalog& catalog = jobs.node().catalog;
+  PTC_ASSIGN_OR_RETURN(const auto stored, catalog.Update(*handle.job->view().record(), cancel));
+  PTC_ASSIGN_OR_RETURN(v1::Operation operation, Read(catalog, stored.record, handle.number));
+  if (operation.state() == v1::Operation::SUCCEEDED) {
+    return absl::FailedPreconditionError(
+        absl::StrFormat("too late to cancel: generation %d has committed", operation.generation()));
+  }
+  return operation;
+}
+
+absl::StatusOr<v1::ListOperationsReply> ListOperations(JobTable& jobs, const std::string& name) {
+  PTC_ASSIGN_OR_RETURN(const std::shared_ptr<LocalJob> job, jobs.Refresh(name));
+  const JobView::Record record = job->view().record();
+  PTC_ASSIGN_OR_RETURN(auto finished, jobs.node().catalog.ListFinished(record->uid()));
+  v1::ListOperationsReply reply;
+  for (v1::Operation& operation : finished) {
+    MarkFree(*record, operation);
+    *reply.add_operations() = operation;
+  }
+  const v1::Operation& open = record->rescale().operation();
+  if (record->has_rescale() && std::ranges::count(finished, open.id(), &v1::Operation::id) == 0) {
+    *reply.add_operations() = open;
+  }
+  return reply;
+}
+
+absl::Status WatchOperation(JobTable& jobs, const v1::OperationRequest& request,
+                            const CallContext& call_context,
+                            absl::FunctionRef<void(const v1::Operation&)> send) {
+  PTC_ASSIGN_OR_RETURN(const Handle handle, Resolve(jobs, request.id()));
+  std::string sent;
+  JobView::Record seen;
+  const auto follow = [&](const v1::JobRecord&) -> std::optional<absl::Status> {
+    // The history changes only together with the record.
+    JobView::Record record = handle.job->view().record();
+    if (record == seen) return std::nullopt;
+    seen = std::move(record);
+    const v1::JobRecord& job = *seen;
+    PTC_ASSIGN_OR_RETURN(const v1::Operation operation,
+                         Read(jobs.node().catalog, job, handle.number));
+    if (std::string text = operation.SerializeAsString(); text != sent) {
+      sent = std::move(text);
+      send(operation);
+    }
+    const bool ended = operation.done() &&
+                       !(request.until_released() && IsReleasing(job, operation)) &&
+                       !(request.until_first_step() && AwaitsFirstStep(job, operation));
+    return ended ? std::optional(absl::OkStatus()) : std::nullopt;
+  };
+  return handle.job->view().Await(call_context, "the rescale to end", follow);
+}
+
+}  // namespace ptc

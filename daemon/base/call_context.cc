@@ -1,0 +1,13 @@
+#include "daemon/base/call_context.h"
+
+#include "absl/time/clock.h"
+
+namespace ptc {
+
+absl::Status CallContext::Check(const std::string& what) const {
+  if (abandoned()) return absl::CancelledError("the caller left while waiting for " + what);
+  if (absl::Now() >= deadline) return absl::DeadlineExceededError("timed out waiting for " + what);
+  return absl::OkStatus();
+}
+
+}  // namespace ptc

@@ -1,0 +1,17 @@
+add_library(ptc_coordinator STATIC
+  committer.cc
+  job_supervisor.cc
+  move_phase.cc
+  planning.cc
+  protection.cc
+  recovery.cc
+  rescale.cc
+  rescaler.cc
+  rollback.cc
+  slow_source.cc
+  stop_verdict.cc
+  transfer_attempt.cc
+  unattached.cc
+)
+target_link_libraries(ptc_coordinator PUBLIC ptc_node ptc_plan_message
+  PRIVATE spdlog::spdlog)

@@ -1,0 +1,191 @@
+#include "daemon/coordinator/move_phase.h"
+
+#include <chrono>
+#include <set>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_format.h"
+#include "daemon/coordinator/durable_source.h"
+#include "daemon/coordinator/slow_source.h"
+#include "daemon/coordinator/transfer_attempt.h"
+#include "daemon/record/retention.h"
+#include "daemon/record/transitions.h"
+#include "daemon/snapshot/inventory.h"
+#include "daemon/snapshot/source_check.h"
+#include "daemon/wire/peer_client.h"
+#include "ptc/plan/copy_plan.h"
+#include "ptc/status.h"
+
+namespace ptc {
+
+absl::StatusOr<MovePhase::Result> MovePhase::Run() && {
+  constexpr int kAttempts = 4;
+  for (int attempt = 1;; ++attempt) {
+    PTC_RETURN_IF_ERROR(ChooseStart());
+    bool again = false;
+    absl::Status status = Move(attempt, again);
+    if (status.ok()) return std::move(result_);
+    // A slow source is no failure, and each is replaced only once.
+    if (!again || attempt - std::ssize(planning_.target().slow_nodes) >= kAttempts) return status;
+    result_.notes.push_back(absl::StrCat("planned again, since ", status.message()));
+  }
+}
+
+absl::StatusOr<RescalePlan> MovePhase::PlanPatiently(const v1::SnapshotRecord* snapshot) const {
+  // By then a node that has gone silent for good is known to be dead.
+  const absl::Time limit = absl::Now() + absl::Seconds(8);
+  while (true) {
+    absl::StatusOr<RescalePlan> planned = planning_.From(*job_->view().record(), snapshot);
+    if (!absl::IsUnavailable(planned.status()) || absl::Now() > limit) return planned;
+    PTC_RETURN_IF_ERROR(options_.proceed());
+    absl::SleepFor(absl::Milliseconds(250));
+  }
+}
+
+absl::Status MovePhase::ChooseStart() {
+  const JobView::Record job = job_->view().record();
+  const v1::SnapshotRecord* wanted =
+      result_.restored ? &result_.restored->snapshot() : FindSnapshot(*job, options_.step);
+  if (wanted == nullptr && options_.step) return NoSuchSnapshot(*job, *options_.step);
+  if (wanted != nullptr && !IsCopyable(*wanted) && options_.unattended && !result_.restored) {
+    return FallBack(absl::FailedPreconditionError("replicas that differ"));
+  }
+  absl::StatusOr<RescalePlan> planned = PlanPatiently(wanted);
+  if (absl::IsDataLoss(planned.status()) && options_.may_fall_back && !result_.restored) {
+    return FallBack(planned.status());
+  }
+  PTC_ASSIGN_OR_RETURN(result_.planned, std::move(planned));
+  if (wanted != nullptr) result_.start = *wanted;
+  return absl::OkStatus();
+}
+
+absl::Status MovePhase::FallBack(const absl::Status& lost) {
+  const JobView::Record job = job_->view().record();
+  result_.start.reset();
+  for (int older = job->snapshots_size() - 2; older >= 0 && !result_.start; --older) {
+    absl::StatusOr<RescalePlan> planned = PlanPatiently(&job->snapshots(older));
+    if (absl::IsDataLoss(planned.status())) continue;
+    PTC_ASSIGN_OR_RETURN(result_.planned, std::move(planned));
+    result_.start = job->snapshots(older);
+  }
+  if (!job->policy().durable_dir().empty()) {
+    const CallContext call_context{absl::InfiniteFuture(),
+                                   [this] { return !options_.proceed().ok(); }};
+    absl::StatusOr<std::unique_ptr<Pin>> restored =
+        node_.durable->Restore(job_, planning_.spec(), planning_.target(),
+                               result_.start ? IdOf(*result_.start) : SnapshotId(), call_context);
+    if (restored.ok()) {
+      result_.restored = *std::move(restored);
+      PTC_RETURN_IF_ERROR(ChooseStart());
+    } else if (!result_.start) {
+      return {lost.code(), absl::StrCat(lost.message(), "; and ", restored.status().message())};
+    } else if (!absl::IsNotFound(restored.status())) {
+      result_.notes.push_back(absl::StrCat("the durable folder: ", restored.status().message()));
+    }
+  }
+  if (!result_.start) return lost;
+  result_.fallback =
+      absl::StrFormat("went back to step %d, from %s, the newest that is whole: step %d has %s",
+                      result_.start->step(), result_.restored ? "the durable folder" : "memory",
+                      FindSnapshot(*job)->step(), lost.message());
+  return absl::OkStatus();
+}
+
+absl::Status MovePhase::CheckArrival() const {
+  const JobView::Record job = job_->view().record();
+  const std::vector<std::string> nodes = NodesOf(result_.planned.plan.ranks);
+  if (result_.planned.manifest == nullptr || (job->policy().copies() > 1 && nodes.size() > 1)) {
+    return absl::OkStatus();
+  }
+  v1::InventoryRequest question;
+  *question.mutable_snapshot() = result_.planned.snapshot;
+  question.set_verify(!options_.fresh);
+  const Inventory inventory =
+      TakeInventory(node_, nodes, question, *result_.planned.manifest, options_.proceed);
+  const absl::Status covered = CheckCovered(*result_.planned.manifest, inventory.holdings);
+  return WithContext(inventory.Judge(node_.membership, covered), "on the new nodes");
+}
+
+absl::Status MovePhase::Deliver(TransferAttempt& transfer, std::string& slow) {
+  using Clock = std::chrono::steady_clock;
+  SlowSourceDetector detector(result_.planned, planning_.target().slow_nodes);
+  const Clock::time_point began = Clock::now();
+  Clock::time_point reported = began;
+  return transfer.Run([&] {
+    PTC_RETURN_IF_ERROR(options_.proceed());
+    if (Clock::now() < reported + std::chrono::milliseconds(500)) return absl::OkStatus();
+    reported = Clock::now();
+    PTC_RETURN_IF_ERROR(options_.report(result_.planned.plan, transfer.moved_bytes()));
+    const auto suspicion = detector.Observe(transfer.flows(), reported - began);
+    if (!suspicion) return absl::OkStatus();
+    // If the receiver has failed, the transfer will find that out.
+    v1::TestSourceReply reply;
+    const absl::Status asked =
+        node_.peers.CallWatched(suspicion->receiver, "/ptc.v1.Peer/TestSource", suspicion->test,
+                                [&](auto& input) { return reply.ParseFromCodedStream(&input); });
+    if (!asked.ok() || !reply.fast_enough()) return absl::OkStatus();
+    slow = suspicion->source;
+    return absl::UnavailableError(
+        absl::StrFormat("node '%s' is slow: node '%s' sends the same bytes over %d times as fast",
+                        slow, suspicion->test.source(), kBetterSourceFactor));
+  });
+}
+
+absl::Status MovePhase::Move(int attempt, bool& again) {
+  const RescalePlan& planned = result_.planned;
+  if (planned.plan.transfers.empty()) {
+    absl::Status arrived = CheckArrival();
+    again = absl::IsDataLoss(arrived);
+    return arrived;
+  }
+  v1::PrefetchRequest purpose;
+  *purpose.mutable_snapshot() = planned.snapshot;
+  purpose.set_operation(job_->view().record()->rescale().number());
+  purpose.set_attempt(attempt);
+  const absl::Time began = absl::Now();
+  TransferAttempt transfer(node_, purpose, *planned.manifest, planned.plan.nodes,
+                           planned.plan.transfers);
+  const SourceCheck check(node_, planned.snapshot, transfer.items());
+
+  std::string slow;
+  absl::Status status = Deliver(transfer, slow);
+  SourceCheck::Faults faults;
+  {
+    const absl::Cleanup count = [&] {
+      result_.moved_bytes += transfer.moved_bytes();
+      result_.transfer_time += absl::Now() - began;
+    };
+    if (!transfer.failed_source().empty()) {
+      faults[transfer.failed_source()] = absl::UnavailableError(status.message());
+    }
+    if (!status.ok() && faults.empty() && slow.empty()) return status;
+    // A check vouches only for what was read before it.
+    PTC_RETURN_IF_ERROR(transfer.Stop(options_.proceed));
+    faults = check.Finish(options_.proceed, std::move(faults));
+  }
+  PTC_RETURN_IF_ERROR(options_.proceed());
+  if (status.ok() && faults.empty()) {
+    status = CheckArrival();
+    if (!absl::IsDataLoss(status)) return status;
+  }
+
+  if (!slow.empty()) planning_.NoteSlow(slow);
+  std::set<std::string> untrusted;
+  for (const auto& [source, fault] : faults) {
+    status.Update(fault);
+    untrusted.insert(source);
+    // A new node is needed anyway, and one that has found corrupt bytes offers only what is sound.
+    if (!absl::IsDataLoss(fault) &&
+        std::ranges::count(planned.plan.ranks, source, &Device::node) == 0) {
+      planning_.Avoid(source, std::string(fault.message()));
+    }
+  }
+  PTC_RETURN_IF_ERROR(transfer.Retain(untrusted, options_.proceed));
+  for (const std::string& receiver : transfer.receivers()) {
+    planning_.NoteReceiver({planned.snapshot.generation(), planned.snapshot.step()}, receiver);
+  }
+  again = true;
+  return status;
+}
+
+}  // namespace ptc

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "daemon/coordinator/planning.h"
+#include "daemon/coordinator/transfer_attempt.h"
+#include "daemon/node/pin.h"
+
+namespace ptc {
+
+// The moving part of a rescale: chooses the snapshot to start from, and brings the new nodes what
+// they need of it. Where a source fails or turns out corrupt, it drops the bytes that came from
+// there, and plans again for what is missing. It also plans again to replace a slow source.
+class MovePhase {
+ public:
+  struct Options {
+    // Starts from the kept snapshot of this step rather than the latest.
+    std::optional<int64_t> step;
+    // If some of the latest is lost, takes the newest that is whole, in memory or else on disk.
+    bool may_fall_back = false;
+    // Also does so if its replicas differ, since no one is there to be asked.
+    bool unattended = false;
+    // The workers have only just saved it.
+    bool fresh = false;
+    // An error ends the move.
+    std::function<absl::Status()> proceed;
+    // Called about twice a second while bytes move.
+    std::function<absl::Status(const Plan&, int64_t moved_bytes)> report;
+  };
+  struct Result {
+    // Null if the job has no snapshot.
+    std::optional<v1::SnapshotRecord> start;
+    // Keeps a snapshot that was read from disk.
+    std::unique_ptr<Pin> restored;
+    RescalePlan planned;
+    int64_t moved_bytes = 0;
+    absl::Duration transfer_time;
+    // Why `start` is not the latest; else empty.
+    std::string fallback;
+    std::vector<std::string> notes;
+  };
+
+  // The job's rescale is in the state MOVING.
+  MovePhase(const Node& node, std::shared_ptr<LocalJob> job, Planning& planning, Options options)
+      : node_(node), job_(std::move(job)), planning_(planning), options_(std::move(options)) {}
+
+  absl::StatusOr<Result> Run() &&;
+
+ private:
+  absl::StatusOr<RescalePlan> PlanPatiently(const v1::SnapshotRecord* snapshot) const;
+  absl::Status ChooseStart();
+  // `lost` says what the latest lacks.
+  absl::Status FallBack(const absl::Status& lost);
+  // Where the commit will free the old holders at once, fails unless the new ones have it all.
+  absl::Status CheckArrival() const;
+  // Sets `again` if another plan may succeed where this one has failed.
+  absl::Status Move(int attempt, bool& again);
+  // Runs the transfers. Ends them early, with an error, if it finds a source that is `slow`.
+  absl::Status Deliver(TransferAttempt& transfer, std::string& slow);
+
+  const Node& node_;
+  const std::shared_ptr<LocalJob> job_;
+  Planning& planning_;
+  const Options options_;
+  Result result_;
+};
+
+}  // namespace ptc

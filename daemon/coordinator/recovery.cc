@@ -1,0 +1,149 @@
+#include "daemon/coordinator/recovery.h"
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "daemon/base/fan_out.h"
+#include "daemon/base/fault_point.h"
+#include "daemon/coordinator/rollback.h"
+#include "daemon/record/retention.h"
+#include "daemon/record/transitions.h"
+#include "daemon/snapshot/inventory.h"
+#include "daemon/wire/peer_client.h"
+#include "ptc/plan/copy_plan.h"
+#include "ptc/status.h"
+#include "spdlog/spdlog.h"
+
+namespace ptc {
+namespace {
+
+// The last workers' final save should not be lost to their successors' haste.
+void AwaitReports(const Node& node, const v1::JobRecord& job) {
+  const absl::Time limit = absl::Now() + absl::Seconds(10);
+  const std::vector<std::string> nodes = RankNodes(job);
+  v1::WorkersRequest request;
+  *request.mutable_job() = RefOf(job);
+  FanOut(nodes.size(), [&](size_t i) {
+    while (node.peers.Call(nodes[i], request).value_or(v1::WorkersReply()).reporting() &&
+           absl::Now() < limit) {
+      absl::SleepFor(absl::Milliseconds(20));
+    }
+  });
+}
+
+// Whether the job has an earlier snapshot that is whole, or may have one on disk.
+bool HasFallback(const Node& node, const JobView& view, const v1::JobRecord& job) {
+  if (!job.policy().durable_dir().empty()) return true;
+  return std::any_of(job.snapshots().begin(), job.snapshots().end() - 1,
+                     [&](const auto& older) { return CheckWhole(node, view, older).ok(); });
+}
+
+// Changes the record, unless its generation has ended or a rescale has begun since `seen`.
+absl::Status UpdateIfIdle(LocalJob& job, const v1::JobRecord& seen, int64_t term,
+                          absl::FunctionRef<void(JobCatalog::Edit&)> change) {
+  const auto if_idle = [&](JobCatalog::Edit& edit) {
+    if (edit.record.generation().number() == seen.generation().number() &&
+        !edit.record.has_rescale() && !HasEnded(edit.record)) {
+      change(edit);
+    }
+    return absl::OkStatus();
+  };
+  return job.Update(if_idle, term);
+}
+
+}  // namespace
+
+absl::StatusOr<v1::RescaleRequest> FitDevices(const JobView& view, const v1::JobRecord& job,
+                                              absl::FunctionRef<bool(const std::string&)> usable) {
+  PTC_ASSIGN_OR_RETURN(const Spec spec, view.spec(job.spec_hash()));
+  PTC_ASSIGN_OR_RETURN(const Mesh current, ParseMesh(spec, job.generation().mesh()));
+  PTC_ASSIGN_OR_RETURN(std::vector<Device> devices, ParseDevices(job.generation().devices()));
+  std::erase_if(devices, [&](const Device& device) { return !usable(device.node); });
+  const size_t remaining = devices.size();
+
+  for (; !devices.empty(); devices.pop_back()) {
+    const absl::StatusOr<Mesh> mesh = ChooseMesh(spec, current, static_cast<int>(devices.size()));
+    if (!mesh.ok()) continue;
+    v1::RescaleRequest request;
+    request.set_job(job.name());
+    request.set_mesh(mesh->ToString());
+    request.set_devices(ToString(devices));
+    return request;
+  }
+  if (remaining == 0) {
+    return absl::FailedPreconditionError(
+        absl::StrFormat("job '%s' has no other devices; rescale it onto some first", job.name()));
+  }
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "job '%s' has no mesh for its other devices, which number %d; rescale it with --mesh first",
+      job.name(), remaining));
+}
+
+absl::Status CheckWhole(const Node& node, const JobView& view, const v1::SnapshotRecord& snapshot,
+                        const std::string& without) {
+  PTC_ASSIGN_OR_RETURN(const auto manifest, view.manifest(snapshot));
+  v1::InventoryRequest question;
+  *question.mutable_snapshot() = RefOf(*view.record(), snapshot);
+  question.set_verify(true);
+  std::vector<std::string> holders;
+  std::ranges::remove_copy(snapshot.holders(), std::back_inserter(holders), without);
+  const Inventory inventory = TakeInventory(node, holders, question, *manifest);
+  return inventory.Judge(node.membership, CheckCovered(*manifest, inventory.holdings));
+}
+
+absl::StatusOr<bool> RestartJob(const Node& node, LocalJob& job, int64_t term, bool may_fall_back) {
+  AwaitReports(node, *job.view().record());
+  PTC_RETURN_IF_ERROR(job.Update([](JobCatalog::Edit&) { return absl::OkStatus(); }));
+  const JobView::Record seen = job.view().record();
+  if (!AwaitsRestart(*seen)) return false;
+  if (seen->generation().rollback().due()) {
+    PTC_RETURN_IF_ERROR(RollBack(node, job, term));
+    return false;
+  }
+  const std::string& crash = seen->generation().launch().crash();
+
+  if (const v1::SnapshotRecord* latest = FindSnapshot(*seen); latest != nullptr && may_fall_back) {
+    const absl::Status whole = CheckWhole(node, job.view(), *latest);
+    if (!absl::IsDataLoss(whole)) PTC_RETURN_IF_ERROR(whole);
+    if (!whole.ok() && HasFallback(node, job.view(), *seen)) {
+      PTC_ASSIGN_OR_RETURN(auto request, FitDevices(job.view(), *seen, [](auto&) { return true; }));
+      request.set_mesh(seen->generation().mesh());
+      request.set_placement(v1::RescaleRequest::FIXED);
+      PTC_RETURN_IF_ERROR(UpdateIfIdle(
+          job, *seen, term, [&](JobCatalog::Edit& edit) { BeginRecovery(edit, request, crash); }));
+      return true;
+    }
+  }
+  FaultPoint("restart.commit");
+  PTC_ASSIGN_OR_RETURN(const bool false_start, node.catalog.IsFalseStart(*seen));
+  PTC_RETURN_IF_ERROR(UpdateIfIdle(job, *seen, term, [&](JobCatalog::Edit& edit) {
+    const v1::SnapshotRecord* latest = FindSnapshot(edit.record);
+    Restart(edit.record, latest == nullptr ? crash
+                                           : absl::StrFormat("%s; went on from step %d, the latest",
+                                                             crash, latest->step()));
+    edit.record.mutable_generation()->set_after_false_start(false_start);
+  }));
+  spdlog::info("job '{}' restarts: {}", seen->name(), crash);
+  return false;
+}
+
+absl::Status ShrinkJob(const Node& node, LocalJob& job, int64_t term) {
+  AwaitReports(node, *job.view().record());
+  const JobView::Record seen = job.view().record();
+  PTC_ASSIGN_OR_RETURN(const std::shared_ptr<const LiveNodes> live_nodes,
+                       node.membership.ReadLiveNodes());
+  const auto alive = [&](const std::string& name) { return live_nodes->contains(name); };
+  std::vector<std::string> dead = RankNodes(*seen);
+  std::erase_if(dead, alive);
+  if (dead.empty()) return absl::OkStatus();
+  PTC_ASSIGN_OR_RETURN(const v1::RescaleRequest request, FitDevices(job.view(), *seen, alive));
+  if (const v1::SnapshotRecord* latest = FindSnapshot(*seen)) {
+    // With nothing else to go on from, the job's one hope is that the node returns.
+    absl::Status whole = CheckWhole(node, job.view(), *latest);
+    if (!whole.ok() && !HasFallback(node, job.view(), *seen)) return whole;
+  }
+  return UpdateIfIdle(job, *seen, term, [&](JobCatalog::Edit& edit) {
+    BeginRecovery(edit, request, "lost node '" + absl::StrJoin(dead, "', '") + "'");
+  });
+}
+
+}  // namespace ptc

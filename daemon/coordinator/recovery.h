@@ -1,0 +1,30 @@
+// How the coordinator gets a job going again. Each is one write of the job's record.
+#pragma once
+
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "daemon/node/local_job.h"
+
+namespace ptc {
+
+// A request for as many of the job's devices on `usable` nodes as it has a mesh for. Fails with
+// FailedPrecondition if there is none.
+absl::StatusOr<v1::RescaleRequest> FitDevices(const JobView& view, const v1::JobRecord& job,
+                                              absl::FunctionRef<bool(const std::string&)> usable);
+
+// Fails unless the holders other than `without` have all of a snapshot between them: with DataLoss
+// if that is certain. What is corrupt does not count.
+absl::Status CheckWhole(const Node& node, const JobView& view, const v1::SnapshotRecord& snapshot,
+                        const std::string& without = "");
+
+// For a job that AwaitsRestart: opens the next generation on the same devices. If some of the
+// latest snapshot is lost and `may_fall_back`, it begins a rescale that goes back to an earlier one
+// instead, and returns true. If a rollback is due, it does that instead of either.
+absl::StatusOr<bool> RestartJob(const Node& node, LocalJob& job, int64_t term, bool may_fall_back);
+
+// Begins a rescale onto the job's devices that are on live nodes.
+absl::Status ShrinkJob(const Node& node, LocalJob& job, int64_t term);
+
+}  // namespace ptc

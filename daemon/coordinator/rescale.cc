@@ -1,0 +1,302 @@
+#include "daemon/coordinator/rescale.h"
+
+#include <algorithm>
+#include <map>
+
+#include "absl/strings/str_join.h"
+#include "absl/time/clock.h"
+#include "daemon/base/fan_out.h"
+#include "daemon/base/fault_point.h"
+#include "daemon/cluster/membership.h"
+#include "daemon/coordinator/rollback.h"
+#include "daemon/coordinator/unattached.h"
+#include "daemon/record/retention.h"
+#include "daemon/record/transitions.h"
+#include "daemon/wire/peer_client.h"
+#include "proto/plan_message.h"
+#include "ptc/status.h"
+#include "spdlog/spdlog.h"
+
+namespace ptc {
+namespace {
+
+constexpr absl::Duration kPollTime = absl::Milliseconds(50);
+
+absl::Duration AllowedTime(const v1::RescaleRequest& request) {
+  return absl::Seconds(request.deadline().seconds()) +
+         absl::Nanoseconds(request.deadline().nanos());
+}
+
+v1::Operation& OperationOf(JobCatalog::Edit& edit) {
+  return *edit.record.mutable_rescale()->mutable_operation();
+}
+
+}  // namespace
+
+Rescale::Rescale(JobTable& jobs, std::shared_ptr<LocalJob> job, const v1::JobRecord& record,
+                 int64_t term, const absl::Notification& closing)
+    : jobs_(jobs),
+      node_(jobs.node()),
+      job_(std::move(job)),
+      number_(record.rescale().number()),
+      request_(record.rescale().request()),
+      recovery_(record.rescale().recovery()),
+      term_(term),
+      closing_(closing),
+      deadline_(absl::Now() + AllowedTime(request_)) {}
+
+void Rescale::Run() {
+  const absl::Status status = Drive();
+  if (status.ok()) return;
+  const absl::Status recorded = Update([&](JobCatalog::Edit& edit) {
+    // Cancelled is for what a user has asked for.
+    FailRescale(edit,
+                absl::IsCancelled(status) ? absl::UnavailableError(status.message()) : status);
+    return absl::OkStatus();
+  });
+  if (recorded.ok()) {
+    spdlog::warn("job '{}': the rescale failed: {}", request_.job(), std::string(status.message()));
+  }
+}
+
+absl::Status Rescale::CheckRunning() const {
+  if (closing_.HasBeenNotified()) {
+    return absl::UnavailableError("its coordinator, node '" + node_.name + "', shut down");
+  }
+  if (job_->view().deleted() || job_->view().record()->rescale().number() != number_) {
+    return absl::AbortedError("the rescale has ended");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Rescale::Update(absl::FunctionRef<absl::Status(JobCatalog::Edit&)> change) {
+  const auto guarded = [&](JobCatalog::Edit& edit) {
+    return edit.record.rescale().number() == number_ ? change(edit)
+                                                     : absl::AbortedError("the rescale has ended");
+  };
+  return job_->Update(guarded, term_);
+}
+
+absl::Status Rescale::Drive() {
+  PTC_RETURN_IF_ERROR(Update([&](JobCatalog::Edit& edit) {
+    if (edit.record.rescale().term() != 0) {
+      return absl::UnavailableError("its coordinator was lost; nothing changed, so try again");
+    }
+    edit.record.mutable_rescale()->set_term(term_);
+    return absl::OkStatus();
+  }));
+  const JobView& view = job_->view();
+  PTC_ASSIGN_OR_RETURN(Spec spec, view.spec(view.record()->rescale().spec_hash()));
+  PTC_ASSIGN_OR_RETURN(Planning planning, Planning::Of(node_, view, std::move(spec), request_));
+
+  StopVerdict verdict;
+  if (!request_.has_step() && !recovery_) {
+    PTC_ASSIGN_OR_RETURN(verdict, StopWorkers(planning));
+  }
+
+  // From here on no snapshot commits or is copied, so the snapshots and their holders stay.
+  frozen_ = absl::Now();
+  PTC_RETURN_IF_ERROR(Update([&](JobCatalog::Edit& edit) {
+    OperationOf(edit).set_state(v1::Operation::MOVING);
+    if (!verdict.note.empty()) OperationOf(edit).add_notes(verdict.note);
+    StopCopying(edit.record);
+    return absl::OkStatus();
+  }));
+
+  FaultPoint("rescale.move");
+  MovePhase::Options options;
+  if (request_.has_step()) options.step = request_.step();
+  // Workers that have stopped lose less by training on than by going back.
+  options.may_fall_back = !request_.has_step() && !verdict.saved;
+  options.unattended = recovery_;
+  options.fresh = verdict.saved;
+  options.proceed = [this] { return CheckRunning(); };
+  options.report = [this](const Plan& plan, int64_t moved_bytes) {
+    return Update([&](JobCatalog::Edit& edit) {
+      *OperationOf(edit).mutable_plan() = ToProto(plan);
+      OperationOf(edit).set_moved_bytes(moved_bytes);
+      return absl::OkStatus();
+    });
+  };
+  PTC_ASSIGN_OR_RETURN(const MovePhase::Result moved,
+                       MovePhase(node_, job_, planning, std::move(options)).Run());
+  return Commit(planning.target().mesh, verdict, moved);
+}
+
+absl::Status Rescale::Commit(const Mesh& mesh, const StopVerdict& verdict,
+                             const MovePhase::Result& moved) {
+  const Plan& plan = moved.planned.plan;
+  const std::vector<std::string> nodes = NodesOf(plan.ranks);
+  const std::string unattached = WarnOfUnattached(node_.catalog, *job_->view().record());
+  FaultPoint("rescale.commit");
+  PTC_RETURN_IF_ERROR(node_.membership.CheckAlive(nodes));
+  PTC_RETURN_IF_ERROR(Update([&](JobCatalog::Edit& edit) {
+    if (moved.restored && !HasPin(edit.record, moved.restored->id())) {
+      return absl::UnavailableError("its coordinator was taken for dead; try again");
+    }
+    v1::Operation& operation = OperationOf(edit);
+    *operation.mutable_plan() = ToProto(plan);
+    if (least_bytes_ == plan.network_bytes) operation.mutable_plan()->set_optimal(true);
+    operation.set_moved_bytes(moved.moved_bytes);
+    operation.set_transfer_seconds(absl::ToDoubleSeconds(moved.transfer_time));
+    operation.set_save_seconds(absl::ToDoubleSeconds(frozen_ - stopped_.value_or(frozen_)));
+    operation.set_switch_seconds(absl::ToDoubleSeconds(absl::Now() - stopped_.value_or(frozen_)));
+    if (!moved.fallback.empty()) operation.add_notes(moved.fallback);
+    const std::string recovery = absl::StrJoin(operation.notes(), "; ");
+    for (const std::string& note : moved.notes) operation.add_notes(note);
+    if (!unattached.empty()) operation.add_notes(unattached);
+
+    std::optional<v1::RollbackRecord> rollback = PlanRollback(edit.record, plan.ranks);
+    CommitRescale(edit, mesh, plan.ranks, moved.start ? &*moved.start : nullptr);
+    v1::GenerationRecord& opened = *edit.record.mutable_generation();
+    opened.set_recovery(recovery);
+    opened.set_step_seconds(step_seconds_);
+    if (verdict.saved) opened.set_stopped_for(number_);
+    if (rollback) {
+      rollback->set_launched(verdict.saved && launched_);
+      *opened.mutable_rollback() = *std::move(rollback);
+    }
+    // This node may be about to be taken away.
+    edit.resign = std::ranges::count(nodes, node_.name) == 0;
+    return absl::OkStatus();
+  }));
+  FaultPoint("rescale.committed");
+  spdlog::info("job '{}' is now {} on {}; {} bytes moved", request_.job(), request_.mesh(),
+               ToString(plan.ranks), moved.moved_bytes);
+  if (!moved.fallback.empty()) spdlog::warn("job '{}' {}", request_.job(), moved.fallback);
+  return absl::OkStatus();
+}
+
+absl::Status Rescale::Prepare(Planning& planning) {
+  // A job that saves often may replace the snapshot while it is being planned from.
+  absl::StatusOr<Plan> forecast;
+  for (int attempt = 0; attempt < 5 && !forecast.ok(); ++attempt) {
+    PTC_RETURN_IF_ERROR(jobs_.Refresh(request_.job()).status());
+    forecast = planning.Forecast(*job_->view().record());
+    if (!absl::IsDataLoss(forecast.status())) break;
+  }
+  // The latest snapshot is only a guide to the one that will move, so its faults do not count.
+  if (!forecast.ok() || forecast->ranks.empty()) return absl::OkStatus();
+
+  if (!job_->view().record()->generation().launch().rendezvous().empty()) {
+    planning.Settle(*forecast);
+    if (forecast->optimal) least_bytes_ = forecast->network_bytes;
+    PTC_RETURN_IF_ERROR(Update([&](JobCatalog::Edit& edit) {
+      edit.record.mutable_rescale()->set_placement(ToString(forecast->ranks));
+      return absl::OkStatus();
+    }));
+  }
+  FaultPoint("rescale.prepare");
+  launched_ = AwaitReadiness(*forecast);
+  return absl::OkStatus();
+}
+
+bool Rescale::AwaitReadiness(const Plan& forecast) const {
+  // A scheduler may start a node's launcher together with the rescale.
+  const absl::Time launchers_due = absl::Now() + absl::Seconds(2);
+  const absl::Time limit = deadline_ - AllowedTime(request_) / 2;
+  std::vector<v1::PrepareRequest> requests(forecast.nodes.size());
+  for (size_t i = 0; i < requests.size(); ++i) {
+    *requests[i].mutable_job() = RefOf(*job_->view().record());
+    requests[i].set_operation(number_);
+    requests[i].set_receive_bytes(forecast.nodes[i].receive_bytes);
+  }
+  for (const Link& link : forecast.links) {
+    requests[link.receiver].add_sources(forecast.nodes[link.source].name);
+  }
+
+  std::vector<char> ready(requests.size());
+  // Without one node's workers the others may never get as far as waiting.
+  std::atomic<bool> hopeless = false;
+  while (CheckRunning().ok() && !AwaitsRestart(*job_->view().record())) {
+    FanOut(requests.size(), [&](size_t i) {
+      if (ready[i] != 0) return;
+      const auto reply = node_.peers.Call(forecast.nodes[i].name, requests[i]);
+      ready[i] = static_cast<char>(reply.ok() && reply->ready());
+      if ((!reply.ok() || reply->no_launcher()) && absl::Now() > launchers_due) hopeless = true;
+    });
+    if (hopeless || std::ranges::count(ready, 0) == 0 || absl::Now() > limit) break;
+    absl::SleepFor(kPollTime);
+  }
+  return !hopeless;
+}
+
+absl::StatusOr<WorkerSummary> Rescale::AskWorkers(bool hold) {
+  const JobView::Record record = job_->view().record();
+  PTC_ASSIGN_OR_RETURN(const auto devices, ParseDevices(record->generation().devices()));
+  const std::vector<std::string> nodes = NodesOf(devices);
+  v1::WorkersRequest request;
+  *request.mutable_job() = RefOf(*record);
+  request.set_operation(number_);
+  request.set_hold(hold);
+  std::vector<absl::StatusOr<v1::WorkersReply>> replies(nodes.size());
+  const absl::Time asked = absl::Now();
+  FanOut(nodes.size(), [&](size_t i) {
+    v1::WorkersReply reply;
+    const absl::Status status =
+        node_.peers.CallWatched(nodes[i], "/ptc.v1.Peer/Workers", request,
+                                [&](auto& input) { return reply.ParseFromCodedStream(&input); });
+    replies[i] = status.ok() ? absl::StatusOr<v1::WorkersReply>(reply) : status;
+  });
+
+  WorkerSummary summary;
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    if (replies[i].ok()) {
+      summary.Add(*replies[i]);
+      return_by_[nodes[i]] = absl::InfiniteFuture();
+      continue;
+    }
+    // A node that has never answered this rescale is not waited for.
+    absl::Time& return_by = return_by_.try_emplace(nodes[i], absl::InfinitePast()).first->second;
+    return_by = std::min(return_by, asked + kRestartTime);
+    const bool may_return = absl::Now() < return_by;
+    if (!may_return && absl::IsFailedPrecondition(node_.membership.CheckAlive({nodes[i]}))) {
+      summary.dead_node = nodes[i];
+    } else {
+      summary.silence = std::string(replies[i].status().message());
+    }
+  }
+  // The record must be at least as new as the answers.
+  PTC_RETURN_IF_ERROR(jobs_.Refresh(record->name()).status());
+  PTC_RETURN_IF_ERROR(CheckRunning());
+  return summary;
+}
+
+absl::StatusOr<StopVerdict> Rescale::StopWorkers(Planning& planning) {
+  enum class Phase { kUnprepared, kHolding, kAgreed };
+  Phase phase = Phase::kUnprepared;
+  std::optional<absl::Time> held;
+  while (true) {
+    if (phase == Phase::kHolding && !held) held = absl::Now();
+    PTC_ASSIGN_OR_RETURN(const WorkerSummary summary, AskWorkers(phase == Phase::kHolding));
+    if (summary.total.has_stopped_step()) {
+      stopped_ = absl::Now() - absl::Seconds(summary.total.stopped_seconds());
+    }
+    step_seconds_ = summary.total.step_seconds();
+    const JobView::Record record = job_->view().record();
+    PTC_ASSIGN_OR_RETURN(StopVerdict verdict,
+                         JudgeStop(*record, summary, absl::Now() >= deadline_));
+    if (verdict.go_on) return verdict;
+
+    if (phase == Phase::kAgreed || !summary.silence.empty() || summary.total.attached() == 0) {
+      job_->view().AwaitChange(record, kPollTime);
+    } else if (phase == Phase::kUnprepared) {
+      PTC_RETURN_IF_ERROR(Prepare(planning));
+      phase = Phase::kHolding;
+    } else {
+      FaultPoint("rescale.agree");
+      PTC_RETURN_IF_ERROR(Update([&](JobCatalog::Edit& edit) {
+        // The stop must reach every node while it still holds its ranks.
+        if (absl::Now() > *held + StopGate::kHoldLimit / 2) {
+          return absl::UnavailableError("the ranks could not agree on a step in time; try again");
+        }
+        PublishStop(edit.record, summary.NextStep());
+        return absl::OkStatus();
+      }));
+      phase = Phase::kAgreed;
+      FaultPoint("rescale.stop");
+    }
+  }
+}
+
+}  // namespace ptc

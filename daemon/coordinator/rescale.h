@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/notification.h"
+#include "daemon/coordinator/move_phase.h"
+#include "daemon/coordinator/planning.h"
+#include "daemon/coordinator/stop_verdict.h"
+#include "daemon/node/job_table.h"
+
+namespace ptc {
+
+// Drives one rescale, as the job's coordinator, from its request to its commit. Every step is a
+// write of the job's record under the coordinator's term, and only the last changes the job.
+class Rescale {
+ public:
+  // `record` has the rescale.
+  Rescale(JobTable& jobs, std::shared_ptr<LocalJob> job, const v1::JobRecord& record, int64_t term,
+          const absl::Notification& closing);
+
+  // Returns once the rescale has ended, here or elsewhere. If it could not even record a failure,
+  // the next Rescale of this operation does.
+  void Run();
+
+ private:
+  absl::Status Drive();
+  // Has the new nodes touch memory, connect and start their workers, while training goes on.
+  absl::Status Prepare(Planning& planning);
+  // False if a node has turned out to have no launcher, or does not answer.
+  bool AwaitReadiness(const Plan& forecast) const;
+  // Returns once the latest snapshot is the one to go on from.
+  absl::StatusOr<StopVerdict> StopWorkers(Planning& planning);
+  absl::StatusOr<WorkerSummary> AskWorkers(bool hold);
+  absl::Status Commit(const Mesh& mesh, const StopVerdict& verdict, const MovePhase::Result& moved);
+
+  // Fails once the rescale has ended or the daemon is closing.
+  absl::Status CheckRunning() const;
+  absl::Status Update(absl::FunctionRef<absl::Status(JobCatalog::Edit&)> change);
+
+  JobTable& jobs_;
+  const Node& node_;
+  const std::shared_ptr<LocalJob> job_;
+  const int64_t number_;
+  const v1::RescaleRequest request_;
+  const bool recovery_;
+  const int64_t term_;
+  const absl::Notification& closing_;
+  const absl::Time deadline_;
+
+  // Until when a node that has stopped answering may be restarting, even if it counts as dead.
+  std::map<std::string, absl::Time> return_by_;
+  // When the first rank was told to stop, and from when no snapshot could commit.
+  std::optional<absl::Time> stopped_;
+  absl::Time frozen_;
+  double step_seconds_ = 0;
+  // Whether every new node seems to have a launcher.
+  bool launched_ = false;
+  // What a placement that was settled ahead was forecast to move, if no other would move less.
+  std::optional<int64_t> least_bytes_;
+};
+
+}  // namespace ptc

@@ -1,0 +1,15 @@
+add_library(ptc_node STATIC
+  conditions.cc
+  earlier_workers.cc
+  job_table.cc
+  launcher_state.cc
+  local_job.cc
+  monitor.cc
+  mounted_jobs.cc
+  pause_estimate.cc
+  pin.cc
+  scrubber.cc
+  stop_gate.cc
+)
+target_link_libraries(ptc_node PUBLIC ptc_dataset ptc_snapshot
+  PRIVATE ptc_peer_grpc spdlog::spdlog)

@@ -1,0 +1,214 @@
+#include "daemon/node/job_table.h"
+
+#include "absl/cleanup/cleanup.h"
+#include "daemon/cluster/membership.h"
+#include "daemon/store/arena.h"
+#include "ptc/status.h"
+#include "spdlog/spdlog.h"
+
+namespace ptc {
+namespace {
+
+constexpr absl::Duration kTick = absl::Milliseconds(200);
+
+absl::Status Unreachable() { return absl::UnavailableError("the catalog is unreachable"); }
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<JobTable>> JobTable::Start(const Node& node) {
+  std::unique_ptr<JobTable> table(new JobTable(node));
+  for (const std::shared_ptr<Block>& block : node.arena.TakeAdopted()) {
+    absl::StatusOr<std::optional<StoredPart>> part = StoredPart::Adopt(block);
+    if (absl::IsDataLoss(part.status())) {
+      spdlog::error("dropping a block of job {}: {}", block->job_uid(),
+                    std::string(part.status().message()));
+      block->RemoveLabel();
+      continue;
+    }
+    PTC_RETURN_IF_ERROR(part.status());
+    if (*part) table->adopted_[block->job_uid()].push_back(**std::move(part));
+  }
+  PTC_ASSIGN_OR_RETURN(const Catalog::Revision revision, table->ReadAll());
+  PTC_RETURN_IF_ERROR(node.membership.CheckSameCluster());
+  for (const auto& [uid, parts] : std::exchange(table->adopted_, {})) {
+    for (const StoredPart& part : parts) part.block->RemoveLabel();
+  }
+  table->follower_ = std::thread(&JobTable::Follow, table.get(), revision);
+  return table;
+}
+
+JobTable::~JobTable() {
+  closing_.Notify();
+  if (follower_.joinable()) follower_.join();
+}
+
+std::shared_ptr<LocalJob> JobTable::Known(const std::string& name) const {
+  absl::MutexLock lock(&mutex_);
+  const auto it = jobs_.find(name);
+  return it == jobs_.end() ? nullptr : it->second;
+}
+
+absl::StatusOr<std::shared_ptr<LocalJob>> JobTable::Refresh(const std::string& name) {
+  PTC_RETURN_IF_ERROR(Read(name));
+  if (std::shared_ptr<LocalJob> job = Known(name)) return job;
+  return NoSuchJob(name);
+}
+
+absl::StatusOr<std::shared_ptr<LocalJob>> JobTable::Find(const std::string& name) {
+  const absl::Status status = Read(name);
+  if (std::shared_ptr<LocalJob> job = Known(name)) return job;
+  return status.ok() ? NoSuchJob(name) : status;
+}
+
+absl::StatusOr<std::shared_ptr<LocalJob>> JobTable::Find(
+    const v1::JobRef& ref, absl::FunctionRef<bool(const v1::JobRecord&)> fresh_enough) {
+  // The caller may mean the other history by the same generations and steps.
+  PTC_RETURN_IF_ERROR(node_.catalog.CheckNoConflict(ref.name()));
+  if (std::shared_ptr<LocalJob> job = Known(ref.name())) {
+    const JobView::Record record = job->view().record();
+    if (record->uid() == ref.uid() && fresh_enough(*record)) return job;
+  }
+  PTC_ASSIGN_OR_RETURN(std::shared_ptr<LocalJob> job, Refresh(ref.name()));
+  if (job->view().record()->uid() != ref.uid()) return NoSuchJob(ref.name());
+  return job;
+}
+
+absl::Status JobTable::RefreshAll() { return reachable_ ? ReadAll().status() : Unreachable(); }
+
+std::vector<std::shared_ptr<LocalJob>> JobTable::All() const {
+  absl::MutexLock lock(&mutex_);
+  std::vector<std::shared_ptr<LocalJob>> jobs;
+  jobs.reserve(jobs_.size());
+  for (const auto& [name, job] : jobs_) jobs.push_back(job);
+  return jobs;
+}
+
+int64_t JobTable::AwaitChange(int64_t seen, absl::Duration timeout) const {
+  absl::MutexLock lock(&mutex_);
+  const auto changed = [&] { return changes_ != seen; };
+  mutex_.AwaitWithTimeout(absl::Condition(&changed), timeout);
+  return changes_;
+}
+
+absl::StatusOr<std::optional<JobCatalog::Stored>> JobTable::Get(const std::string& name) {
+  absl::StatusOr<std::optional<JobCatalog::Stored>> stored = node_.catalog.Get(name);
+  if (absl::IsUnavailable(stored.status())) reachable_ = false;
+  return stored;
+}
+
+absl::Status JobTable::Read(const std::string& name) {
+  if (!reachable_) return Unreachable();
+  if (Known(name) != nullptr) {
+    PTC_ASSIGN_OR_RETURN(const std::optional<JobCatalog::Stored> stored, Get(name));
+    if (stored && ApplyIfKnown(*stored)) return absl::OkStatus();
+  }
+  return ReadInTurn(name);
+}
+
+absl::Status JobTable::ReadInTurn(const std::string& name) {
+  {
+    absl::MutexLock lock(&mutex_);
+    const auto free = [&] { return !reading_.contains(name); };
+    if (!free()) {
+      mutex_.Await(absl::Condition(&free));
+      if (!reachable_) return Unreachable();
+    }
+    reading_.insert(name);
+  }
+  const absl::Cleanup end_turn = [&] {
+    absl::MutexLock lock(&mutex_);
+    reading_.erase(name);
+  };
+  PTC_ASSIGN_OR_RETURN(std::optional<JobCatalog::Stored> stored, Get(name));
+  return Apply(name, std::move(stored));
+}
+
+absl::StatusOr<Catalog::Revision> JobTable::ReadAll() {
+  PTC_ASSIGN_OR_RETURN(const JobCatalog::Listing listing, node_.catalog.List());
+  std::set<std::string> created_or_deleted;
+  for (const auto& job : All()) created_or_deleted.insert(job->view().record()->name());
+  for (const JobCatalog::Stored& stored : listing.jobs) {
+    if (ApplyIfKnown(stored)) {
+      created_or_deleted.erase(stored.record.name());
+    } else {
+      created_or_deleted.insert(stored.record.name());
+    }
+  }
+  for (const std::string& name : created_or_deleted) PTC_RETURN_IF_ERROR(ReadInTurn(name));
+  return listing.revision;
+}
+
+bool JobTable::ApplyIfKnown(const JobCatalog::Stored& stored) {
+  const std::shared_ptr<LocalJob> job = Known(stored.record.name());
+  if (job == nullptr || job->view().record()->uid() != stored.record.uid()) return false;
+  job->Apply(stored);
+  absl::MutexLock lock(&mutex_);
+  ++changes_;
+  return true;
+}
+
+absl::Status JobTable::Apply(const std::string& name, std::optional<JobCatalog::Stored> stored) {
+  std::shared_ptr<LocalJob> job = Known(name);
+  if (job != nullptr && (!stored || stored->record.uid() != job->view().record()->uid())) {
+    PTC_RETURN_IF_ERROR(node_.membership.CheckSameCluster());
+    job->ApplyDeletion();
+    absl::MutexLock lock(&mutex_);
+    jobs_.erase(name);
+    deleted_.push_back(std::exchange(job, nullptr));
+  }
+  if (job != nullptr) {
+    job->Apply(*std::move(stored));
+  } else if (stored) {
+    auto adopted = [&] {
+      absl::MutexLock lock(&mutex_);
+      return adopted_.extract(stored->record.uid());
+    }();
+    job = std::make_shared<LocalJob>(
+        node_, *stored, adopted ? std::move(adopted.mapped()) : std::vector<StoredPart>());
+  }
+  absl::MutexLock lock(&mutex_);
+  if (job != nullptr) jobs_[name] = std::move(job);
+  ++changes_;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Catalog::Revision> JobTable::CatchUp(Catalog::Revision revision) {
+  if (!reachable_) return ReadAll();
+  const absl::StatusOr<Catalog::Changes> changes = node_.catalog.Watch(revision, kTick);
+  if (absl::IsOutOfRange(changes.status())) return ReadAll();
+  PTC_RETURN_IF_ERROR(changes.status());
+  for (const std::string& name : changes->keys) PTC_RETURN_IF_ERROR(Read(name));
+  return changes->revision;
+}
+
+void JobTable::Follow(Catalog::Revision revision) {
+  bool failing = false;
+  while (!closing_.HasBeenNotified()) {
+    const absl::StatusOr<Catalog::Revision> reached = CatchUp(revision);
+    reachable_ = reached.ok();
+    if (reached.ok()) {
+      revision = *reached;
+      if (std::exchange(failing, false)) spdlog::info("the catalog is back");
+    } else {
+      if (!std::exchange(failing, true)) {
+        spdlog::warn("nothing commits or is freed: {}", std::string(reached.status().message()));
+      }
+      closing_.WaitForNotificationWithTimeout(kTick);
+    }
+
+    for (const auto& job : All()) job->FreeUnneeded();
+    std::vector<std::shared_ptr<LocalJob>> deleted;
+    {
+      absl::MutexLock lock(&mutex_);
+      deleted.swap(deleted_);
+    }
+    for (const auto& job : deleted) {
+      const bool in_use = job.use_count() > 1;
+      job->FreeUnneeded();
+      absl::MutexLock lock(&mutex_);
+      if (in_use) deleted_.push_back(job);
+    }
+  }
+}
+
+}  // namespace ptc

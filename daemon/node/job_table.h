@@ -1,0 +1,82 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/synchronization/notification.h"
+#include "daemon/node/local_job.h"
+#include "daemon/snapshot/node.h"
+
+namespace ptc {
+
+// The cluster's jobs as this node knows them. It follows the catalog in the background.
+// Thread-safe, and a read of one job never waits for a read of another.
+class JobTable {
+ public:
+  // Gives the blocks that the arena adopted to their jobs, and frees those of jobs that are gone.
+  static absl::StatusOr<std::unique_ptr<JobTable>> Start(const Node& node);
+  ~JobTable();
+
+  const Node& node() const { return node_; }
+  // Whether the catalog answered when it was last asked.
+  bool reachable() const { return reachable_; }
+
+  // The job with its record fresh from the catalog. Fails with NotFound if there is none, and at
+  // once with Unavailable while the catalog is known to be unreachable.
+  absl::StatusOr<std::shared_ptr<LocalJob>> Refresh(const std::string& name);
+  // The same, but the last known record will do while the catalog is unreachable.
+  absl::StatusOr<std::shared_ptr<LocalJob>> Find(const std::string& name);
+  // The job with that uid, reading the catalog only if its record is not `fresh_enough`.
+  absl::StatusOr<std::shared_ptr<LocalJob>> Find(
+      const v1::JobRef& ref, absl::FunctionRef<bool(const v1::JobRecord&)> fresh_enough);
+  absl::Status RefreshAll();
+
+  // By name.
+  std::vector<std::shared_ptr<LocalJob>> All() const;
+  // Returns a count of changes once it differs from `seen`, or after `timeout`.
+  int64_t AwaitChange(int64_t seen, absl::Duration timeout) const;
+
+ private:
+  explicit JobTable(const Node& node) : node_(node) {}
+
+  std::shared_ptr<LocalJob> Known(const std::string& name) const;
+  absl::StatusOr<std::optional<JobCatalog::Stored>> Get(const std::string& name);
+  absl::Status Read(const std::string& name);
+  // A job's records are ordered by their revisions, but its absence has none. So reads that may
+  // add or remove a job take turns, for each name, and none undoes a later one.
+  absl::Status ReadInTurn(const std::string& name);
+  absl::StatusOr<Catalog::Revision> ReadAll();
+  // False, with nothing changed, unless the table has the job with that uid.
+  bool ApplyIfKnown(const JobCatalog::Stored& stored);
+  // The caller has the turn for `name`.
+  absl::Status Apply(const std::string& name, std::optional<JobCatalog::Stored> stored);
+  void Follow(Catalog::Revision revision);
+  absl::StatusOr<Catalog::Revision> CatchUp(Catalog::Revision revision);
+
+  const Node& node_;
+  // By job uid, until the first listing.
+  std::map<std::string, std::vector<StoredPart>> adopted_;
+  std::atomic<bool> reachable_ = true;
+
+  mutable absl::Mutex mutex_;
+  std::map<std::string, std::shared_ptr<LocalJob>> jobs_ ABSL_GUARDED_BY(mutex_);
+  // The names whose turn is taken.
+  std::set<std::string> reading_ ABSL_GUARDED_BY(mutex_);
+  // Until no one uses them, since a call in progress may still add to their stores.
+  std::vector<std::shared_ptr<LocalJob>> deleted_ ABSL_GUARDED_BY(mutex_);
+  int64_t changes_ ABSL_GUARDED_BY(mutex_) = 0;
+
+  absl::Notification closing_;
+  std::thread follower_;
+};
+
+}  // namespace ptc

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+
+#include "absl/synchronization/mutex.h"
+
+namespace ptc {
+
+// What a node knows of its launcher for one job, and of the workers that wait for a generation.
+// Thread-safe.
+class LauncherState {
+ public:
+  // False if another launcher is still there after `timeout`.
+  bool Take(absl::Duration timeout);
+  void Leave();
+  bool taken() const;
+
+  // How many processes the launcher has left of each generation that it has started.
+  void Report(std::map<int64_t, int> running);
+  // Null if it has not started that generation.
+  std::optional<int> Running(int64_t generation) const;
+  bool RunsEarlierThan(int64_t generation) const;
+
+  void AddWaiting(int64_t generation, int count);
+  int Waiting(int64_t generation) const;
+
+ private:
+  mutable absl::Mutex mutex_;
+  bool taken_ ABSL_GUARDED_BY(mutex_) = false;
+  std::map<int64_t, int> running_ ABSL_GUARDED_BY(mutex_);
+  std::map<int64_t, int> waiting_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace ptc

@@ -1,0 +1,71 @@
+#include "daemon/node/pause_estimate.h"
+
+#include "daemon/record/transitions.h"
+#include "ptc/status.h"
+
+namespace ptc {
+namespace {
+
+// A smaller transfer tells more of the calls around it than of the link.
+constexpr double kTellingBytes = 16 << 20;
+constexpr double kAssumedBytesPerSecond = 1e9;
+
+double BusiestBytes(const v1::Plan& plan) {
+  int64_t bytes = 0;
+  for (const v1::NodeTraffic& node : plan.nodes()) {
+    bytes = std::max({bytes, node.send_bytes(), node.receive_bytes()});
+  }
+  return static_cast<double>(bytes);
+}
+
+absl::Status RecordPause(JobCatalog& catalog, JobCatalog::Edit& edit,
+                         const StopGate::FirstStep& first) {
+  const v1::GenerationRecord* generation = FindGeneration(edit.record, first.generation);
+  if (generation == nullptr || generation->stopped_for() == 0) return absl::OkStatus();
+  PTC_ASSIGN_OR_RETURN(std::optional<v1::Operation> operation,
+                       catalog.GetFinished(edit.record.uid(), generation->stopped_for()));
+  if (!operation) return absl::OkStatus();
+  const double start_seconds = absl::ToDoubleSeconds(first.delay) - generation->step_seconds();
+  operation->set_pause_seconds(operation->switch_seconds() + std::max(0.0, start_seconds));
+
+  v1::PaceRecord& pace = *edit.record.mutable_pace();
+  pace.set_overhead_seconds(operation->pause_seconds() - operation->transfer_seconds());
+  if (const double bytes = BusiestBytes(operation->plan()); bytes >= kTellingBytes) {
+    pace.set_bytes_per_second(bytes / operation->transfer_seconds());
+  }
+  edit.finished.emplace().set_number(generation->stopped_for());
+  *edit.finished->mutable_operation() = *operation;
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status RecordFirstStep(JobCatalog& catalog, LocalJob& job, const StopGate::FirstStep& first) {
+  const JobView::Record record = job.view().record();
+  const v1::GenerationRecord* generation = FindGeneration(*record, first.generation);
+  if (generation == nullptr || (generation->stopped_for() == 0 && !generation->has_rollback())) {
+    return absl::OkStatus();
+  }
+  return job.Update([&](JobCatalog::Edit& edit) {
+    v1::GenerationRecord& current = *edit.record.mutable_generation();
+    if (current.number() == first.generation && current.has_rollback()) {
+      current.mutable_rollback()->clear_launched();
+    }
+    return RecordPause(catalog, edit, first);
+  });
+}
+
+void PredictPause(const v1::PaceRecord& pace, v1::Operation& operation) {
+  const double bytes = BusiestBytes(operation.plan());
+  const double speed =
+      pace.has_bytes_per_second() ? pace.bytes_per_second() : kAssumedBytesPerSecond;
+  operation.set_predicted_pause_seconds(pace.overhead_seconds() + bytes / speed);
+  if (!pace.has_bytes_per_second() && bytes >= kTellingBytes) {
+    operation.add_notes("no large transfer has been timed yet, so the pause assumes 1 GB/s");
+  }
+  if (!pace.has_overhead_seconds()) {
+    operation.add_notes("no pause has been timed yet, so this one counts only the transfer");
+  }
+}
+
+}  // namespace ptc

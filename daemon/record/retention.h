@@ -1,0 +1,47 @@
+// How safe a job's snapshots are, and which of them and of its nodes it therefore needs. No I/O.
+#pragma once
+
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "daemon/cluster/membership.h"
+#include "daemon/store/store.h"
+#include "ptc/v1/records.pb.h"
+
+namespace ptc {
+
+inline constexpr int kDefaultCopies = 2;
+inline constexpr int kDefaultDurableKeep = 2;
+
+// The nodes of the current generation's ranks.
+std::vector<std::string> RankNodes(const v1::JobRecord& job);
+// Where its state belongs: with its ranks, or where it is if the job is suspended or has ended.
+std::vector<std::string> HomeNodes(const v1::JobRecord& job);
+// Its home nodes, and those that hold a snapshot which it keeps.
+std::set<std::string> NeededNodes(const v1::JobRecord& job);
+
+// How many nodes should hold every byte.
+int WantedCopies(const v1::JobRecord& job);
+// Of the newest snapshot that is on that many live nodes, with equal replicas.
+std::optional<int64_t> ProtectedStep(const v1::JobRecord& job, const LiveNodes& live_nodes);
+// Replicas that differ are no copies of each other.
+bool IsCopyable(const v1::SnapshotRecord& snapshot);
+// Whether the newest snapshot that can be copied could have more copies, or is away from home.
+bool NeedsCopying(const v1::JobRecord& job);
+// Whether some of the latest snapshot has been found to be on no node at all.
+bool LatestIsLost(const v1::JobRecord& job);
+
+// Keeps the latest snapshot, and the safest older one while that is safer.
+void DropUnneededSnapshots(v1::JobRecord& job);
+// Makes a kept snapshot the latest.
+void AbandonAfter(v1::JobRecord& job, SnapshotId snapshot);
+// Null if the job does not keep it.
+v1::SnapshotRecord* FindKept(v1::JobRecord& job, SnapshotId snapshot);
+// All that `holders` have of it now counts, and amounts to this many copies.
+void Place(v1::SnapshotRecord& snapshot, const std::vector<std::string>& holders, int copies);
+// Ends the copying that is under way, whose plan no longer holds.
+void StopCopying(v1::JobRecord& job);
+
+}  // namespace ptc

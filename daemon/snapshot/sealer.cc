@@ -1,0 +1,152 @@
+#include "daemon/snapshot/sealer.h"
+
+#include <algorithm>
+#include <set>
+
+#include "daemon/base/fault_point.h"
+#include "daemon/cluster/membership.h"
+#include "daemon/record/transitions.h"
+#include "daemon/wire/peer_client.h"
+#include "ptc/status.h"
+#include "spdlog/spdlog.h"
+
+namespace ptc {
+namespace {
+
+v1::ReportRequest EmptyReport(const v1::JobRecord& job, int64_t term) {
+  v1::ReportRequest request;
+  *request.mutable_job() = RefOf(job);
+  request.set_term(term);
+  request.set_generation(job.generation().number());
+  return request;
+}
+
+}  // namespace
+
+Sealer::~Sealer() {
+  {
+    absl::MutexLock lock(&mutex_);
+    closing_ = true;
+  }
+  if (thread_.joinable()) thread_.join();
+}
+
+void Sealer::Submit(StoredPart part, std::string layout_hash) {
+  absl::MutexLock lock(&mutex_);
+  submitted_.push_back({std::move(part), std::move(layout_hash)});
+  reporting_ = true;
+  if (!thread_.joinable()) thread_ = std::thread(&Sealer::Run, this);
+}
+
+bool Sealer::Reporting() const { return !Flush(absl::ZeroDuration()); }
+
+bool Sealer::Flush(absl::Duration timeout) const {
+  absl::MutexLock lock(&mutex_);
+  const auto flushed = [this] { return !reporting_; };
+  return mutex_.AwaitWithTimeout(absl::Condition(&flushed), timeout);
+}
+
+std::optional<Sealer::Backlog> Sealer::backlog() const {
+  absl::MutexLock lock(&mutex_);
+  return backlog_;
+}
+
+void Sealer::Run() {
+  std::list<Seal> seals;
+  absl::Status last;
+  while (true) {
+    {
+      absl::MutexLock lock(&mutex_);
+      const auto woken = [this] { return closing_ || !submitted_.empty(); };
+      mutex_.AwaitWithTimeout(absl::Condition(&woken),
+                              seals.empty() ? absl::InfiniteDuration() : absl::Milliseconds(250));
+      if (closing_) return;
+      seals.splice(seals.end(), submitted_);
+    }
+    const JobView::Record job = view_.record();
+    const bool deleted = view_.deleted();
+    seals.remove_if(
+        [&](const Seal& seal) { return deleted || !MayCommit(*job, seal.part.snapshot); });
+    for (Seal& seal : seals) {
+      if (seal.part.block == nullptr) continue;
+      seal.part.digests = store_.Digest(seal.part);
+      seal.part.block.reset();
+    }
+    const absl::Status status = seals.empty() ? absl::OkStatus() : Report(*job, seals);
+    if (!status.ok() && status.code() != last.code()) {
+      spdlog::warn("job '{}': saves wait for the coordinator: {}", job->name(),
+                   std::string(status.message()));
+    }
+    last = status;
+    {
+      absl::MutexLock lock(&mutex_);
+      reporting_ = !status.ok() || !submitted_.empty();
+    }
+    UpdateBacklog(*job, seals, status);
+  }
+}
+
+void Sealer::UpdateBacklog(const v1::JobRecord& job, const std::list<Seal>& seals,
+                           const absl::Status& reported) {
+  using Clock = std::chrono::steady_clock;
+  constexpr Clock::duration kFirstInquiry = std::chrono::milliseconds(750);
+  constexpr Clock::duration kLongestPause = std::chrono::seconds(5);
+  const Clock::time_point now = Clock::now();
+  std::set<SnapshotId> waiting;
+  for (const Seal& seal : seals) waiting.insert(seal.part.snapshot);
+
+  std::optional<Backlog> next;
+  // Nothing commits while a rescale moves the state, so that time does not count.
+  if (!waiting.empty() && !IsMoving(job)) {
+    next = backlog();
+    if (!next || next->oldest != *waiting.begin()) {
+      next = Backlog{.oldest = *waiting.begin(), .since = now};
+      next_inquiry_ = now + kFirstInquiry;
+    }
+    next->steps = std::ssize(waiting);
+    if (!reported.ok()) {
+      next->answer = reported;
+      next_inquiry_ = now;
+    } else if (now >= next_inquiry_) {
+      v1::ReportRequest inquiry = EmptyReport(job, coordinator_.term);
+      inquiry.set_overdue_step(next->oldest.step);
+      next->answer = node_.peers.Call(coordinator_.node, inquiry);
+      next_inquiry_ = now + std::min(now - next->since, kLongestPause);
+    }
+  }
+  absl::MutexLock lock(&mutex_);
+  backlog_ = std::move(next);
+}
+
+absl::Status Sealer::Report(const v1::JobRecord& job, std::list<Seal>& seals) {
+  PTC_ASSIGN_OR_RETURN(const JobCatalog::Coordinator coordinator,
+                       node_.catalog.Elect(job, node_.name, node_.membership.lease()));
+  coordinator_ = coordinator;
+  v1::ReportRequest request = EmptyReport(job, coordinator.term);
+  std::vector<Seal*> sent;
+  for (Seal& seal : seals) {
+    if (seal.term == coordinator.term) continue;
+    sent.push_back(&seal);
+    v1::ReportRequest::Seal& out = *request.add_seals();
+    out.set_rank(*seal.part.rank);
+    out.set_step(seal.part.snapshot.step);
+    out.set_layout_hash(seal.layout_hash);
+    out.mutable_digests()->Assign(seal.part.digests->begin(), seal.part.digests->end());
+  }
+  if (sent.empty()) return absl::OkStatus();
+
+  FaultPoint("save.report");
+  PTC_ASSIGN_OR_RETURN(const v1::ReportReply reply, node_.peers.Call(coordinator.node, request));
+  if (reply.need_layouts()) {
+    absl::flat_hash_set<std::string> included;
+    for (int i = 0; i < sent.size(); ++i) {
+      if (!included.insert(sent[i]->layout_hash).second) continue;
+      request.mutable_seals(i)->set_layout(*sent[i]->part.layout);
+    }
+    PTC_RETURN_IF_ERROR(node_.peers.Call(coordinator.node, request).status());
+  }
+  for (Seal* seal : sent) seal->term = coordinator.term;
+  return absl::OkStatus();
+}
+
+}  // namespace ptc

@@ -1,0 +1,9 @@
+add_library(ptc_worker STATIC
+  attach.cc
+  attachment.cc
+  job_access.cc
+  launcher_session.cc
+  worker_session.cc
+)
+target_link_libraries(ptc_worker PUBLIC ptc_node ptc_wire
+  PRIVATE ptc_address spdlog::spdlog)

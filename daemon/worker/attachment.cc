@@ -1,0 +1,404 @@
+#include "daemon/worker/attachment.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "daemon/base/fault_point.h"
+#include "daemon/node/monitor.h"
+#include "daemon/node/pin.h"
+#include "daemon/record/retention.h"
+#include "daemon/record/transitions.h"
+#include "daemon/store/arena.h"
+#include "ptc/status.h"
+
+namespace ptc {
+namespace {
+
+// How far a rank may be ahead of the last commit, in saves.
+constexpr int kMaxUnsettled = 256;
+constexpr int64_t kMaxStep = int64_t{1} << 60;
+
+absl::Status CheckStep(int64_t step) {
+  if (step >= 0 && step <= kMaxStep) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrFormat("step %d is not from 0 to 2^60", step));
+}
+
+std::vector<std::string> Names(const std::vector<Array>& arrays) {
+  std::vector<std::string> names(arrays.size());
+  std::ranges::transform(arrays, names.begin(), &Array::name);
+  std::ranges::sort(names);
+  return names;
+}
+
+}  // namespace
+
+Attachment::Attachment(JobTable& jobs, std::shared_ptr<LocalJob> job,
+                       const v1::GenerationRecord& generation, Spec spec, Mesh mesh,
+                       std::optional<int> rank)
+    : jobs_(jobs),
+      job_(std::move(job)),
+      generation_(generation.number()),
+      start_step_(generation.has_start_step() ? std::optional(generation.start_step())
+                                              : std::nullopt),
+      spec_(std::move(spec)),
+      mesh_(std::move(mesh)),
+      rank_(rank) {
+  job_->AddUsers(1);
+  if (rank_) job_->gate().Attached(generation_, *rank_);
+}
+
+Attachment::~Attachment() {
+  const bool false_start = rank_ && job_->gate().Detached(generation_, *rank_);
+  job_->AddUsers(-1);
+  if (false_start) {
+    const absl::StatusOr<JobView::Record> record = Current();
+    if (record.ok()) jobs_.node().catalog.MarkFalseStart(**record).IgnoreError();
+  }
+}
+
+absl::Status Attachment::CheckWriter() const {
+  if (rank_) return absl::OkStatus();
+  return absl::FailedPreconditionError("this attachment is read-only");
+}
+
+absl::StatusOr<JobView::Record> Attachment::Watched() const {
+  JobView::Record record = job_->view().record();
+  if (job_->view().deleted()) {
+    return absl::AbortedError("job '" + record->name() + "' has been deleted");
+  }
+  if (rank_) PTC_RETURN_IF_ERROR(CheckCurrent(*record, generation_));
+  return record;
+}
+
+absl::StatusOr<JobView::Record> Attachment::Current() {
+  jobs_.Refresh(job_->view().record()->name()).IgnoreError();
+  return Watched();
+}
+
+absl::Status Attachment::ReadManifest() {
+  if (TakeCachedManifest()) return absl::OkStatus();
+  return WithSnapshot(std::nullopt, [](auto&, auto&, const auto&) { return absl::OkStatus(); });
+}
+
+bool Attachment::TakeCachedManifest() {
+  const JobView::Record record = job_->view().record();
+  const v1::SnapshotRecord* latest = FindSnapshot(*record);
+  if (latest == nullptr) return true;
+  std::shared_ptr<const Manifest> cached = job_->view().cached_manifest(*latest);
+  if (cached == nullptr) return false;
+  manifest_ = std::move(cached);
+  return true;
+}
+
+absl::Status Attachment::WithSnapshot(
+    std::optional<int64_t> step,
+    absl::FunctionRef<absl::Status(const v1::JobRecord&, const v1::SnapshotRecord&,
+                                   std::shared_ptr<const Manifest>)>
+        use) {
+  constexpr int kAttempts = 8;
+  absl::Status status;
+  JobView::Record tried;
+  for (int attempt = 0; attempt < kAttempts; ++attempt) {
+    PTC_ASSIGN_OR_RETURN(const JobView::Record record, Current());
+    // A source may have died, or dropped an extra copy, since it said what it has.
+    const bool passing = absl::IsUnavailable(status) || absl::IsNotFound(status);
+    if (record == tried && (!passing || attempt > 1)) break;
+    tried = record;
+    // The start snapshot is the latest until every rank has saved.
+    const v1::SnapshotRecord* snapshot = FindSnapshot(*record, step);
+    if (snapshot == nullptr) return step ? NoSuchSnapshot(*record, *step) : absl::OkStatus();
+    // A job that saves often would overtake this attempt too.
+    std::unique_ptr<Pin> pin;
+    if (attempt > 0 && !step && (passing || absl::IsDataLoss(status))) {
+      pin = Pin::Take(jobs_.node(), job_, std::nullopt, v1::PinRecord::READING).value_or(nullptr);
+      if (pin != nullptr) snapshot = &pin->snapshot();
+    }
+    auto manifest = job_->view().manifest(*snapshot);
+    if (manifest.ok()) manifest_ = *manifest;
+    status = manifest.ok() ? use(*record, *snapshot, manifest_) : manifest.status();
+    if (status.ok() || (pin != nullptr && absl::IsDataLoss(status))) break;
+  }
+  return status;
+}
+
+absl::StatusOr<std::shared_ptr<const PartLayout>> Attachment::LayOut(
+    const std::vector<Array>& arrays) {
+  // The last manifest tells what a bare array cannot: its global shape, BF16 from U16, and that it
+  // is per-rank. The supervisor reads each new one; until it has, an older one will do.
+  TakeCachedManifest();
+  // Only if it could not be read when the rank attached.
+  if (manifest_ == nullptr && start_step_) PTC_RETURN_IF_ERROR(ReadManifest());
+  PTC_ASSIGN_OR_RETURN(const Part part, LayOutSave(spec_, mesh_, *rank_, arrays, manifest_.get()));
+  PTC_ASSIGN_OR_RETURN(PartLayout layout, PartLayout::Of(part));
+  return std::make_shared<const PartLayout>(std::move(layout));
+}
+
+absl::StatusOr<std::shared_ptr<Block>> Attachment::TakeBlock(int64_t size_bytes,
+                                                             const CallContext& call_context) {
+  Arena& arena = jobs_.node().arena;
+  absl::StatusOr<std::shared_ptr<Block>> block;
+  const auto take = [&](const v1::JobRecord& record) -> std::optional<absl::Status> {
+    PTC_RETURN_IF_ERROR(CheckCurrent(record, generation_));
+    const auto [unsettled, owed_bytes] = job_->LeadOf(record, *rank_);
+    if (unsettled >= kMaxUnsettled) {
+      block = absl::ResourceExhaustedError(
+          absl::StrFormat("%d saves of rank %d have not committed", unsettled, *rank_));
+      return std::nullopt;
+    }
+    const auto all = jobs_.All();
+    const int64_t quota_bytes = arena.quota_bytes(record.uid());
+    if (unsettled > 0) {
+      // Were a rank that is ahead to take the last memory, nothing could commit and free any.
+      int64_t taken_bytes = owed_bytes;
+      for (const auto& job : all) taken_bytes += job->store().SizeBytes([](auto) { return true; });
+      const int64_t own_bytes = owed_bytes + job_->store().SizeBytes([](auto) { return true; });
+      if (taken_bytes + size_bytes > arena.capacity_bytes() ||
+          own_bytes + size_bytes > quota_bytes) {
+        block = absl::ResourceExhaustedError("the arena is full of saves that have not committed");
+        return std::nullopt;
+      }
+    }
+    block = arena.Take(record.uid(), size_bytes, *rank_);
+    if (!absl::IsResourceExhausted(block.status())) return block.status();
+    if (std::ranges::count_if(all, [](const auto& job) { return job->DropExtras(); }) > 0) {
+      return std::nullopt;
+    }
+    if (unsettled > 0) return std::nullopt;
+    int64_t committed_bytes = 0;
+    for (const auto& job : all) committed_bytes += job->CommittedBytes();
+    const bool capped = arena.used_bytes() + size_bytes > arena.capacity_bytes() ||
+                        arena.used_bytes(record.uid()) + size_bytes > quota_bytes;
+    // Saves in progress and readers give their memory back; committed snapshots do not.
+    if (capped && committed_bytes + size_bytes <= arena.capacity_bytes() &&
+        job_->CommittedBytes() + size_bytes <= quota_bytes) {
+      return std::nullopt;
+    }
+    return block.status();
+  };
+  absl::Status status = job_->view().Await(call_context, "memory", take);
+  if (status.ok()) return block;
+  if (absl::IsDeadlineExceeded(status) || absl::IsResourceExhausted(status)) {
+    status = WithContext(block.status(), "cannot save on node '" + jobs_.node().name + "'");
+    if (job_->LeadOf(*job_->view().record(), *rank_).saves > 0) return ExplainDelay(status);
+  }
+  return status;
+}
+
+absl::StatusOr<Attachment::Reservation> Attachment::Reserve(int64_t step,
+                                                            const std::vector<Array>* arrays,
+                                                            const CallContext& call_context) {
+  PTC_RETURN_IF_ERROR(CheckWriter());
+  PTC_RETURN_IF_ERROR(CheckStep(step));
+  reserved_.reset();
+  // A loop that saves now and then, and also when told to stop, saves some steps twice.
+  if (step == saved_step_ && stop_ && stop_->step == step) {
+    if (arrays == nullptr || layout_ == nullptr || Names(*arrays) == saved_names_)
+      return Reservation{};
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "rank %d has saved step %d already, with other arrays; a step is saved once", *rank_,
+        step));
+  }
+  // If this record is behind, the commit still fences the save.
+  PTC_ASSIGN_OR_RETURN(const JobView::Record record, Watched());
+  if (saved_step_ && step <= *saved_step_) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("steps must rise: rank %d has saved step %d, and now saves %d", *rank_,
+                        *saved_step_, step));
+  }
+  if (std::exchange(resumed_, false)) {
+    // The last daemon may have sealed this save, and died before it could say so.
+    const SnapshotId id{generation_, step};
+    if (std::ranges::count(job_->store().Parts(id), rank_, &StoredPart::rank) > 0 ||
+        !MayCommit(*record, id)) {
+      NoteSave(step);
+      return Reservation{};
+    }
+  }
+  std::shared_ptr<const PartLayout> layout = layout_;
+  if (arrays != nullptr) {
+    PTC_ASSIGN_OR_RETURN(layout, LayOut(*arrays));
+    PTC_RETURN_IF_ERROR(job_->DeclarePart(generation_, *rank_, layout->size_bytes));
+  }
+  if (layout == nullptr) return absl::FailedPreconditionError("no arrays have been named yet");
+
+  PTC_ASSIGN_OR_RETURN(std::shared_ptr<Block> block, TakeBlock(layout->size_bytes, call_context));
+  layout_ = layout;
+  if (arrays != nullptr) saved_names_ = Names(*arrays);
+  reserved_ = {{generation_, step}, rank_, block, layout->contents};
+  reserved_->layout = {layout, &layout->serialized};
+  return Reservation{std::move(block), std::move(layout)};
+}
+
+absl::Status Attachment::Seal() {
+  if (!reserved_) return absl::FailedPreconditionError("nothing is reserved");
+  FaultPoint("save.seal");
+  StoredPart part = *std::exchange(reserved_, std::nullopt);
+  if (part.block->OnLoan()) return absl::FailedPreconditionError("the block is still locked");
+  const JobView::Record record = job_->view().record();
+  PTC_RETURN_IF_ERROR(CheckCurrent(*record, generation_));
+  PTC_RETURN_IF_ERROR(job_->store().Add(part));
+  // The next save needs another block, since this one will hold the latest snapshot; and the one
+  // after that a third, if a snapshot is kept until the next has its copies.
+  if (++saves_ < (WantedCopies(*record) > 1 ? 3 : 2)) {
+    jobs_.node().arena.Warm(record->uid(), layout_->size_bytes);
+  }
+  const int64_t step = part.snapshot.step;
+  job_->sealer().Submit(std::move(part), layout_->hash);
+  NoteSave(step);
+  return absl::OkStatus();
+}
+
+void Attachment::NoteSave(int64_t step) {
+  saved_step_ = step;
+  resaved_start_ |= step == start_step_;
+  job_->gate().Saved(generation_, *rank_, step);
+}
+
+void Attachment::Resume(const v1::worker::Resume& resume) {
+  if (!rank_) return;
+  resumed_ = true;
+  if (resume.has_saved_step()) NoteSave(resume.saved_step());
+  if (!resume.has_passed_step()) return;
+  const int64_t operation = job_->gate().Resumed(generation_, *rank_, resume.passed_step(),
+                                                 resume.stopped(), absl::Now());
+  if (resume.stopped()) stop_ = {operation, resume.passed_step()};
+}
+
+absl::StatusOr<v1::Dataset> Attachment::FindDataset(const std::string& name) {
+  PTC_ASSIGN_OR_RETURN(const JobView::Record record, Current());
+  for (const v1::Dataset& dataset : record->datasets()) {
+    if (dataset.name() == name) return dataset;
+  }
+  return absl::NotFoundError(absl::StrFormat(
+      "job '%s' has no dataset '%s'; add it with `ptcctl dataset add`", record->name(), name));
+}
+
+absl::Status Attachment::Wait(int64_t step, const CallContext& call_context) {
+  PTC_RETURN_IF_ERROR(CheckStep(step));
+  const auto settled = [&](const v1::JobRecord& record) -> std::optional<absl::Status> {
+    // A rank that saves a step again means its own snapshot, not the one that it started from.
+    const bool own = saved_step_ && step <= *saved_step_ && (step != start_step_ || resaved_start_);
+    if (!own && (FindSnapshot(record, step) != nullptr || step == start_step_)) {
+      return absl::OkStatus();
+    }
+    return Outcome(record, {rank_ ? generation_ : record.generation().number(), step});
+  };
+  absl::Status status =
+      job_->view().Await(call_context, absl::StrFormat("the snapshot of step %d", step), settled);
+  // The next save may leave out what this snapshot has stated.
+  if (status.ok() && rank_ && jobs_.reachable()) ReadManifest().IgnoreError();
+  if (!absl::IsDeadlineExceeded(status)) return status;
+  const std::optional<v1::Condition> why = jobs_.node().monitor->WhyUncommitted(*job_);
+  if (!why || Is(*why, kRankNotSaving)) {
+    status =
+        absl::DeadlineExceededError(absl::StrCat(status.message(), ", which every rank must save"));
+  }
+  return ExplainDelay(status);
+}
+
+absl::StatusOr<std::optional<Attachment::Description>> Attachment::Describe(
+    std::optional<int64_t> step) {
+  std::optional<Description> description;
+  PTC_RETURN_IF_ERROR(WithSnapshot(step, [&](auto&, const auto& snapshot, const auto& manifest) {
+    description = {.step = snapshot.step()};
+    std::ranges::copy_if(
+        manifest->tensors(), std::back_inserter(description->tensors),
+        [&](const Tensor& tensor) { return !tensor.owner_rank || tensor.owner_rank == rank_; });
+    return absl::OkStatus();
+  }));
+  return description;
+}
+
+absl::StatusOr<std::optional<Attachment::Load>> Attachment::Find(std::optional<int64_t> step,
+                                                                 const std::vector<Array>* arrays,
+                                                                 const CallContext& call_context) {
+  std::optional<Load> found;
+  const auto find = [&](const v1::JobRecord& record, const v1::SnapshotRecord& snapshot,
+                        std::shared_ptr<const Manifest> manifest) -> absl::Status {
+    Load load{.step = snapshot.step()};
+    if (arrays == nullptr) {
+      PTC_ASSIGN_OR_RETURN(load.shards, LayOutAll(spec_, mesh_, rank_, *manifest));
+      load.absent.resize(load.shards.size());
+    } else {
+      PTC_ASSIGN_OR_RETURN(auto shards, LayOutLoad(spec_, mesh_, rank_, *arrays, *manifest));
+      for (size_t i = 0; i < shards.size(); ++i) {
+        const Array& array = (*arrays)[i];
+        load.absent.push_back(!shards[i]);
+        load.shards.push_back(shards[i] ? *std::move(shards[i])
+                                        : Shard{array.name, array.dtype, array.shape});
+      }
+    }
+    PTC_ASSIGN_OR_RETURN(
+        load.list,
+        job_->loader().Load({record, snapshot, *manifest, load.shards, rank_}, call_context));
+    FaultPoint("load.reply");
+    load.manifest = std::move(manifest);
+    found = std::move(load);
+    return absl::OkStatus();
+  };
+  PTC_RETURN_IF_ERROR(WithSnapshot(step, find));
+  return found;
+}
+
+absl::StatusOr<bool> Attachment::ShouldStop(int64_t step, const CallContext& call_context) {
+  PTC_RETURN_IF_ERROR(CheckWriter());
+  PTC_RETURN_IF_ERROR(CheckStep(step));
+  bool stop = false;
+  const auto pass = [&](const v1::JobRecord& record) -> std::optional<absl::Status> {
+    // After a restart, the gate knows nothing of a generation that has ended.
+    if (!stop_ || stop_->step != step) {
+      const std::optional<int64_t> due = job_->gate().Pass(generation_, *rank_, step, absl::Now());
+      if (!due) return std::nullopt;
+      if (*due != 0) stop_ = {*due, step};
+    }
+    stop = stop_ && stop_->step == step;
+    // If this rank had saved the step already, the rescale may have committed without it.
+    return stop && step == saved_step_ ? absl::OkStatus() : CheckCurrent(record, generation_);
+  };
+  PTC_RETURN_IF_ERROR(job_->view().Await(call_context, "the ranks to agree on a step", pass));
+  return stop;
+}
+
+absl::StatusOr<bool> Attachment::Leave(const CallContext& call_context) {
+  PTC_RETURN_IF_ERROR(CheckWriter());
+  if (!stop_) return absl::FailedPreconditionError("leave follows a should_stop that was true");
+  bool ended = false;
+  const auto decided = [&](const v1::JobRecord& record) -> std::optional<absl::Status> {
+    ended = record.generation().number() != generation_;
+    if (ended || !record.has_rescale() || record.rescale().number() != stop_->operation)
+      return absl::OkStatus();
+    if (saved_step_ >= stop_->step) return std::nullopt;
+    return absl::FailedPreconditionError(
+        absl::StrFormat("save step %d before leaving", stop_->step));
+  };
+  PTC_RETURN_IF_ERROR(job_->view().Await(call_context, "the rescale to end", decided));
+  return ended;
+}
+
+absl::Status Attachment::Flush(const CallContext& call_context) {
+  while (saved_step_ && !job_->sealer().Flush(absl::Milliseconds(50))) {
+    const absl::Status status = call_context.Check("the coordinator to learn of the last save");
+    if (!status.ok()) return ExplainDelay(status);
+  }
+  return absl::OkStatus();
+}
+
+std::vector<std::string> Attachment::TakeWarnings() {
+  const auto now = std::chrono::steady_clock::now();
+  JobView::Record record = job_->view().record();
+  // Steps may be short, and the work grows with the job's ranks.
+  if (record == warned_of_ && now - warned_at_ < std::chrono::milliseconds(250)) return {};
+  warned_of_ = std::move(record);
+  warned_at_ = now;
+  return warnings_.Fresh(jobs_.node().monitor->OfJob(*job_), now);
+}
+
+absl::Status Attachment::ExplainDelay(const absl::Status& status) const {
+  const std::optional<v1::Condition> why = jobs_.node().monitor->WhyUncommitted(*job_);
+  if (!why) return status;
+  return {status.code(), absl::StrCat(status.message(), ": ", ptc::Describe(*why))};
+}
+
+}  // namespace ptc

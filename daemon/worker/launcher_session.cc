@@ -1,0 +1,138 @@
+#include "daemon/worker/launcher_session.h"
+
+#include <optional>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "daemon/cluster/membership.h"
+#include "daemon/record/orders.h"
+#include "daemon/record/retention.h"
+#include "daemon/record/transitions.h"
+#include "proto/address.h"
+#include "proto/route.h"
+#include "ptc/status.h"
+
+namespace ptc {
+
+namespace pb = v1::worker;
+
+namespace {
+
+// The host that this node advertises. But if that is a name which here means loopback, the address
+// from which it reaches other nodes, so that its own ranks can tell which interface to use.
+absl::StatusOr<std::string> RendezvousHost(const Membership& membership) {
+  PTC_ASSIGN_OR_RETURN(const HostPort own, ParseHostPort(membership.address()));
+  if (IsLoopback(own.host) || !IsLoopback(SourceAddressFor(own.host).value_or(""))) return own.host;
+  PTC_ASSIGN_OR_RETURN(const std::vector<v1::Node> nodes, membership.Nodes());
+  for (const v1::Node& node : nodes) {
+    const absl::StatusOr<HostPort> other = ParseHostPort(node.address());
+    if (!node.alive() || !other.ok()) continue;
+    const std::optional<std::string> source = SourceAddressFor(other->host);
+    if (source && !IsLoopback(*source)) return *source;
+  }
+  return own.host;
+}
+
+}  // namespace
+
+LauncherSession::~LauncherSession() {
+  if (begun()) job_->launcher().Leave();
+}
+
+absl::Status LauncherSession::Begin(const pb::Follow& call) {
+  PTC_RETURN_IF_ERROR(CheckName("job", call.job()));
+  const bool fresh = call.job_uid().empty();
+  auto job = fresh ? jobs_.Refresh(call.job()) : jobs_.Find(call.job());
+  if (!fresh && (absl::IsNotFound(job.status()) ||
+                 (job.ok() && (*job)->view().record()->uid() != call.job_uid()))) {
+    return absl::AbortedError("job '" + call.job() + "' has been deleted");
+  }
+  PTC_RETURN_IF_ERROR(job.status());
+  // The session of one that has just died takes a moment to end.
+  if (!(*job)->launcher().Take(absl::Seconds(1))) {
+    return absl::AlreadyExistsError(absl::StrFormat(
+        "node '%s' already has a `ptcctl run` for job '%s'", jobs_.node().name, call.job()));
+  }
+  if (const absl::Status status = fresh ? RestartIfUsed(**job) : absl::OkStatus(); !status.ok()) {
+    (*job)->launcher().Leave();
+    return status;
+  }
+  job_ = *std::move(job);
+  if (fresh && HasEnded(*job_->view().record())) end_due_ = absl::Now() + absl::Seconds(5);
+  return absl::OkStatus();
+}
+
+absl::Status LauncherSession::RestartIfUsed(LocalJob& job) {
+  const Node& node = jobs_.node();
+  const JobView::Record record = job.view().record();
+  const std::vector<std::string> nodes = RankNodes(*record);
+  if (std::ranges::count(nodes, node.name) == 0) return absl::OkStatus();
+  const v1::LaunchRecord& launch = record->generation().launch();
+  PTC_ASSIGN_OR_RETURN(const bool attached, node.catalog.HasAttached(*record, node.name));
+  const bool offered = nodes[0] == node.name && !launch.rendezvous().empty();
+  const bool finished = std::ranges::count(launch.finished_nodes(), node.name) > 0;
+  if (!attached && !offered && !finished && !HasEnded(*record)) return absl::OkStatus();
+  return job.Update([&](JobCatalog::Edit& edit) {
+    if (edit.record.generation().number() == record->generation().number()) {
+      RequestRestart(edit, "node '" + node.name + "' has a new launcher");
+      edit.record.mutable_generation()->mutable_launch()->set_crash_status(1);
+    }
+    return absl::OkStatus();
+  });
+}
+
+absl::Status LauncherSession::Report(const pb::Follow& call) {
+  std::map<int64_t, int> running;
+  std::string report = call.offer().SerializeAsString();
+  for (const pb::Follow::Workers& workers : call.workers()) {
+    running[workers.generation()] = workers.running();
+    report += workers.SerializeAsString();
+  }
+  job_->launcher().Report(std::move(running));
+
+  const JobView::Record record = job_->view().record();
+  if (report == reported_ && record == reported_in_) return absl::OkStatus();
+  const Node& node = jobs_.node();
+  if (call.offer().generation() != offered_generation_) {
+    PTC_ASSIGN_OR_RETURN(rendezvous_host_, RendezvousHost(node.membership));
+    offered_generation_ = call.offer().generation();
+  }
+  const auto take = [&](JobCatalog::Edit& edit) {
+    TakeReport(edit, node.name, rendezvous_host_, call);
+    return absl::OkStatus();
+  };
+  // Most reports change nothing, and need not go to the catalog.
+  JobCatalog::Edit trial{*record};
+  PTC_RETURN_IF_ERROR(take(trial));
+  if (trial.record.SerializeAsString() != record->SerializeAsString()) {
+    PTC_RETURN_IF_ERROR(job_->Update(take));
+  }
+  reported_ = std::move(report);
+  reported_in_ = record;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<pb::Orders> LauncherSession::Follow(const pb::Follow& call,
+                                                   const CallContext& call_context) {
+  if (!begun()) PTC_RETURN_IF_ERROR(Begin(call));
+  // If the catalog is away, the next call brings the same report.
+  Report(call).IgnoreError();
+
+  const JobView& view = job_->view();
+  const std::string known = call.known().SerializeAsString();
+  while (true) {
+    const JobView::Record record = view.record();
+    if (view.deleted()) return absl::AbortedError("job '" + record->name() + "' has been deleted");
+    if (std::exchange(orders_from_, record) != record) {
+      orders_ = OrdersFor(*record, jobs_.node().name);
+    }
+    if (!orders_.has_end()) end_due_ = absl::InfinitePast();
+    pb::Orders orders = orders_;
+    if (absl::Now() < end_due_) orders.clear_end();
+    if (orders.SerializeAsString() != known || !call_context.Check("orders").ok()) return orders;
+    view.AwaitChange(record,
+                     std::min(call_context.deadline - absl::Now(), absl::Milliseconds(100)));
+  }
+}
+
+}  // namespace ptc

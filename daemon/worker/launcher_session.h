@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "daemon/node/job_table.h"
+#include "ptc/v1/worker.pb.h"
+
+namespace ptc {
+
+// One launcher's connection to its node. Used by one thread.
+class LauncherSession {
+ public:
+  explicit LauncherSession(JobTable& jobs) : jobs_(jobs) {}
+  LauncherSession(const LauncherSession&) = delete;
+  LauncherSession& operator=(const LauncherSession&) = delete;
+  ~LauncherSession();
+
+  bool begun() const { return job_ != nullptr; }
+
+  // Fails with AlreadyExists if the node has another launcher for the job, and with Aborted once
+  // the job is deleted.
+  absl::StatusOr<v1::worker::Orders> Follow(const v1::worker::Follow& call,
+                                            const CallContext& call_context);
+
+ private:
+  absl::Status Begin(const v1::worker::Follow& call);
+  // A new launcher cannot take up workers that an earlier one started.
+  absl::Status RestartIfUsed(LocalJob& job);
+  absl::Status Report(const v1::worker::Follow& call);
+
+  JobTable& jobs_;
+  std::shared_ptr<LocalJob> job_;
+  // Until then, a job that had ended may be started again by the launchers of its own nodes.
+  absl::Time end_due_ = absl::InfinitePast();
+  // Where ranks meet in the generation of the launcher's last offer.
+  std::string rendezvous_host_;
+  int64_t offered_generation_ = 0;
+  // The last report that is in the record, and what that record was.
+  std::string reported_;
+  JobView::Record reported_in_;
+  v1::worker::Orders orders_;
+  JobView::Record orders_from_;
+};
+
+}  // namespace ptc

@@ -1,0 +1,330 @@
+#include "daemon/worker/worker_session.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "daemon/node/conditions.h"
+#include "daemon/worker/attach.h"
+#include "daemon/worker/job_access.h"
+#include "daemon/worker/launcher_session.h"
+#include "ptc/layout/spec_data.h"
+#include "ptc/status.h"
+#include "ptc/v1/worker.pb.h"
+
+namespace ptc {
+namespace {
+
+namespace pb = v1::worker;
+
+constexpr absl::Duration kGreetingTime = absl::Seconds(60);
+constexpr absl::Duration kSendTime = absl::Minutes(10);
+
+Dims ToDims(const google::protobuf::RepeatedField<int64_t>& field) {
+  return Dims(field.begin(), field.end());
+}
+
+void ToProto(const Dims& dims, google::protobuf::RepeatedField<int64_t>* field) {
+  field->Assign(dims.begin(), dims.end());
+}
+
+absl::StatusOr<std::vector<Array>> ToArrays(
+    const google::protobuf::RepeatedPtrField<pb::Array>& field) {
+  std::vector<Array> arrays;
+  arrays.reserve(field.size());
+  for (const pb::Array& in : field) {
+    const absl::StatusOr<DType> dtype = ParseDType(in.dtype());
+    PTC_RETURN_IF_ERROR(WithContext(dtype.status(), "'" + in.name() + "'"));
+    Array& array = arrays.emplace_back(Array{.name = in.name(),
+                                             .dtype = *dtype,
+                                             .shape = ToDims(in.shape()),
+                                             .global_shape = ToDims(in.global_shape()),
+                                             .opaque = in.opaque()});
+    if (in.kind() == pb::Array::STATED) array.kind = Array::Kind::kStated;
+    if (in.kind() == pb::Array::PER_RANK) array.kind = Array::Kind::kPerRank;
+    for (const pb::PlacedBox& box : in.boxes()) {
+      array.boxes.push_back(
+          {ToDims(box.global_offset()), ToDims(box.shape()), ToDims(box.local_offset())});
+    }
+  }
+  return arrays;
+}
+
+template <typename Call>
+std::optional<int64_t> StepOf(const Call& call) {
+  return call.has_step() ? std::optional(call.step()) : std::nullopt;
+}
+
+absl::Status CheckProtocol(int version) {
+  if (version == kWorkerProtocolVersion) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrFormat("the client speaks protocol %d, and this ptcd %d; upgrade the older one",
+                      version, kWorkerProtocolVersion));
+}
+
+// Translates between one worker's messages and its attachment.
+class Session {
+ public:
+  Session(const absl::StatusOr<Caller>& caller, JobTable& jobs, const std::string& mount)
+      : caller_(caller), jobs_(jobs), mount_(mount), launcher_(jobs) {}
+
+  // Fills `reply`, and `loans` with the descriptors that go with it.
+  void Answer(const pb::Request& request, const CallContext& call_context, pb::Reply& reply,
+              std::vector<UniqueFd>& loans) {
+    std::vector<std::string> warnings;
+    const auto gather = [&] {
+      if (warnings.empty() && attachment_ != nullptr) warnings = attachment_->TakeWarnings();
+      return !warnings.empty();
+    };
+    // A call that is held up gives way to a warning, which probably tells why.
+    const bool interruptible =
+        request.can_repeat() && (request.has_reserve() || request.has_wait());
+    const absl::Time held_up = absl::Now() + absl::Seconds(1);
+    const auto ended = [&] {
+      return call_context.abandoned() || (interruptible && absl::Now() >= held_up && gather());
+    };
+    const absl::Status status = Dispatch(request, {call_context.deadline, ended}, reply, loans);
+    if (absl::IsCancelled(status) && !warnings.empty()) {
+      reply.set_repeat(true);
+    } else if (!status.ok()) {
+      loans.clear();
+      reply.mutable_error()->set_code(status.raw_code());
+      reply.mutable_error()->set_message(std::string(WithCatalogRemedy(status).message()));
+    }
+    // Some clients wait in short slices, each of which times out.
+    if (request.has_reserve() || request.has_should_stop() ||
+        (request.has_wait() && absl::IsDeadlineExceeded(status))) {
+      gather();
+    }
+    for (std::string& text : warnings) reply.add_warnings(std::move(text));
+  }
+
+  bool attached() const { return attachment_ != nullptr || early_; }
+
+ private:
+  // A call names its job, or is on the one that the connection has attached to.
+  absl::Status Admit(const pb::Request& request) const {
+    PTC_RETURN_IF_ERROR(caller_.status());
+    if (request.has_attach()) return CheckMayUse(jobs_, *caller_, request.attach().job());
+    if (request.has_follow() && !launcher_.begun()) {
+      return CheckMayUse(jobs_, *caller_, request.follow().job());
+    }
+    if (attached() || launcher_.begun() || caller_->admin) return absl::OkStatus();
+    return absl::PermissionDeniedError("this call needs an attachment to a job");
+  }
+
+  absl::Status Dispatch(const pb::Request& request, const CallContext& call_context,
+                        pb::Reply& reply, std::vector<UniqueFd>& loans) {
+    PTC_RETURN_IF_ERROR(Admit(request));
+    if (request.has_follow() && !attached()) {
+      PTC_RETURN_IF_ERROR(CheckProtocol(request.follow().protocol_version()));
+      PTC_ASSIGN_OR_RETURN(*reply.mutable_orders(),
+                           launcher_.Follow(request.follow(), call_context));
+      return absl::OkStatus();
+    }
+    if (request.has_attach() == attached()) {
+      return absl::FailedPreconditionError("a connection attaches once, before all else");
+    }
+    if (early_) {
+      if (!request.has_detach()) {
+        PTC_ASSIGN_OR_RETURN(attachment_, ptc::Attach(jobs_, *early_, call_context));
+      }
+      early_.reset();
+      if (attachment_ == nullptr) return absl::OkStatus();
+    }
+    const auto answer = [&](const absl::StatusOr<bool>& result) {
+      if (result.ok()) reply.set_answer(*result);
+      return result.status();
+    };
+    switch (request.call_case()) {
+      case pb::Request::kAttach:
+        return Attach(request.attach(), call_context, *reply.mutable_attached());
+      case pb::Request::kReserve:
+        return Reserve(request.reserve(), call_context, *reply.mutable_reserved(), loans);
+      case pb::Request::kSeal:
+        return attachment_->Seal();
+      case pb::Request::kWait:
+        return attachment_->Wait(request.wait().step(), call_context);
+      case pb::Request::kDescribe:
+        return Describe(request.describe(), *reply.mutable_described());
+      case pb::Request::kLoad:
+        return Load(request.load(), call_context, *reply.mutable_loaded(), loans);
+      case pb::Request::kShouldStop:
+        return answer(attachment_->ShouldStop(request.should_stop().step(), call_context));
+      case pb::Request::kLeave:
+        return answer(attachment_->Leave(call_context));
+      case pb::Request::kDetach:
+        return std::exchange(attachment_, nullptr)->Flush(call_context);
+      case pb::Request::kDescribeDataset:
+        return DescribeDataset(request.describe_dataset().name(), *reply.mutable_dataset_order());
+      case pb::Request::kFollow:
+      case pb::Request::CALL_NOT_SET:
+        break;
+    }
+    return absl::UnimplementedError("this ptcd does not know that call; upgrade it");
+  }
+
+  absl::Status Attach(const pb::Attach& call, const CallContext& call_context, pb::Attached& out) {
+    PTC_RETURN_IF_ERROR(CheckProtocol(call.protocol_version()));
+    PTC_ASSIGN_OR_RETURN(const auto preview, PreviewGeneration(jobs_, call, call_context));
+    if (preview) {
+      early_ = call;
+      out.set_generation(call.generation());
+      out.set_job_uid(preview->job_uid);
+    } else {
+      PTC_ASSIGN_OR_RETURN(attachment_, ptc::Attach(jobs_, call, call_context));
+      out.set_generation(attachment_->generation());
+      out.set_job_uid(attachment_->job_uid());
+      if (attachment_->start_step()) out.set_start_step(*attachment_->start_step());
+    }
+    const Mesh& mesh = preview ? preview->mesh : attachment_->mesh();
+    const int rank = call.rank();
+    for (const Mesh::Axis& axis : mesh.axes()) {
+      pb::Axis& added = *out.add_axes();
+      added.set_name(axis.name);
+      added.set_size(axis.size);
+      added.set_index(mesh.Coordinate(rank, axis.name));
+    }
+    out.set_data_rank(mesh.DataRank(rank));
+    out.set_data_size(mesh.DataSize());
+    out.set_mount(mount_);
+    return absl::OkStatus();
+  }
+
+  absl::Status DescribeDataset(const std::string& name, pb::DatasetOrder& out) {
+    PTC_ASSIGN_OR_RETURN(const v1::Dataset dataset, attachment_->FindDataset(name));
+    const v1::DatasetOptions& options = dataset.options();
+    out.set_order_version(dataset.order_version());
+    out.set_samples(dataset.samples());
+    out.set_global_batch(options.global_batch());
+    out.set_seed(options.seed());
+    out.set_epochs(options.epochs());
+    out.set_no_shuffle(options.no_shuffle());
+    out.set_first_step(options.first_step());
+    out.set_shuffle_block(options.shuffle_block());
+    for (const v1::BatchChange& change : options.batch_changes()) {
+      pb::DatasetOrder::BatchChange& added = *out.add_batch_changes();
+      added.set_step(change.step());
+      added.set_global_batch(change.global_batch());
+    }
+    return absl::OkStatus();
+  }
+
+  static absl::Status Lend(const Block& block, bool writable, pb::Block& out,
+                           std::vector<UniqueFd>& loans) {
+    PTC_ASSIGN_OR_RETURN(loans.emplace_back(), block.Lend(writable));
+    out.set_id(block.id());
+    // A worker that maps the slack too need not map again when it grows into it.
+    out.set_size_bytes(writable ? block.capacity_bytes() : block.size_bytes());
+    return absl::OkStatus();
+  }
+
+  absl::Status Reserve(const pb::Reserve& call, const CallContext& call_context, pb::Reserved& out,
+                       std::vector<UniqueFd>& loans) {
+    PTC_ASSIGN_OR_RETURN(const std::vector<Array> arrays, ToArrays(call.arrays()));
+    PTC_ASSIGN_OR_RETURN(
+        const Attachment::Reservation reserved,
+        attachment_->Reserve(call.step(), call.same_arrays() ? nullptr : &arrays, call_context));
+    if (reserved.block == nullptr) return absl::OkStatus();
+    if (!call.same_arrays()) {
+      const std::vector<int64_t>& offsets = reserved.layout->offsets_bytes;
+      out.mutable_offsets_bytes()->Assign(offsets.begin(), offsets.end());
+    }
+    return Lend(*reserved.block, /*writable=*/true, *out.mutable_block(), loans);
+  }
+
+  absl::Status Describe(const pb::Describe& call, pb::Described& out) {
+    PTC_ASSIGN_OR_RETURN(const auto description, attachment_->Describe(StepOf(call)));
+    if (!description) return absl::OkStatus();
+    out.set_step(description->step);
+    for (const Tensor& tensor : description->tensors) {
+      pb::Tensor& added = *out.add_tensors();
+      added.set_name(tensor.name);
+      added.set_dtype(ToString(tensor.dtype));
+      ToProto(tensor.shape, added.mutable_shape());
+      added.set_opaque(tensor.opaque);
+      added.set_per_rank(tensor.owner_rank.has_value());
+    }
+    for (const Tie& tie : attachment_->spec().data().ties) {
+      pb::Described::Tie& added = *out.add_ties();
+      added.set_name(tie.name);
+      added.set_to(tie.to);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Load(const pb::Load& call, const CallContext& call_context, pb::Loaded& out,
+                    std::vector<UniqueFd>& loans) {
+    PTC_ASSIGN_OR_RETURN(const std::vector<Array> arrays, ToArrays(call.arrays()));
+    PTC_ASSIGN_OR_RETURN(
+        const auto load,
+        attachment_->Find(StepOf(call), call.all() ? nullptr : &arrays, call_context));
+    if (!load) return absl::OkStatus();
+    out.set_step(load->step);
+    out.set_fetched_bytes(load->list.fetched_bytes);
+    // Of each part among the lent blocks: only those that are read are lent.
+    std::vector<int> positions(load->list.parts.size(), -1);
+    for (size_t i = 0; i < load->shards.size(); ++i) {
+      const Shard& shard = load->shards[i];
+      pb::Fill& fill = *out.add_fills();
+      fill.set_name(shard.name);
+      fill.set_dtype(ToString(shard.dtype));
+      ToProto(shard.shape, fill.mutable_shape());
+      fill.set_absent(load->absent[i]);
+      int64_t filled = 0;
+      for (const Piece& piece : shard.pieces) {
+        filled += Volume(piece.region.box);
+        fill.set_opaque(load->manifest->tensors()[piece.region.tensor].opaque);
+      }
+      fill.set_padded(!fill.absent() && filled < Volume(shard.shape));
+      for (const auto& [part, copy] : load->list.copies[i]) {
+        if (positions[part] < 0) {
+          positions[part] = out.blocks_size();
+          PTC_RETURN_IF_ERROR(
+              Lend(*load->list.parts[part].block, /*writable=*/false, *out.add_blocks(), loans));
+        }
+        pb::Copy& added = *fill.add_copies();
+        added.set_block(positions[part]);
+        added.set_source_offset_bytes(copy.source_offset_bytes);
+        added.set_target_offset_bytes(copy.target_offset_bytes);
+        added.set_run_bytes(copy.run_bytes);
+        ToProto(copy.counts, added.mutable_counts());
+        ToProto(copy.source_strides_bytes, added.mutable_source_strides_bytes());
+        ToProto(copy.target_strides_bytes, added.mutable_target_strides_bytes());
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  const absl::StatusOr<Caller>& caller_;
+  JobTable& jobs_;
+  const std::string& mount_;
+  std::unique_ptr<Attachment> attachment_;
+  // An early attach, which the next call completes.
+  std::optional<pb::Attach> early_;
+  LauncherSession launcher_;
+};
+
+}  // namespace
+
+void ServeWorker(Connection& connection, const absl::StatusOr<Caller>& caller, JobTable& jobs,
+                 const std::string& mount) {
+  Session session(caller, jobs, mount);
+  while (true) {
+    pb::Request request;
+    // An attached worker may train for any time between two calls.
+    const absl::Time limit =
+        session.attached() ? absl::InfiniteFuture() : absl::Now() + kGreetingTime;
+    if (!connection.Receive(request, limit).ok()) return;
+    const double seconds = std::isnan(request.timeout_seconds()) ? 0 : request.timeout_seconds();
+    const CallContext call_context{absl::Now() + absl::Seconds(seconds),
+                                   [&] { return connection.Closed(); }};
+    pb::Reply reply;
+    std::vector<UniqueFd> loans;
+    session.Answer(request, call_context, reply, loans);
+    if (!connection.Send(reply, loans, absl::Now() + kSendTime).ok()) return;
+  }
+}
+
+}  // namespace ptc

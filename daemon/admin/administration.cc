@@ -4,11 +4,12 @@
 
 #include "absl/strings/str_format.h"
 #include "daemon/access/owner.h"
+#include "daemon/base/checksum.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/dataset/listed_paths.h"
 #include "daemon/node/monitor.h"
+#include "daemon/record/queries.h"
 #include "daemon/record/retention.h"
-#include "daemon/record/transitions.h"
 #include "proto/plan_message.h"
 #include "ptc/status.h"
 
@@ -98,20 +99,6 @@ absl::StatusOr<v1::JobPolicy> Complete(v1::JobPolicy policy) {
   return policy;
 }
 
-absl::Status CheckNewDataset(const v1::JobRecord& job, const std::string& name) {
-  constexpr int kMaxDatasets = 64;
-  for (const v1::Dataset& dataset : job.datasets()) {
-    if (dataset.name() != name) continue;
-    return absl::AlreadyExistsError(
-        absl::StrFormat("job '%s' already has a dataset '%s'", job.name(), name));
-  }
-  if (job.datasets_size() == kMaxDatasets) {
-    return absl::FailedPreconditionError(
-        absl::StrFormat("job '%s' has %d datasets, which is the limit", job.name(), kMaxDatasets));
-  }
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 absl::StatusOr<v1::JobRecord> NewJobRecord(const Node& node, const v1::CreateJobRequest& request,
@@ -123,15 +110,16 @@ absl::StatusOr<v1::JobRecord> NewJobRecord(const Node& node, const v1::CreateJob
   PTC_ASSIGN_OR_RETURN(const std::vector<Device> devices, ParseDevices(request.devices()));
   PTC_RETURN_IF_ERROR(CheckDevicesFit(mesh, devices));
   PTC_RETURN_IF_ERROR(node.membership.CheckAlive(NodesOf(devices)));
-  v1::JobRecord record;
-  record.set_name(request.job());
-  record.set_owner_uid(owner.uid);
-  record.mutable_owner_gids()->Assign(owner.gids.begin(), owner.gids.end());
-  PTC_ASSIGN_OR_RETURN(*record.mutable_policy(), Complete(request.policy()));
-  record.set_uid(RandomId().substr(0, 16));
-  // A job that is restored gets its devices with its snapshot, so no worker starts without it.
-  OpenGeneration(record, mesh, request.from_dir().empty() ? devices : std::vector<Device>());
-  return record;
+  PTC_ASSIGN_OR_RETURN(v1::JobPolicy policy, Complete(request.policy()));
+  return JobEdit::Create({.name = request.job(),
+                          .uid = RandomId().substr(0, 16),
+                          .owner_uid = owner.uid,
+                          .owner_gids = {owner.gids.begin(), owner.gids.end()},
+                          .policy = std::move(policy),
+                          .spec_hash = ContentHash(request.spec()),
+                          .mesh = mesh,
+                          .ranks = devices,
+                          .restoring_node = request.from_dir().empty() ? "" : node.name});
 }
 
 absl::StatusOr<v1::Job> CreateJob(JobTable& jobs, const v1::CreateJobRequest& request,
@@ -152,12 +140,7 @@ absl::StatusOr<v1::Job> ResolveJob(JobTable& jobs, const v1::ResolveJobRequest& 
   if (!keep_own && request.keep() != v1::ResolveJobRequest::CATALOG) {
     return absl::InvalidArgumentError("say which history to keep: NODE or CATALOG");
   }
-  const auto fence = [](v1::JobRecord& job) {
-    const v1::LaunchRecord ending = HasEnded(job) ? job.generation().launch() : v1::LaunchRecord();
-    Restart(job, "the catalog was restored, and this history of the job was chosen");
-    *job.mutable_generation()->mutable_launch() = ending;
-  };
-  PTC_RETURN_IF_ERROR(jobs.node().catalog.Resolve(request.job(), keep_own, fence));
+  PTC_RETURN_IF_ERROR(jobs.node().catalog.Resolve(request.job(), keep_own));
   return GetJob(jobs, request.job());
 }
 
@@ -219,12 +202,11 @@ absl::StatusOr<v1::Dataset> AddDataset(JobTable& jobs, Datasets& datasets,
   v1::Dataset& dataset = registered.dataset;
   dataset::MoveLongPaths(dataset, registered.sources);
   const auto add = [&](JobCatalog::Edit& edit) -> absl::Status {
-    const v1::JobRecord& current = edit.record;
+    const v1::JobRecord& current = edit.record();
     PTC_RETURN_IF_ERROR(CheckNewDataset(current, request.name()));
     PTC_ASSIGN_OR_RETURN(*dataset.mutable_sources_hash(),
                          catalog.PutBlob(current.uid(), registered.sources));
-    *edit.record.add_datasets() = dataset;
-    return absl::OkStatus();
+    return edit.AddDataset(dataset);
   };
   PTC_RETURN_IF_ERROR(catalog.Update(*record, add).status());
   *dataset.mutable_options()->mutable_paths() = options.paths();

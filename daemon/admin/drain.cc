@@ -2,9 +2,10 @@
 
 #include "absl/strings/str_format.h"
 #include "daemon/admin/operations.h"
+#include "daemon/cluster/membership.h"
 #include "daemon/coordinator/recovery.h"
+#include "daemon/record/queries.h"
 #include "daemon/record/retention.h"
-#include "daemon/record/transitions.h"
 #include "ptc/status.h"
 
 namespace ptc {
@@ -52,23 +53,6 @@ absl::StatusOr<Departure> PlanDeparture(JobTable& jobs, std::shared_ptr<LocalJob
   PTC_RETURN_IF_ERROR(
       WithContext(StartRescale(jobs, rescale).status(), "job '" + record->name() + "'"));
   return departure;
-}
-
-// Those that remain make up for its copies.
-absl::Status DropHolder(LocalJob& job, const v1::SnapshotRecord& covered, const std::string& node) {
-  return job.Update([&](JobCatalog::Edit& edit) {
-    v1::JobRecord& record = edit.record;
-    if (record.has_rescale() ||
-        FindSnapshot(record)->SerializeAsString() != covered.SerializeAsString()) {
-      return absl::AbortedError("job '" + record.name() + "' has changed meanwhile; try again");
-    }
-    std::vector<std::string> holders;
-    std::ranges::remove_copy(covered.holders(), std::back_inserter(holders), node);
-    record.clear_snapshots();
-    Place(*record.add_snapshots() = covered, holders, std::max(1, covered.copies() - 1));
-    StopCopying(record);
-    return absl::OkStatus();
-  });
 }
 
 absl::Status AwaitRelease(const LocalJob& job, const std::string& node,
@@ -119,8 +103,11 @@ absl::StatusOr<v1::DrainNodeReply> DrainNode(JobTable& jobs, const v1::DrainNode
 
   v1::DrainNodeReply reply;
   for (const Departure& departure : departures) {
-    if (departure.covered)
-      PTC_RETURN_IF_ERROR(DropHolder(*departure.job, *departure.covered, node));
+    if (const std::optional<v1::SnapshotRecord>& covered = departure.covered) {
+      // Those that remain make up for its copies.
+      PTC_RETURN_IF_ERROR(departure.job->Update(
+          [&](JobCatalog::Edit& edit) { return edit.DropHolder(*covered, node); }));
+    }
     if (!departure.rescale) continue;
     PTC_ASSIGN_OR_RETURN(*reply.add_operations(), StartRescale(jobs, *departure.rescale));
   }

@@ -8,8 +8,8 @@
 #include "daemon/coordinator/rollback.h"
 #include "daemon/coordinator/unattached.h"
 #include "daemon/node/pause_estimate.h"
+#include "daemon/record/queries.h"
 #include "daemon/record/retention.h"
-#include "daemon/record/transitions.h"
 #include "daemon/wire/peer_client.h"
 #include "proto/plan_message.h"
 #include "ptc/status.h"
@@ -173,22 +173,18 @@ absl::StatusOr<v1::Operation> StartRescale(JobTable& jobs, const v1::RescaleRequ
 
   int64_t number = 0;
   const auto begin = [&](JobCatalog::Edit& edit) -> absl::Status {
-    if (const std::optional<int64_t> known = FindRequest(edit.record, request.request_id())) {
+    if (const std::optional<int64_t> known = FindRequest(edit.record(), request.request_id())) {
       number = *known;
       return absl::OkStatus();
     }
-    if (edit.record.has_rescale()) {
-      return absl::AbortedError(absl::StrFormat("job '%s' is being rescaled already, onto %s",
-                                                request.job(),
-                                                edit.record.rescale().request().devices()));
-    }
-    PTC_ASSIGN_OR_RETURN(const Spec spec, NextSpec(job->view(), edit.record, request));
-    PTC_ASSIGN_OR_RETURN(const auto complete, Complete(node, spec, edit.record, request));
+    PTC_RETURN_IF_ERROR(CheckMayRescale(edit.record()));
+    PTC_ASSIGN_OR_RETURN(const Spec spec, NextSpec(job->view(), edit.record(), request));
+    PTC_ASSIGN_OR_RETURN(const auto complete, Complete(node, spec, edit.record(), request));
     if (request.has_spec()) {
-      PTC_RETURN_IF_ERROR(node.catalog.PutBlob(edit.record.uid(), request.spec()).status());
+      PTC_RETURN_IF_ERROR(node.catalog.PutBlob(edit.record().uid(), request.spec()).status());
     }
-    BeginRescale(edit, complete);
-    number = edit.record.rescale().number();
+    PTC_RETURN_IF_ERROR(edit.BeginRescale(complete));
+    number = edit.record().rescale().number();
     return absl::OkStatus();
   };
   PTC_ASSIGN_OR_RETURN(const JobCatalog::Stored stored,
@@ -204,10 +200,8 @@ absl::StatusOr<v1::Operation> GetOperation(JobTable& jobs, const std::string& id
 absl::StatusOr<v1::Operation> CancelOperation(JobTable& jobs, const std::string& id) {
   PTC_ASSIGN_OR_RETURN(const Handle handle, Resolve(jobs, id));
   const auto cancel = [&](JobCatalog::Edit& edit) {
-    if (edit.record.rescale().number() == handle.number) {
-      FailRescale(edit, absl::CancelledError("the rescale was cancelled"));
-    }
-    return absl::OkStatus();
+    if (edit.record().rescale().number() != handle.number) return absl::OkStatus();
+    return edit.FailRescale(handle.number, absl::CancelledError("the rescale was cancelled"));
   };
   JobCatalog& catalog = jobs.node().catalog;
   PTC_ASSIGN_OR_RETURN(const auto stored, catalog.Update(*handle.job->view().record(), cancel));

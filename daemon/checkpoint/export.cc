@@ -6,7 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "daemon/checkpoint/export_plan.h"
 #include "daemon/checkpoint/state_file.h"
-#include "daemon/record/transitions.h"
+#include "daemon/record/queries.h"
 #include "ptc/status.h"
 #include "re2/re2.h"
 

@@ -5,7 +5,7 @@
 #include "absl/strings/str_format.h"
 #include "daemon/base/checksum.h"
 #include "daemon/checkpoint/peer_tasks.h"
-#include "daemon/record/transitions.h"
+#include "daemon/record/queries.h"
 #include "daemon/snapshot/inventory.h"
 #include "ptc/geometry/overlay.h"
 #include "ptc/status.h"
@@ -89,27 +89,6 @@ absl::StatusOr<std::unique_ptr<Pin>> LoadFromFiles(const Node& node,
       call_context.deadline, [&] { return job->view().deleted() || call_context.abandoned(); }};
   PTC_RETURN_IF_ERROR(RunTasks(node, tasks, while_job_lasts, progress).status());
   return pin;
-}
-
-absl::Status CheckHasNoSnapshot(const v1::JobRecord& job) {
-  const v1::SnapshotRecord* latest = FindSnapshot(job);
-  if (latest == nullptr) return absl::OkStatus();
-  return absl::FailedPreconditionError(absl::StrFormat(
-      "job '%s' already has a snapshot, of step %d; create a new job", job.name(), latest->step()));
-}
-
-absl::Status CommitFirstSnapshot(v1::JobRecord& job, const Pin& loaded, const Target& target) {
-  PTC_RETURN_IF_ERROR(CheckHasNoSnapshot(job));
-  if (job.last_generation() != loaded.snapshot().generation() ||
-      std::ranges::count(job.pins(), loaded.id(), &v1::PinRecord::id) == 0) {
-    return absl::AbortedError(absl::StrFormat(
-        "job '%s' was restarted or rescaled, or lost this node, meanwhile; try again", job.name()));
-  }
-  job.clear_restoring_node();
-  job.clear_import_interrupted();
-  *job.add_snapshots() = loaded.snapshot();
-  OpenGeneration(job, target.mesh, target.devices);
-  return absl::OkStatus();
 }
 
 }  // namespace ptc::checkpoint

@@ -42,10 +42,4 @@ absl::StatusOr<std::unique_ptr<Pin>> LoadFromFiles(const Node& node,
                                                    Target target, const CallContext& call_context,
                                                    Progress& progress);
 
-// Makes what `loaded` pins the first snapshot of `job`, and opens a generation that starts from it.
-absl::Status CommitFirstSnapshot(v1::JobRecord& job, const Pin& loaded, const Target& target);
-
-// Fails unless the job could take a first snapshot.
-absl::Status CheckHasNoSnapshot(const v1::JobRecord& job);
-
 }  // namespace ptc::checkpoint

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "daemon/cluster/membership.h"
 #include "daemon/record/retention.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
@@ -68,10 +69,7 @@ absl::Status FirstLoads::CleanUp(const v1::JobRecord& job) {
     return absl::OkStatus();
   }
   const auto mark = [&](JobCatalog::Edit& edit) {
-    if (same_load(edit.record)) {
-      edit.record.clear_restoring_node();
-      edit.record.set_import_interrupted(true);
-    }
+    edit.MarkImportInterrupted(job.restoring_node());
     return absl::OkStatus();
   };
   return catalog.Update(job, mark).status();

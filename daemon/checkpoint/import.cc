@@ -8,7 +8,7 @@
 #include "daemon/checkpoint/fill.h"
 #include "daemon/checkpoint/model_files.h"
 #include "daemon/cluster/membership.h"
-#include "daemon/record/transitions.h"
+#include "daemon/record/queries.h"
 #include "ptc/layout/spec_data.h"
 #include "ptc/status.h"
 
@@ -114,17 +114,13 @@ std::vector<std::string> Doubts(const Spec& spec, absl::Span<const Tensor> tenso
 
 // Names this node in the job's record while `load` runs. Its commit takes the name out again.
 absl::Status WhileNamed(const Node& node, LocalJob& job, absl::FunctionRef<absl::Status()> load) {
-  absl::Status status = job.Update([&](JobCatalog::Edit& edit) {
-    PTC_RETURN_IF_ERROR(CheckHasNoSnapshot(edit.record));
-    if (!edit.record.restoring_node().empty()) return CheckNotAwaitingFiles(edit.record);
-    edit.record.set_restoring_node(node.name);
-    return absl::OkStatus();
-  });
+  absl::Status status =
+      job.Update([&](JobCatalog::Edit& edit) { return edit.BeginImport(node.name); });
   if (status.ok()) status = load();
   if (status.ok()) return status;
   // If this fails too, FirstLoads marks the import as interrupted.
   job.Update([&](JobCatalog::Edit& edit) {
-       if (edit.record.restoring_node() == node.name) edit.record.clear_restoring_node();
+       edit.CancelImport(node.name);
        return absl::OkStatus();
      })
       .IgnoreError();
@@ -163,10 +159,10 @@ absl::StatusOr<v1::CheckpointSummary> Import(JobTable& jobs, FirstLoads& loads,
         LoadFromFiles(jobs.node(), job, source, spec, target, call_context, progress));
     FaultPoint("import.commit");
     return job->Update([&](JobCatalog::Edit& edit) {
-      if (edit.record.generation().number() != record->generation().number()) {
+      if (edit.record().generation().number() != record->generation().number()) {
         return absl::AbortedError("the job was restarted or rescaled meanwhile; try again");
       }
-      return CommitFirstSnapshot(edit.record, *loaded, target);
+      return edit.CommitFirstSnapshot(loaded->id(), target.mesh, target.devices, /*recovery=*/"");
     });
   };
   PTC_RETURN_IF_ERROR(

@@ -11,7 +11,7 @@
 #include "daemon/checkpoint/peer_tasks.h"
 #include "daemon/checkpoint/snapshot_reader.h"
 #include "daemon/cluster/membership.h"
-#include "daemon/record/transitions.h"
+#include "daemon/record/queries.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
 
@@ -142,7 +142,7 @@ absl::Status Persist(const Node& node, const UserFiles& roots, LocalJob& job,
                      const SnapshotReader& snapshot, const CallContext& call_context) {
   const JobView::Record record = job.view().record();
   const auto check_office = [&](JobCatalog::Edit& edit) {
-    if (MayWrite(edit.record, snapshot.pin())) return absl::OkStatus();
+    if (MayWrite(edit.record(), snapshot.pin())) return absl::OkStatus();
     return absl::CancelledError("another node writes the folder");
   };
   PTC_RETURN_IF_ERROR(job.Update(check_office));
@@ -161,10 +161,8 @@ absl::Status Persist(const Node& node, const UserFiles& roots, LocalJob& job,
   const absl::Status pruned = Prune(files, folder, record->policy().durable_keep(),
                                     snapshot.pin().snapshot().unequal_replicas().empty());
   return job.Update([&](JobCatalog::Edit& edit) {
-    v1::DurableRecord& durable = *edit.record.mutable_durable();
-    durable.set_generation(snapshot.ref().generation());
-    durable.set_step(snapshot.ref().step());
-    durable.set_error(std::string(WithContext(pruned, "old snapshots remain").message()));
+    edit.NoteDurable(IdOf(snapshot.pin().snapshot()),
+                     std::string(WithContext(pruned, "old snapshots remain").message()));
     return check_office(edit);
   });
 }
@@ -176,7 +174,7 @@ void Report(LocalJob& job, int64_t step, const absl::Status& failure) {
   std::ranges::replace_if(error, [](char c) { return !absl::ascii_isprint(c); }, '?');
   spdlog::warn("job '{}': the durable folder: {}", job.view().record()->name(), error);
   job.Update([&](JobCatalog::Edit& edit) {
-       edit.record.mutable_durable()->set_error(error);
+       edit.NoteDurableFailure(error);
        return absl::OkStatus();
      })
       .IgnoreError();

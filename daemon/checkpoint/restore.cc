@@ -10,7 +10,7 @@
 #include "daemon/checkpoint/durable_folder.h"
 #include "daemon/dataset/listed_paths.h"
 #include "daemon/dataset/partition.h"
-#include "daemon/record/transitions.h"
+#include "daemon/record/queries.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
 
@@ -76,8 +76,8 @@ absl::Status CheckMayTakeOver(JobTable& jobs, const UserFiles& files, const Fold
       folder.path(), entries[0].name));
 }
 
-absl::Status AddDatasets(JobCatalog& catalog, const v1::DurableManifest& manifest,
-                         v1::JobRecord& job) {
+absl::Status AddDatasets(JobCatalog& catalog, const v1::DurableManifest& manifest, JobEdit& edit) {
+  const v1::JobRecord& job = edit.record();
   for (const v1::DurableManifest::SavedDataset& saved : manifest.datasets()) {
     const std::string& name = saved.dataset().name();
     PTC_RETURN_IF_ERROR(CheckName("dataset", name));
@@ -85,11 +85,12 @@ absl::Status AddDatasets(JobCatalog& catalog, const v1::DurableManifest& manifes
       return absl::AlreadyExistsError("a dataset '" + name + "' was added meanwhile");
     }
     PTC_RETURN_IF_ERROR(dataset::OrderOf(saved.dataset()).status());
-    v1::Dataset& dataset = *job.add_datasets() = saved.dataset();
+    v1::Dataset dataset = saved.dataset();
     // The first release kept any number of paths in the record, and so in the folder.
     std::string sources = saved.sources();
     dataset::MoveLongPaths(dataset, sources);
     PTC_ASSIGN_OR_RETURN(*dataset.mutable_sources_hash(), catalog.PutBlob(job.uid(), sources));
+    PTC_RETURN_IF_ERROR(edit.AddDataset(dataset));
   }
   return absl::OkStatus();
 }
@@ -111,8 +112,7 @@ class Creation {
     v1::CreateJobRequest request = request_;
     if (start != nullptr && request.spec().empty())
       request.set_spec(start->snapshot.manifest.spec());
-    PTC_ASSIGN_OR_RETURN(v1::JobRecord record, NewJobRecord(jobs_.node(), request, owner_));
-    if (start != nullptr) record.set_restoring_node(jobs_.node().name);
+    PTC_ASSIGN_OR_RETURN(const v1::JobRecord record, NewJobRecord(jobs_.node(), request, owner_));
     return loads_.Run(record.uid(), [&] {
       JobCatalog& catalog = jobs_.node().catalog;
       PTC_RETURN_IF_ERROR(catalog.Create(record, request.spec()));
@@ -144,7 +144,7 @@ class Creation {
     PTC_ASSIGN_OR_RETURN(target.devices, ParseDevices(request_.devices()));
     // What can be refused is refused before the long part.
     PTC_RETURN_IF_ERROR(node.catalog.CheckFree(request_.job(), request_.devices()));
-    v1::JobRecord trial = *record;
+    JobEdit trial(*record);
     PTC_RETURN_IF_ERROR(AddDatasets(node.catalog, manifest, trial));
 
     Progress progress;
@@ -160,14 +160,10 @@ class Creation {
     const bool is_durable = durable_ != nullptr && start.skipped.empty() &&
                             IsSameFolder(durable_->path(), request_.from_dir());
     return job->Update([&](JobCatalog::Edit& edit) {
-      PTC_RETURN_IF_ERROR(CommitFirstSnapshot(edit.record, *loaded, target));
-      edit.claimed_devices = request_.devices();
-      edit.record.mutable_generation()->set_recovery(story);
-      if (is_durable) {
-        edit.record.mutable_durable()->set_generation(loaded->snapshot().generation());
-        edit.record.mutable_durable()->set_step(manifest.step());
-      }
-      return AddDatasets(node.catalog, manifest, edit.record);
+      PTC_RETURN_IF_ERROR(
+          edit.CommitFirstSnapshot(loaded->id(), target.mesh, target.devices, story));
+      if (is_durable) edit.NoteDurable(IdOf(loaded->snapshot()), /*error=*/"");
+      return AddDatasets(node.catalog, manifest, edit);
     });
   }
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "daemon/record/transitions.h"
+#include "daemon/record/queries.h"
 #include "daemon/snapshot/part_layout.h"
 #include "ptc/manifest/part.h"
 #include "ptc/status.h"

@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "daemon/checkpoint/state_file.h"
-#include "daemon/record/transitions.h"
+#include "daemon/record/queries.h"
 #include "ptc/layout/layouts.h"
 #include "ptc/layout/padding.h"
 #include "ptc/manifest/part.h"

@@ -4,7 +4,6 @@ add_library(ptc_cluster STATIC
   job_keys.cc
   job_view.cc
   journal.cc
-  lineage.cc
   membership.cc
   reconciler.cc
 )

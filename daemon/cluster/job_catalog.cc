@@ -10,8 +10,10 @@
 #include "daemon/base/stored_format.h"
 #include "daemon/cluster/job_keys.h"
 #include "daemon/cluster/journal.h"
-#include "daemon/cluster/lineage.h"
 #include "daemon/cluster/reconciler.h"
+#include "daemon/record/invariants.h"
+#include "daemon/record/lineage.h"
+#include "daemon/record/queries.h"
 #include "ptc/layout/devices.h"
 #include "ptc/status.h"
 
@@ -56,15 +58,15 @@ std::set<std::string> ManifestsOf(const v1::JobRecord& job) {
 void AddEffects(const v1::JobRecord& before, const JobCatalog::Edit& edit,
                 Catalog::Transaction& transaction) {
   const std::string& uid = before.uid();
-  if (edit.finished) {
+  if (const std::optional<v1::RescaleRecord>& finished = edit.finished()) {
     v1::HistoryRecord history;
-    *history.mutable_operation() = edit.finished->operation();
-    transaction.puts.push_back({HistoryKey(uid, edit.finished->number()), Encode(history)});
-    transaction.deletes.push_back({HistoryKey(uid, edit.finished->number() - kHistoryLength)});
+    *history.mutable_operation() = finished->operation();
+    transaction.puts.push_back({HistoryKey(uid, finished->number()), Encode(history)});
+    transaction.deletes.push_back({HistoryKey(uid, finished->number() - kHistoryLength)});
   }
-  if (edit.resign) transaction.deletes.push_back({CoordinatorKey(uid)});
+  if (edit.resigns()) transaction.deletes.push_back({CoordinatorKey(uid)});
   std::set<std::string> unused = ManifestsOf(before);
-  for (const std::string& hash : ManifestsOf(edit.record)) unused.erase(hash);
+  for (const std::string& hash : ManifestsOf(edit.record())) unused.erase(hash);
   for (const std::string& hash : unused) {
     transaction.deletes.push_back({BlobPrefix(uid, hash), /*prefix=*/true});
   }
@@ -100,10 +102,6 @@ absl::StatusOr<std::set<std::string>> ReadCordons(Catalog& catalog) {
 absl::Status NoSuchJob(const std::string& name) {
   return absl::NotFoundError(
       absl::StrFormat("there is no job '%s'; `ptcctl job list` shows the jobs", name));
-}
-
-bool HasEnded(const v1::JobRecord& job) {
-  return job.generation().launch().finished() || job.generation().launch().failed();
 }
 
 JobCatalog::JobCatalog(Catalog& catalog, Journal& journal, const Membership& membership,
@@ -160,9 +158,8 @@ absl::Status JobCatalog::CheckFree(const std::string& job, const std::string& de
   return CheckCordons(cordoned, wanted, own);
 }
 
-absl::Status JobCatalog::Create(v1::JobRecord record, const std::string& spec) {
-  PTC_ASSIGN_OR_RETURN(*record.mutable_spec_hash(), PutBlob(record.uid(), spec));
-  record.mutable_generation()->set_spec_hash(record.spec_hash());
+absl::Status JobCatalog::Create(const v1::JobRecord& record, const std::string& spec) {
+  PTC_RETURN_IF_ERROR(PutBlob(record.uid(), spec).status());
   const std::string key = kJobsPrefix + record.name();
   using Attempt = absl::StatusOr<std::optional<Catalog::Revision>>;
   const auto created = RetryOnConflict<Catalog::Revision>([&]() -> Attempt {
@@ -204,25 +201,27 @@ absl::StatusOr<JobCatalog::Stored> JobCatalog::Update(const v1::JobRecord& job,
     PTC_ASSIGN_OR_RETURN(auto stored, Get(job.name()));
     if (!stored || stored->record.uid() != job.uid()) return NoSuchJob(job.name());
     PTC_RETURN_IF_ERROR(CheckNoConflict(job.name()));
-    Edit edit{.record = stored->record};
+    Edit edit(stored->record);
     PTC_RETURN_IF_ERROR(change(edit));
     const std::string key = kJobsPrefix + job.name();
     Catalog::Transaction transaction = std::move(edit.other_keys);
     transaction.conditions.push_back({key, stored->revision});
-    const bool changed = Encode(edit.record) != Encode(stored->record);
+    v1::JobRecord record = edit.record();
+    const bool changed = Encode(record) != Encode(stored->record);
     if (changed) {
-      PTC_RETURN_IF_ERROR(CountEdit(stored->record, edit.record));
-      transaction.puts.push_back({key, Encode(edit.record)});
+      PTC_RETURN_IF_ERROR(CheckInvariants(stored->record, record));
+      PTC_RETURN_IF_ERROR(CountEdit(stored->record, record));
+      transaction.puts.push_back({key, Encode(record)});
     }
     if (transaction.puts.empty() && transaction.deletes.empty()) return stored;
     if (term != 0) transaction.conditions.push_back({CoordinatorKey(job.uid()), term});
-    if (!edit.claimed_devices.empty()) {
-      PTC_RETURN_IF_ERROR(Claim(job.name(), edit.claimed_devices, transaction));
+    if (!edit.claimed_devices().empty()) {
+      PTC_RETURN_IF_ERROR(Claim(job.name(), edit.claimed_devices(), transaction));
     }
     AddEffects(stored->record, edit, transaction);
     PTC_ASSIGN_OR_RETURN(const auto revision, catalog_.Commit(transaction));
     if (revision) {
-      Stored written{std::move(edit.record), changed ? *revision : stored->revision};
+      Stored written{std::move(record), changed ? *revision : stored->revision};
       reconciler_->Remember(written);
       return written;
     }
@@ -244,15 +243,14 @@ absl::Status JobCatalog::CheckNoConflict(const std::string& name) const {
   return reconciler_->CheckNoConflict(name);
 }
 
-absl::Status JobCatalog::Resolve(const std::string& name, bool keep_own,
-                                 absl::FunctionRef<void(v1::JobRecord&)> fence) {
+absl::Status JobCatalog::Resolve(const std::string& name, bool keep_own) {
   return RetryOnConflict<bool>([&]() -> absl::StatusOr<std::optional<bool>> {
            PTC_ASSIGN_OR_RETURN(const auto own, Get(name));
            if (!own) return NoSuchJob(name);
            // The catalog's history may have given them up.
            const std::string& devices = own->record.generation().devices();
            if (keep_own && !HasEnded(own->record)) PTC_RETURN_IF_ERROR(CheckFree(name, devices));
-           PTC_ASSIGN_OR_RETURN(const bool resolved, reconciler_->Resolve(name, keep_own, fence));
+           PTC_ASSIGN_OR_RETURN(const bool resolved, reconciler_->Resolve(name, keep_own));
            return resolved ? std::optional(true) : std::nullopt;
          })
       .status();
@@ -296,13 +294,13 @@ absl::Status JobCatalog::Depose(const v1::JobRecord& job, int64_t term) {
 
 void JobCatalog::AddReader(Edit& edit, const std::string& pin, const std::string& node,
                            Catalog::LeaseId lease) {
-  const std::string& uid = edit.record.uid();
+  const std::string& uid = edit.record().uid();
   edit.other_keys.puts.push_back({ReadersPrefix(uid, pin) + node, node, lease});
   edit.other_keys.puts.push_back({LastReaderKey(uid), node});
 }
 
 absl::Status JobCatalog::RemoveReader(Edit& edit, const std::string& pin, const std::string& node) {
-  const std::string key = ReadersPrefix(edit.record.uid(), pin) + node;
+  const std::string key = ReadersPrefix(edit.record().uid(), pin) + node;
   PTC_ASSIGN_OR_RETURN(const auto entry, catalog_.Get(key));
   edit.other_keys.conditions.push_back({key, entry ? entry->revision : 0});
   if (entry) edit.other_keys.deletes.push_back({key});
@@ -312,7 +310,7 @@ absl::Status JobCatalog::RemoveReader(Edit& edit, const std::string& pin, const 
 absl::StatusOr<std::optional<std::string>> JobCatalog::FindReader(Edit& edit,
                                                                   const std::string& pin,
                                                                   const std::string& except) {
-  const std::string& uid = edit.record.uid();
+  const std::string& uid = edit.record().uid();
   PTC_ASSIGN_OR_RETURN(const auto last, catalog_.Get(LastReaderKey(uid)));
   PTC_ASSIGN_OR_RETURN(const Catalog::Listing readers, catalog_.List(ReadersPrefix(uid, pin)));
   for (const Catalog::Entry& reader : readers.entries) {

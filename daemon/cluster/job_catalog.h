@@ -10,7 +10,8 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "daemon/catalog/catalog.h"
-#include "daemon/cluster/stored_job.h"
+#include "daemon/record/job_edit.h"
+#include "daemon/record/stored_job.h"
 #include "ptc/v1/records.pb.h"
 
 namespace ptc {
@@ -41,15 +42,9 @@ class JobCatalog {
     std::string node;
     int64_t term = 0;
   };
-  // A change to a job's record, in the making.
-  struct Edit {
-    v1::JobRecord record;
-    // Devices that the job now wants. The edit fails if another job has or wants one of them.
-    std::string claimed_devices;
-    // A rescale that this edit ends, or says more about, for the history.
-    std::optional<v1::RescaleRecord> finished;
-    // Lets another node become the coordinator.
-    bool resign = false;
+  struct Edit : JobEdit {
+    using JobEdit::JobEdit;
+
     // Conditions and writes of other keys. They are part of the edit's one commit.
     Catalog::Transaction other_keys;
   };
@@ -67,8 +62,8 @@ class JobCatalog {
   // have yet is on a cordoned node.
   absl::Status CheckFree(const std::string& job, const std::string& devices);
 
-  // Claims the devices of the record's generation, and stores the spec.
-  absl::Status Create(v1::JobRecord record, const std::string& spec);
+  // Claims the devices of the record's generation, and stores the spec that it names.
+  absl::Status Create(const v1::JobRecord& record, const std::string& spec);
   // With `matches`, a job whose current record does not match counts as missing.
   absl::Status Delete(const std::string& name,
                       const std::function<bool(const v1::JobRecord&)>& matches = nullptr);
@@ -83,10 +78,8 @@ class JobCatalog {
   // this node may only read the job, and other calls fail as CheckNoConflict does.
   std::string FindConflict(const std::string& name) const;
   absl::Status CheckNoConflict(const std::string& name) const;
-  // Keeps this node's history, or else the catalog's. `fence` opens a new generation in that
-  // record.
-  absl::Status Resolve(const std::string& name, bool keep_own,
-                       absl::FunctionRef<void(v1::JobRecord&)> fence);
+  // Keeps this node's history, or else the catalog's, and opens a new generation in it.
+  absl::Status Resolve(const std::string& name, bool keep_own);
 
   // The job's coordinator. If it has none, `candidate` takes office for as long as `lease` lasts.
   absl::StatusOr<Coordinator> Elect(const v1::JobRecord& job, const std::string& candidate,
@@ -142,8 +135,5 @@ Catalog::Transaction CordonWrites(const std::string& node, bool cordoned);
 absl::StatusOr<std::set<std::string>> ReadCordons(Catalog& catalog);
 
 absl::Status NoSuchJob(const std::string& name);
-
-// Whether the job has finished or failed under its launchers. Its devices are then free.
-bool HasEnded(const v1::JobRecord& job);
 
 }  // namespace ptc

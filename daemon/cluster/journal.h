@@ -10,7 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "daemon/cluster/stored_job.h"
+#include "daemon/record/stored_job.h"
 #include "ptc/v1/records.pb.h"
 
 namespace ptc {

@@ -9,16 +9,14 @@
 #include "absl/strings/str_format.h"
 #include "daemon/base/stored_format.h"
 #include "daemon/cluster/job_keys.h"
-#include "daemon/cluster/lineage.h"
+#include "daemon/record/job_edit.h"
+#include "daemon/record/lineage.h"
 #include "ptc/layout/devices.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
 
 namespace ptc {
 namespace {
-
-constexpr char kRestoredNote[] =
-    "the catalog was restored, and the nodes put back what it had lost";
 
 absl::StatusOr<StoredJob> DecodeJob(const Catalog::Entry& entry) {
   PTC_ASSIGN_OR_RETURN(auto record, Decode<v1::JobRecord>(entry.value, entry.key));
@@ -48,12 +46,6 @@ std::string WithRemedy(const std::string& name, const std::string& conflict) {
   return absl::StrFormat(
       "job '%s': %s; on that node, run `ptcctl job resolve %s --keep node`, or `--keep catalog`",
       name, conflict, name);
-}
-
-void NoteRestore(v1::GenerationRecord& generation) {
-  if (absl::StrContains(generation.recovery(), kRestoredNote)) return;
-  absl::StrAppend(generation.mutable_recovery(), generation.recovery().empty() ? "" : "; ",
-                  kRestoredNote);
 }
 
 }  // namespace
@@ -160,7 +152,7 @@ absl::StatusOr<Reconciler::Verdict> Reconciler::WriteBack(v1::JobRecord job,
                                                           const v1::JobRecord& earlier,
                                                           const std::optional<StoredJob>& found) {
   Supersede(job, earlier);
-  NoteRestore(*job.mutable_generation());
+  NoteRestore(job);
   PTC_ASSIGN_OR_RETURN(const bool replaced, Replace(job, found));
   if (replaced) {
     spdlog::warn("the catalog was restored, and had job '{}' {}; it is back {}", job.name(),
@@ -260,8 +252,7 @@ absl::Status Reconciler::CheckNoConflict(const std::string& name) const {
   return absl::FailedPreconditionError(WithRemedy(name, conflict));
 }
 
-absl::StatusOr<bool> Reconciler::Resolve(const std::string& name, bool keep_own,
-                                         absl::FunctionRef<void(v1::JobRecord&)> fence) {
+absl::StatusOr<bool> Reconciler::Resolve(const std::string& name, bool keep_own) {
   const Journal::Shared known = journal_.Find(name);
   PTC_ASSIGN_OR_RETURN(const std::optional<StoredJob> found, Read(name));
   PTC_ASSIGN_OR_RETURN(const Verdict verdict, Judge(name, known, found));
@@ -278,12 +269,9 @@ absl::StatusOr<bool> Reconciler::Resolve(const std::string& name, bool keep_own,
     Supersede(job, job);
     return Replace(job, found, other.uid());
   }
-  job.clear_rescale();
-  Supersede(job, other);
-  job.set_resolutions(std::max(job.resolutions(), other.resolutions()) + 1);
-  fence(job);
-  NameGeneration(job);
-  return Replace(job, found);
+  JobEdit edit(std::move(job));
+  edit.KeepThisHistory(other);
+  return Replace(edit.record(), found);
 }
 
 }  // namespace ptc

@@ -4,13 +4,12 @@
 #include <optional>
 #include <string>
 
-#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "daemon/catalog/catalog.h"
 #include "daemon/cluster/journal.h"
 #include "daemon/cluster/membership.h"
-#include "daemon/cluster/stored_job.h"
+#include "daemon/record/stored_job.h"
 
 namespace ptc {
 
@@ -35,10 +34,9 @@ class Reconciler {
   // Fails with FailedPrecondition if there is one.
   absl::Status CheckNoConflict(const std::string& name) const;
   // Ends a conflict on all nodes, in favour of this node's history or the catalog's. If both are of
-  // one job, `fence` gets the chosen record, and must open a new generation in it. False if the
+  // one job, it opens a new generation in the chosen one. False if the
   // catalog's record changed meanwhile, so that nothing was done.
-  absl::StatusOr<bool> Resolve(const std::string& name, bool keep_own,
-                               absl::FunctionRef<void(v1::JobRecord&)> fence);
+  absl::StatusOr<bool> Resolve(const std::string& name, bool keep_own);
 
  private:
   struct Verdict {

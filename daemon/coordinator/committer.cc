@@ -4,7 +4,7 @@
 
 #include "daemon/base/checksum.h"
 #include "daemon/base/fault_point.h"
-#include "daemon/record/transitions.h"
+#include "daemon/record/queries.h"
 #include "daemon/snapshot/part_layout.h"
 #include "daemon/snapshot/probes.h"
 #include "ptc/layout/devices.h"
@@ -133,7 +133,7 @@ absl::Status Committer::Commit(int64_t step, const Seals& seals) {
     const std::string reason(assembly.manifest.status().message());
     spdlog::warn("job '{}': step {} cannot commit: {}", job->name(), step, reason);
     const auto refuse = [&](JobCatalog::Edit& edit) {
-      return RefuseSnapshot(edit.record, {state_.generation, step}, reason);
+      return edit.RefuseSnapshot({state_.generation, step}, reason);
     };
     return node_.catalog.Update(*job, refuse, state_.term).status();
   }
@@ -155,11 +155,11 @@ absl::Status Committer::Commit(int64_t step, const Seals& seals) {
   snapshot.mutable_unequal_replicas()->Assign(unequal.begin(), unequal.end());
 
   const auto commit = [&](JobCatalog::Edit& edit) -> absl::Status {
-    const auto& kept = edit.record.snapshots();
+    const auto& kept = edit.record().snapshots();
     const bool stored = std::any_of(kept.begin(), kept.end(), [&](const auto& other) {
       return other.manifest_hash() == snapshot.manifest_hash();
     });
-    PTC_RETURN_IF_ERROR(CommitSnapshot(edit.record, snapshot));
+    PTC_RETURN_IF_ERROR(edit.CommitSnapshot(snapshot));
     if (stored) return absl::OkStatus();
     return node_.catalog.PutBlob(job->uid(), *assembly.manifest).status();
   };

@@ -2,12 +2,13 @@
 
 #include <future>
 
+#include "daemon/cluster/membership.h"
 #include "daemon/coordinator/protection.h"
 #include "daemon/coordinator/recovery.h"
 #include "daemon/node/pause_estimate.h"
 #include "daemon/node/pin.h"
+#include "daemon/record/queries.h"
 #include "daemon/record/retention.h"
-#include "daemon/record/transitions.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
 

@@ -2,7 +2,7 @@
 
 #include "absl/strings/str_format.h"
 #include "daemon/cluster/membership.h"
-#include "daemon/record/transitions.h"
+#include "daemon/record/queries.h"
 #include "daemon/snapshot/inventory.h"
 #include "ptc/byte_size.h"
 #include "ptc/layout/layouts.h"

@@ -2,10 +2,11 @@
 
 #include "absl/strings/str_format.h"
 #include "daemon/base/fault_point.h"
+#include "daemon/cluster/membership.h"
 #include "daemon/coordinator/transfer_attempt.h"
 #include "daemon/node/pin.h"
+#include "daemon/record/queries.h"
 #include "daemon/record/retention.h"
-#include "daemon/record/transitions.h"
 #include "daemon/snapshot/inventory.h"
 #include "ptc/byte_size.h"
 #include "ptc/plan/copy_plan.h"
@@ -17,14 +18,13 @@ namespace {
 
 absl::Status Overtaken() { return absl::AbortedError("the copying is no longer wanted"); }
 
-// Some of `seen` is on none of the nodes in `inventory`. Does nothing if it has moved since.
-void MarkLost(v1::JobRecord& job, const v1::SnapshotRecord& seen, const Inventory& inventory) {
-  v1::SnapshotRecord* kept = FindKept(job, IdOf(seen));
-  if (kept == nullptr || kept->placed_by() != seen.placed_by()) return;
-  kept->set_copies(0);
+// A node that has found corrupt bytes of the snapshot; empty if there is none.
+std::string CorruptNode(const Inventory& inventory) {
+  std::string node;
   for (const auto& [holder, totals] : inventory.totals) {
-    if (totals.corruptions() > 0) kept->set_corrupt_node(holder);
+    if (totals.corruptions() > 0) node = holder;
   }
+  return node;
 }
 
 absl::Status MarkIfLost(const Node& node, LocalJob& job, const v1::SnapshotRecord& snapshot) {
@@ -37,7 +37,7 @@ absl::Status MarkIfLost(const Node& node, LocalJob& job, const v1::SnapshotRecor
       inventory.Judge(node.membership, CheckCovered(*manifest, inventory.holdings));
   if (!absl::IsDataLoss(whole)) return whole;
   return job.Update([&](JobCatalog::Edit& edit) {
-    MarkLost(edit.record, snapshot, inventory);
+    edit.MarkLost(snapshot, CorruptNode(inventory));
     return absl::OkStatus();
   });
 }
@@ -72,7 +72,10 @@ class Copying {
     PTC_RETURN_IF_ERROR(
         TransferAttempt(node_, purpose, *manifest, plan.nodes, plan.transfers).Run(proceed));
     FaultPoint("copy.record");
-    return Record(copies, shortage);
+    const auto commit = [&](JobCatalog::Edit& edit) {
+      return edit.CommitCopies(pin_.id(), Holders(), copies, shortage);
+    };
+    return job_.Update(commit, term_);
   }
 
  private:
@@ -93,7 +96,7 @@ class Copying {
       // Or it would pass for as safe as an older one that is whole. A holder may yet return.
       if (!absl::IsDataLoss(verdict)) return verdict;
       PTC_RETURN_IF_ERROR(
-          Update([&](v1::JobRecord& job) { MarkLost(job, pin_.snapshot(), inventory_); }));
+          Update([&](JobEdit& edit) { edit.MarkLost(pin_.snapshot(), CorruptNode(inventory_)); }));
       return verdict;
     }
     PTC_ASSIGN_OR_RETURN(const std::vector<v1::Node> nodes, node_.membership.Nodes());
@@ -140,10 +143,10 @@ class Copying {
     return holders;
   }
 
-  absl::Status Update(absl::FunctionRef<void(v1::JobRecord&)> change) {
+  absl::Status Update(absl::FunctionRef<void(JobEdit&)> change) {
     const auto while_pinned = [&](JobCatalog::Edit& edit) {
-      if (!HasPin(edit.record, pin_.id())) return Overtaken();
-      change(edit.record);
+      if (!HasPin(edit.record(), pin_.id())) return Overtaken();
+      change(edit);
       return absl::OkStatus();
     };
     return job_.Update(while_pinned, term_);
@@ -155,34 +158,14 @@ class Copying {
     std::vector<CopySite> holders;
     holders.reserve(inventory_.holdings.size());
     for (const Holdings& held : inventory_.holdings) holders.push_back({held.node});
-    if (holders.size() < claimed) return RecordCopies(1);
+    if (holders.size() < claimed) return MarkUnprotected();
     PTC_ASSIGN_OR_RETURN(const CopyPlan lacking,
                          PlanCopies(manifest, inventory_.holdings, holders, claimed));
-    return lacking.transfers.empty() ? absl::OkStatus() : RecordCopies(1);
+    return lacking.transfers.empty() ? absl::OkStatus() : MarkUnprotected();
   }
 
-  absl::Status RecordCopies(int copies) {
-    return Update([&](v1::JobRecord& job) {
-      if (auto* kept = FindKept(job, IdOf(pin_.snapshot()))) kept->set_copies(copies);
-    });
-  }
-
-  absl::Status Record(int copies, const std::string& shortage) {
-    return Update([&](v1::JobRecord& job) {
-      v1::SnapshotRecord* kept = FindKept(job, IdOf(pin_.snapshot()));
-      if (kept == nullptr) {
-        // A later one has committed meanwhile, and this one goes before it.
-        *job.add_snapshots() = pin_.snapshot();
-        const int last = job.snapshots_size() - 1;
-        job.mutable_snapshots()->SwapElements(last - 1, last);
-        kept = job.mutable_snapshots(last - 1);
-      }
-      Place(*kept, Holders(), copies);
-      kept->clear_corrupt_node();
-      job.set_unprotected(shortage);
-      DropUnneededSnapshots(job);
-      StopCopying(job);
-    });
+  absl::Status MarkUnprotected() {
+    return Update([&](JobEdit& edit) { edit.MarkUnprotected(IdOf(pin_.snapshot())); });
   }
 
   const Node& node_;
@@ -222,14 +205,7 @@ absl::Status ReportDamage(const Node& node, LocalJob& job, const std::set<Snapsh
   // No repair follows for these, so nothing else would find out whether they are still whole.
   std::vector<v1::SnapshotRecord> without_spares;
   PTC_RETURN_IF_ERROR(job.Update([&](JobCatalog::Edit& edit) {
-    without_spares.clear();
-    for (const SnapshotId id : damaged) {
-      v1::SnapshotRecord* kept = FindKept(edit.record, id);
-      if (kept == nullptr) continue;
-      if (kept->copies() == 1) without_spares.push_back(*kept);
-      if (kept->copies() > 1) kept->set_copies(kept->copies() - 1);
-    }
-    StopCopying(edit.record);
+    without_spares = edit.NoteDamage(damaged);
     return absl::OkStatus();
   }));
   for (const v1::SnapshotRecord& snapshot : without_spares) {

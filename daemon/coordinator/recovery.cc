@@ -4,9 +4,10 @@
 #include "absl/strings/str_join.h"
 #include "daemon/base/fan_out.h"
 #include "daemon/base/fault_point.h"
+#include "daemon/cluster/membership.h"
 #include "daemon/coordinator/rollback.h"
+#include "daemon/record/queries.h"
 #include "daemon/record/retention.h"
-#include "daemon/record/transitions.h"
 #include "daemon/snapshot/inventory.h"
 #include "daemon/wire/peer_client.h"
 #include "ptc/plan/copy_plan.h"
@@ -37,17 +38,13 @@ bool HasFallback(const Node& node, const JobView& view, const v1::JobRecord& job
                      [&](const auto& older) { return CheckWhole(node, view, older).ok(); });
 }
 
-// Changes the record, unless its generation has ended or a rescale has begun since `seen`.
-absl::Status UpdateIfIdle(LocalJob& job, const v1::JobRecord& seen, int64_t term,
-                          absl::FunctionRef<void(JobCatalog::Edit&)> change) {
-  const auto if_idle = [&](JobCatalog::Edit& edit) {
-    if (edit.record.generation().number() == seen.generation().number() &&
-        !edit.record.has_rescale() && !HasEnded(edit.record)) {
-      change(edit);
-    }
+absl::Status BeginRecovery(LocalJob& job, const v1::JobRecord& seen, int64_t term,
+                           const v1::RescaleRequest& request, const std::string& why) {
+  const auto begin = [&](JobCatalog::Edit& edit) {
+    edit.BeginRecovery(seen.generation().number(), request, why);
     return absl::OkStatus();
   };
-  return job.Update(if_idle, term);
+  return job.Update(begin, term);
 }
 
 }  // namespace
@@ -108,20 +105,17 @@ absl::StatusOr<bool> RestartJob(const Node& node, LocalJob& job, int64_t term, b
       PTC_ASSIGN_OR_RETURN(auto request, FitDevices(job.view(), *seen, [](auto&) { return true; }));
       request.set_mesh(seen->generation().mesh());
       request.set_placement(v1::RescaleRequest::FIXED);
-      PTC_RETURN_IF_ERROR(UpdateIfIdle(
-          job, *seen, term, [&](JobCatalog::Edit& edit) { BeginRecovery(edit, request, crash); }));
+      PTC_RETURN_IF_ERROR(BeginRecovery(job, *seen, term, request, crash));
       return true;
     }
   }
   FaultPoint("restart.commit");
   PTC_ASSIGN_OR_RETURN(const bool false_start, node.catalog.IsFalseStart(*seen));
-  PTC_RETURN_IF_ERROR(UpdateIfIdle(job, *seen, term, [&](JobCatalog::Edit& edit) {
-    const v1::SnapshotRecord* latest = FindSnapshot(edit.record);
-    Restart(edit.record, latest == nullptr ? crash
-                                           : absl::StrFormat("%s; went on from step %d, the latest",
-                                                             crash, latest->step()));
-    edit.record.mutable_generation()->set_after_false_start(false_start);
-  }));
+  const auto restart = [&](JobCatalog::Edit& edit) {
+    edit.Restart(seen->generation().number(), crash, false_start);
+    return absl::OkStatus();
+  };
+  PTC_RETURN_IF_ERROR(job.Update(restart, term));
   spdlog::info("job '{}' restarts: {}", seen->name(), crash);
   return false;
 }
@@ -141,9 +135,8 @@ absl::Status ShrinkJob(const Node& node, LocalJob& job, int64_t term) {
     absl::Status whole = CheckWhole(node, job.view(), *latest);
     if (!whole.ok() && !HasFallback(node, job.view(), *seen)) return whole;
   }
-  return UpdateIfIdle(job, *seen, term, [&](JobCatalog::Edit& edit) {
-    BeginRecovery(edit, request, "lost node '" + absl::StrJoin(dead, "', '") + "'");
-  });
+  return BeginRecovery(job, *seen, term, request,
+                       "lost node '" + absl::StrJoin(dead, "', '") + "'");
 }
 
 }  // namespace ptc

@@ -8,10 +8,9 @@
 #include "daemon/base/fan_out.h"
 #include "daemon/base/fault_point.h"
 #include "daemon/cluster/membership.h"
-#include "daemon/coordinator/rollback.h"
 #include "daemon/coordinator/unattached.h"
+#include "daemon/record/queries.h"
 #include "daemon/record/retention.h"
-#include "daemon/record/transitions.h"
 #include "daemon/wire/peer_client.h"
 #include "proto/plan_message.h"
 #include "ptc/status.h"
@@ -25,10 +24,6 @@ constexpr absl::Duration kPollTime = absl::Milliseconds(50);
 absl::Duration AllowedTime(const v1::RescaleRequest& request) {
   return absl::Seconds(request.deadline().seconds()) +
          absl::Nanoseconds(request.deadline().nanos());
-}
-
-v1::Operation& OperationOf(JobCatalog::Edit& edit) {
-  return *edit.record.mutable_rescale()->mutable_operation();
 }
 
 }  // namespace
@@ -50,9 +45,8 @@ void Rescale::Run() {
   if (status.ok()) return;
   const absl::Status recorded = Update([&](JobCatalog::Edit& edit) {
     // Cancelled is for what a user has asked for.
-    FailRescale(edit,
-                absl::IsCancelled(status) ? absl::UnavailableError(status.message()) : status);
-    return absl::OkStatus();
+    return edit.FailRescale(
+        number_, absl::IsCancelled(status) ? absl::UnavailableError(status.message()) : status);
   });
   if (recorded.ok()) {
     spdlog::warn("job '{}': the rescale failed: {}", request_.job(), std::string(status.message()));
@@ -70,21 +64,12 @@ absl::Status Rescale::CheckRunning() const {
 }
 
 absl::Status Rescale::Update(absl::FunctionRef<absl::Status(JobCatalog::Edit&)> change) {
-  const auto guarded = [&](JobCatalog::Edit& edit) {
-    return edit.record.rescale().number() == number_ ? change(edit)
-                                                     : absl::AbortedError("the rescale has ended");
-  };
-  return job_->Update(guarded, term_);
+  return job_->Update(change, term_);
 }
 
 absl::Status Rescale::Drive() {
-  PTC_RETURN_IF_ERROR(Update([&](JobCatalog::Edit& edit) {
-    if (edit.record.rescale().term() != 0) {
-      return absl::UnavailableError("its coordinator was lost; nothing changed, so try again");
-    }
-    edit.record.mutable_rescale()->set_term(term_);
-    return absl::OkStatus();
-  }));
+  PTC_RETURN_IF_ERROR(
+      Update([&](JobCatalog::Edit& edit) { return edit.DriveRescale(number_, term_); }));
   const JobView& view = job_->view();
   PTC_ASSIGN_OR_RETURN(Spec spec, view.spec(view.record()->rescale().spec_hash()));
   PTC_ASSIGN_OR_RETURN(Planning planning, Planning::Of(node_, view, std::move(spec), request_));
@@ -96,12 +81,8 @@ absl::Status Rescale::Drive() {
 
   // From here on no snapshot commits or is copied, so the snapshots and their holders stay.
   frozen_ = absl::Now();
-  PTC_RETURN_IF_ERROR(Update([&](JobCatalog::Edit& edit) {
-    OperationOf(edit).set_state(v1::Operation::MOVING);
-    if (!verdict.note.empty()) OperationOf(edit).add_notes(verdict.note);
-    StopCopying(edit.record);
-    return absl::OkStatus();
-  }));
+  PTC_RETURN_IF_ERROR(
+      Update([&](JobCatalog::Edit& edit) { return edit.BeginMove(number_, verdict.note); }));
 
   FaultPoint("rescale.move");
   MovePhase::Options options;
@@ -113,9 +94,7 @@ absl::Status Rescale::Drive() {
   options.proceed = [this] { return CheckRunning(); };
   options.report = [this](const Plan& plan, int64_t moved_bytes) {
     return Update([&](JobCatalog::Edit& edit) {
-      *OperationOf(edit).mutable_plan() = ToProto(plan);
-      OperationOf(edit).set_moved_bytes(moved_bytes);
-      return absl::OkStatus();
+      return edit.NoteProgress(number_, ToProto(plan), moved_bytes);
     });
   };
   PTC_ASSIGN_OR_RETURN(const MovePhase::Result moved,
@@ -126,39 +105,31 @@ absl::Status Rescale::Drive() {
 absl::Status Rescale::Commit(const Mesh& mesh, const StopVerdict& verdict,
                              const MovePhase::Result& moved) {
   const Plan& plan = moved.planned.plan;
-  const std::vector<std::string> nodes = NodesOf(plan.ranks);
+  RescaleResult result{.mesh = mesh,
+                       .ranks = plan.ranks,
+                       .start = moved.start,
+                       .pin = moved.restored ? moved.restored->id() : "",
+                       .fallback = moved.fallback,
+                       .stopped = verdict.saved,
+                       .step_seconds = step_seconds_,
+                       .launched = launched_,
+                       .coordinator = node_.name};
+  v1::Operation& report = result.report;
+  *report.mutable_plan() = ToProto(plan);
+  if (least_bytes_ == plan.network_bytes) report.mutable_plan()->set_optimal(true);
+  report.set_moved_bytes(moved.moved_bytes);
+  report.set_transfer_seconds(absl::ToDoubleSeconds(moved.transfer_time));
+  const absl::Time paused = stopped_.value_or(frozen_);
+  report.set_save_seconds(absl::ToDoubleSeconds(frozen_ - paused));
+  for (const std::string& note : moved.notes) report.add_notes(note);
   const std::string unattached = WarnOfUnattached(node_.catalog, *job_->view().record());
-  FaultPoint("rescale.commit");
-  PTC_RETURN_IF_ERROR(node_.membership.CheckAlive(nodes));
-  PTC_RETURN_IF_ERROR(Update([&](JobCatalog::Edit& edit) {
-    if (moved.restored && !HasPin(edit.record, moved.restored->id())) {
-      return absl::UnavailableError("its coordinator was taken for dead; try again");
-    }
-    v1::Operation& operation = OperationOf(edit);
-    *operation.mutable_plan() = ToProto(plan);
-    if (least_bytes_ == plan.network_bytes) operation.mutable_plan()->set_optimal(true);
-    operation.set_moved_bytes(moved.moved_bytes);
-    operation.set_transfer_seconds(absl::ToDoubleSeconds(moved.transfer_time));
-    operation.set_save_seconds(absl::ToDoubleSeconds(frozen_ - stopped_.value_or(frozen_)));
-    operation.set_switch_seconds(absl::ToDoubleSeconds(absl::Now() - stopped_.value_or(frozen_)));
-    if (!moved.fallback.empty()) operation.add_notes(moved.fallback);
-    const std::string recovery = absl::StrJoin(operation.notes(), "; ");
-    for (const std::string& note : moved.notes) operation.add_notes(note);
-    if (!unattached.empty()) operation.add_notes(unattached);
+  if (!unattached.empty()) report.add_notes(unattached);
 
-    std::optional<v1::RollbackRecord> rollback = PlanRollback(edit.record, plan.ranks);
-    CommitRescale(edit, mesh, plan.ranks, moved.start ? &*moved.start : nullptr);
-    v1::GenerationRecord& opened = *edit.record.mutable_generation();
-    opened.set_recovery(recovery);
-    opened.set_step_seconds(step_seconds_);
-    if (verdict.saved) opened.set_stopped_for(number_);
-    if (rollback) {
-      rollback->set_launched(verdict.saved && launched_);
-      *opened.mutable_rollback() = *std::move(rollback);
-    }
-    // This node may be about to be taken away.
-    edit.resign = std::ranges::count(nodes, node_.name) == 0;
-    return absl::OkStatus();
+  FaultPoint("rescale.commit");
+  PTC_RETURN_IF_ERROR(node_.membership.CheckAlive(NodesOf(plan.ranks)));
+  PTC_RETURN_IF_ERROR(Update([&](JobCatalog::Edit& edit) {
+    report.set_switch_seconds(absl::ToDoubleSeconds(absl::Now() - paused));
+    return edit.CommitRescale(number_, result);
   }));
   FaultPoint("rescale.committed");
   spdlog::info("job '{}' is now {} on {}; {} bytes moved", request_.job(), request_.mesh(),
@@ -181,10 +152,8 @@ absl::Status Rescale::Prepare(Planning& planning) {
   if (!job_->view().record()->generation().launch().rendezvous().empty()) {
     planning.Settle(*forecast);
     if (forecast->optimal) least_bytes_ = forecast->network_bytes;
-    PTC_RETURN_IF_ERROR(Update([&](JobCatalog::Edit& edit) {
-      edit.record.mutable_rescale()->set_placement(ToString(forecast->ranks));
-      return absl::OkStatus();
-    }));
+    PTC_RETURN_IF_ERROR(Update(
+        [&](JobCatalog::Edit& edit) { return edit.SettlePlacement(number_, forecast->ranks); }));
   }
   FaultPoint("rescale.prepare");
   launched_ = AwaitReadiness(*forecast);
@@ -290,8 +259,7 @@ absl::StatusOr<StopVerdict> Rescale::StopWorkers(Planning& planning) {
         if (absl::Now() > *held + StopGate::kHoldLimit / 2) {
           return absl::UnavailableError("the ranks could not agree on a step in time; try again");
         }
-        PublishStop(edit.record, summary.NextStep());
-        return absl::OkStatus();
+        return edit.PublishStop(number_, summary.NextStep());
       }));
       phase = Phase::kAgreed;
       FaultPoint("rescale.stop");

@@ -4,7 +4,7 @@
 #include "absl/time/clock.h"
 #include "daemon/base/fan_out.h"
 #include "daemon/cluster/membership.h"
-#include "daemon/record/transitions.h"
+#include "daemon/record/queries.h"
 #include "daemon/wire/peer_client.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
@@ -48,66 +48,7 @@ absl::Status CheckUsable(const Node& node, const v1::JobRecord& job,
   }
 }
 
-v1::RescaleRequest RequestFor(const v1::JobRecord& job, const v1::RollbackRecord& rollback) {
-  v1::RescaleRequest request;
-  request.set_job(job.name());
-  request.set_mesh(rollback.mesh());
-  request.set_devices(rollback.devices());
-  request.set_placement(v1::RescaleRequest::FIXED);
-  return request;
-}
-
-// Begins the way back if `usable` is OK, and otherwise fails the job. Returns what it has done.
-std::string Decide(JobCatalog::Edit& edit, const absl::Status& usable) {
-  v1::GenerationRecord& generation = *edit.record.mutable_generation();
-  const v1::RollbackRecord rollback = generation.rollback();
-  std::string story = absl::StrFormat("the workers of rescale %d could not make a step (%s)",
-                                      rollback.operation(), generation.launch().crash());
-  if (!usable.ok()) {
-    absl::StrAppendFormat(&story, ", and the job has failed, since it cannot go back to %s: %s",
-                          rollback.devices(), usable.message());
-    generation.clear_rollback();
-    generation.mutable_launch()->set_failed(true);
-    generation.mutable_launch()->set_crash(story);
-    return story;
-  }
-  absl::StrAppendFormat(&story, ", so the job goes back to %s on %s", rollback.mesh(),
-                        rollback.devices());
-  // It stays due, so that it is tried again if this rescale fails.
-  generation.mutable_rollback()->set_attempts(rollback.attempts() + 1);
-  edit.record.clear_crashes();
-  BeginRecovery(edit, RequestFor(edit.record, rollback), story);
-  edit.record.mutable_rescale()->set_spec_hash(rollback.spec_hash());
-  return story;
-}
-
 }  // namespace
-
-std::optional<v1::RollbackRecord> PlanRollback(const v1::JobRecord& job,
-                                               absl::Span<const Device> ranks) {
-  const v1::GenerationRecord& old = job.generation();
-  const v1::RescaleRecord& rescale = job.rescale();
-  if (rescale.recovery() || ranks.empty() || HasEnded(job)) return std::nullopt;
-  v1::RollbackRecord rollback;
-  if (MayRollBack(job)) {
-    // The placement that is being left has not proved itself either.
-    rollback = old.rollback();
-    rollback.clear_due();
-    rollback.clear_attempts();
-  } else if (job.started() && !old.launch().rendezvous().empty() && !AwaitsRestart(job)) {
-    rollback.set_mesh(old.mesh());
-    rollback.set_devices(old.devices());
-    rollback.set_spec_hash(job.spec_hash());
-  } else {
-    return std::nullopt;
-  }
-  if (rollback.mesh() == rescale.request().mesh() && rollback.devices() == ToString(ranks) &&
-      rollback.spec_hash() == rescale.spec_hash()) {
-    return std::nullopt;
-  }
-  rollback.set_operation(rescale.number());
-  return rollback;
-}
 
 bool AwaitsFirstStep(const v1::JobRecord& job, const v1::Operation& operation) {
   if (job.has_rescale()) return job.rescale().recovery() && !operation.workers_failure().empty();
@@ -126,20 +67,9 @@ absl::Status RollBack(const Node& node, LocalJob& job, int64_t term) {
 
   std::string story;
   const auto decide = [&](JobCatalog::Edit& edit) -> absl::Status {
-    story.clear();
-    const v1::GenerationRecord& generation = edit.record.generation();
-    if (generation.number() != seen->generation().number() || !generation.rollback().due() ||
-        edit.record.has_rescale()) {
-      return absl::OkStatus();
-    }
     PTC_ASSIGN_OR_RETURN(const std::optional<v1::Operation> undone,
                          node.catalog.GetFinished(seen->uid(), rollback.operation()));
-    story = Decide(edit, usable);
-    if (undone) {
-      edit.finished.emplace().set_number(rollback.operation());
-      *edit.finished->mutable_operation() = *undone;
-      edit.finished->mutable_operation()->set_workers_failure(story);
-    }
+    story = edit.RollBack(seen->generation().number(), usable, undone);
     return absl::OkStatus();
   };
   // If another job has claimed the devices meanwhile, this fails, and the next call finds that out.

@@ -10,11 +10,6 @@
 
 namespace ptc {
 
-// Where to go back to if the job's rescale, which is about to commit onto `ranks`, turns out badly.
-// Null if there is no placement that is known to work.
-std::optional<v1::RollbackRecord> PlanRollback(const v1::JobRecord& job,
-                                               absl::Span<const Device> ranks);
-
 // Whether it is open yet if the workers that `operation` has brought can train, and launchers are
 // going to show it; or else, whether the job is still on its way back from there.
 bool AwaitsFirstStep(const v1::JobRecord& job, const v1::Operation& operation);

@@ -1,7 +1,7 @@
 #include "daemon/inspection/holdings.h"
 
 #include "daemon/node/pin.h"
-#include "daemon/record/transitions.h"
+#include "daemon/record/queries.h"
 #include "daemon/snapshot/inventory.h"
 #include "ptc/geometry/overlay.h"
 #include "ptc/layout/padding.h"

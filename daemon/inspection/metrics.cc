@@ -4,9 +4,10 @@
 #include <future>
 
 #include "absl/strings/ascii.h"
+#include "daemon/cluster/membership.h"
 #include "daemon/node/monitor.h"
+#include "daemon/record/queries.h"
 #include "daemon/record/retention.h"
-#include "daemon/record/transitions.h"
 #include "daemon/store/arena.h"
 #include "httplib.h"
 #include "prometheus/metric_family.h"

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "daemon/base/fan_out.h"
+#include "daemon/cluster/membership.h"
 #include "daemon/record/retention.h"
 #include "daemon/store/arena.h"
 #include "daemon/wire/peer_client.h"

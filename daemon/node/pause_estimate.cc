@@ -1,6 +1,6 @@
 #include "daemon/node/pause_estimate.h"
 
-#include "daemon/record/transitions.h"
+#include "daemon/record/queries.h"
 #include "ptc/status.h"
 
 namespace ptc {
@@ -20,21 +20,19 @@ double BusiestBytes(const v1::Plan& plan) {
 
 absl::Status RecordPause(JobCatalog& catalog, JobCatalog::Edit& edit,
                          const StopGate::FirstStep& first) {
-  const v1::GenerationRecord* generation = FindGeneration(edit.record, first.generation);
+  const v1::GenerationRecord* generation = FindGeneration(edit.record(), first.generation);
   if (generation == nullptr || generation->stopped_for() == 0) return absl::OkStatus();
   PTC_ASSIGN_OR_RETURN(std::optional<v1::Operation> operation,
-                       catalog.GetFinished(edit.record.uid(), generation->stopped_for()));
+                       catalog.GetFinished(edit.record().uid(), generation->stopped_for()));
   if (!operation) return absl::OkStatus();
   const double start_seconds = absl::ToDoubleSeconds(first.delay) - generation->step_seconds();
   operation->set_pause_seconds(operation->switch_seconds() + std::max(0.0, start_seconds));
 
-  v1::PaceRecord& pace = *edit.record.mutable_pace();
-  pace.set_overhead_seconds(operation->pause_seconds() - operation->transfer_seconds());
+  std::optional<double> bytes_per_second;
   if (const double bytes = BusiestBytes(operation->plan()); bytes >= kTellingBytes) {
-    pace.set_bytes_per_second(bytes / operation->transfer_seconds());
+    bytes_per_second = bytes / operation->transfer_seconds();
   }
-  edit.finished.emplace().set_number(generation->stopped_for());
-  *edit.finished->mutable_operation() = *operation;
+  edit.NotePause(generation->stopped_for(), *operation, bytes_per_second);
   return absl::OkStatus();
 }
 
@@ -47,10 +45,7 @@ absl::Status RecordFirstStep(JobCatalog& catalog, LocalJob& job, const StopGate:
     return absl::OkStatus();
   }
   return job.Update([&](JobCatalog::Edit& edit) {
-    v1::GenerationRecord& current = *edit.record.mutable_generation();
-    if (current.number() == first.generation && current.has_rollback()) {
-      current.mutable_rollback()->clear_launched();
-    }
+    edit.NoteFirstStep(first.generation);
     return RecordPause(catalog, edit, first);
   });
 }

@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_format.h"
 #include "daemon/cluster/membership.h"
-#include "daemon/record/transitions.h"
+#include "daemon/record/queries.h"
 #include "ptc/status.h"
 
 namespace ptc {
@@ -23,32 +23,17 @@ absl::Status Release(const Node& node, LocalJob& job, const std::string& id, boo
         return absl::OkStatus();
       }
     }
-    auto& pins = *edit.record.mutable_pins();
-    const auto pin = std::ranges::find(pins, id, &v1::PinRecord::id);
-    if (pin == pins.end() || pin->node() != leaver) return absl::OkStatus();
+    const v1::PinRecord* pin = FindPin(edit.record(), id);
+    if (pin == nullptr || pin->node() != leaver) return absl::OkStatus();
     std::optional<std::string> heir;
     if (shared) {
       // A dead node's key went with its lease, so one that is there is of a node that is back.
       const std::string except = leaver == node.name ? leaver : "";
       PTC_ASSIGN_OR_RETURN(heir, node.catalog.FindReader(edit, id, except));
     }
-    if (heir) {
-      pin->set_node(*heir);
-    } else {
-      pins.erase(pin);
-    }
+    edit.ReleasePin(id, heir);
     return absl::OkStatus();
   });
-}
-
-// A rescale or a copying may have moved the snapshot since its first reader came. Earlier readers
-// go on with the old holders, and later ones use the new.
-void AddHolders(v1::SnapshotRecord& pinned, const v1::SnapshotRecord& current) {
-  const std::set<std::string> known(pinned.holders().begin(), pinned.holders().end());
-  for (const std::string& holder : current.holders()) {
-    if (!known.contains(holder)) pinned.add_holders(holder);
-  }
-  pinned.set_placed_by(std::max(pinned.placed_by(), current.placed_by()));
 }
 
 absl::StatusOr<v1::SnapshotRecord> FindPinnable(const v1::JobRecord& job,
@@ -94,20 +79,13 @@ void Pin::Hold(const std::string& id) {
 absl::Status Pin::AddTo(JobCatalog::Edit& edit) {
   if (!record_.shared()) {
     Hold(RandomId().substr(0, 16));
-    *edit.record.add_pins() = record_;
-    return absl::OkStatus();
+    return edit.AddPin(record_);
   }
   const Catalog::LeaseId lease = node_.membership.lease();
   if (lease == 0) return absl::UnavailableError("this node has not joined the cluster yet");
   Hold(absl::StrFormat("read-%d-%d", snapshot().generation(), snapshot().step()));
   JobCatalog::AddReader(edit, id(), node_.name, lease);
-  auto& pins = *edit.record.mutable_pins();
-  if (const auto pin = std::ranges::find(pins, id(), &v1::PinRecord::id); pin != pins.end()) {
-    AddHolders(*pin->mutable_snapshot(), snapshot());
-  } else {
-    *pins.Add() = record_;
-  }
-  return absl::OkStatus();
+  return edit.AddPin(record_);
 }
 
 absl::StatusOr<std::unique_ptr<Pin>> Pin::Take(const Node& node, std::shared_ptr<LocalJob> job,
@@ -118,13 +96,10 @@ absl::StatusOr<std::unique_ptr<Pin>> Pin::Take(const Node& node, std::shared_ptr
   bool found = false;
   const absl::Status status = pin->job_->Update([&](JobCatalog::Edit& edit) -> absl::Status {
     found = false;
-    if (purpose == v1::PinRecord::COPYING && IsMoving(edit.record)) {
-      return absl::AbortedError("a rescale is moving the job's state");
-    }
-    PTC_ASSIGN_OR_RETURN(*pin->record_.mutable_snapshot(), FindPinnable(edit.record, id));
+    PTC_ASSIGN_OR_RETURN(*pin->record_.mutable_snapshot(), FindPinnable(edit.record(), id));
     found = true;
     PTC_RETURN_IF_ERROR(pin->AddTo(edit));
-    return CheckReadLimit(edit.record);
+    return CheckReadLimit(edit.record());
   });
   // What is missing then is this node's lease, which callers must not take for the snapshot.
   if (found && absl::IsNotFound(status)) return absl::UnavailableError(status.message());
@@ -136,11 +111,10 @@ absl::StatusOr<std::unique_ptr<Pin>> Pin::Reserve(const Node& node, std::shared_
                                                   const v1::SnapshotRecord& snapshot) {
   std::unique_ptr<Pin> pin(new Pin(node, std::move(job), v1::PinRecord::READING));
   *pin->record_.mutable_snapshot() = snapshot;
-  PTC_RETURN_IF_ERROR(pin->job_->Update([&](JobCatalog::Edit& edit) {
+  PTC_RETURN_IF_ERROR(pin->job_->Update([&](JobCatalog::Edit& edit) -> absl::Status {
     if (snapshot.generation() == 0) {
-      if (edit.record.has_rescale()) return absl::AbortedError("the job is being rescaled");
-      edit.record.set_last_generation(edit.record.last_generation() + 1);
-      pin->record_.mutable_snapshot()->set_generation(edit.record.last_generation());
+      PTC_ASSIGN_OR_RETURN(const int64_t generation, edit.ReserveGeneration());
+      pin->record_.mutable_snapshot()->set_generation(generation);
     }
     return pin->AddTo(edit);
   }));

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "daemon/record/transitions.h"
+#include "daemon/record/queries.h"
 
 namespace ptc {
 namespace {

@@ -1,7 +1,13 @@
 add_library(ptc_record STATIC
+  file_edits.cc
+  generation_edits.cc
+  invariants.cc
+  lineage.cc
   orders.cc
+  queries.cc
+  rescale_edits.cc
   retention.cc
-  transitions.cc
+  snapshot_edits.cc
 )
 target_link_libraries(ptc_record PUBLIC ptc_base ptc_daemon_proto ptc_worker_proto
-  PRIVATE ptc_address ptc_plan_message)
+  PRIVATE ptc_address)

@@ -1,9 +1,9 @@
 #include "daemon/record/orders.h"
 
-#include "absl/strings/str_format.h"
-#include "daemon/record/retention.h"
-#include "daemon/record/transitions.h"
-#include "proto/address.h"
+#include <algorithm>
+
+#include "daemon/record/queries.h"
+#include "ptc/layout/devices.h"
 
 namespace ptc {
 namespace {
@@ -27,41 +27,6 @@ pb::Orders::Launch LaunchOf(int64_t generation, const std::string& devices,
   if (!nodes.empty()) launch.set_first_node(nodes[0]);
   launch.set_rendezvous(shared.rendezvous());
   return launch;
-}
-
-void TakeOffer(v1::JobRecord& job, const std::string& host, const pb::Follow::Offer& offer) {
-  v1::LaunchRecord* launch = nullptr;
-  if (offer.generation() == job.generation().number()) {
-    launch = job.mutable_generation()->mutable_launch();
-  } else if (job.has_rescale() && offer.generation() == job.rescale().generation()) {
-    launch = job.mutable_rescale()->mutable_launch();
-  }
-  if (launch == nullptr || !launch->rendezvous().empty()) return;
-  launch->set_rendezvous(HostPort{host, offer.port()}.ToString());
-}
-
-void TakeCrash(v1::JobRecord& job, const std::string& crash, int status, int max_restarts) {
-  v1::LaunchRecord& launch = *job.mutable_generation()->mutable_launch();
-  launch.set_crash(crash);
-  launch.set_crash_status(status);
-  job.set_crashes(job.crashes() + 1);
-  // A rescale brings new workers anyway.
-  if (job.crashes() <= max_restarts || job.has_rescale()) return;
-  if (MayRollBack(job)) {
-    job.mutable_generation()->mutable_rollback()->set_due(true);
-  } else {
-    launch.set_failed(true);
-  }
-}
-
-void TakeFinish(JobCatalog::Edit& edit, const std::string& node) {
-  v1::LaunchRecord& launch = *edit.record.mutable_generation()->mutable_launch();
-  if (std::ranges::count(launch.finished_nodes(), node) == 0) launch.add_finished_nodes(node);
-  if (launch.finished_nodes_size() < RankNodes(edit.record).size() || IsMoving(edit.record)) return;
-  launch.set_finished(true);
-  if (edit.record.has_rescale()) {
-    FailRescale(edit, absl::FailedPreconditionError("the job has finished"));
-  }
 }
 
 }  // namespace
@@ -88,27 +53,6 @@ pb::Orders OrdersFor(const v1::JobRecord& job, const std::string& node) {
         LaunchOf(rescale.generation(), rescale.placement(), rescale.launch(), node);
   }
   return orders;
-}
-
-void TakeReport(JobCatalog::Edit& edit, const std::string& node, const std::string& host,
-                const pb::Follow& report) {
-  v1::JobRecord& job = edit.record;
-  if (report.has_offer()) TakeOffer(job, host, report.offer());
-  for (const pb::Follow::Workers& workers : report.workers()) {
-    const bool crashed = !workers.crash().empty();
-    const std::string crash = absl::StrFormat("on node '%s', %s", node, workers.crash());
-    if (workers.generation() == job.generation().number()) {
-      if (AwaitsRestart(job) || HasEnded(job)) continue;
-      if (crashed) {
-        TakeCrash(job, crash, workers.crash_status(), report.max_restarts());
-      } else if (workers.running() == 0) {
-        TakeFinish(edit, node);
-      }
-    } else if (crashed && workers.generation() == job.rescale().generation() &&
-               job.rescale().operation().state() == v1::Operation::PREPARING) {
-      FailRescale(edit, absl::FailedPreconditionError("the new workers failed to start: " + crash));
-    }
-  }
 }
 
 }  // namespace ptc

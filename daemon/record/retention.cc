@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "daemon/record/transitions.h"
+#include "daemon/record/queries.h"
+#include "ptc/layout/devices.h"
 
 namespace ptc {
 
@@ -64,47 +65,6 @@ bool NeedsCopying(const v1::JobRecord& job) {
 
 bool LatestIsLost(const v1::JobRecord& job) {
   return !job.snapshots().empty() && FindSnapshot(job)->copies() == 0;
-}
-
-void DropUnneededSnapshots(v1::JobRecord& job) {
-  if (job.snapshots_size() < 2) return;
-  // A job that has no room for spare copies has none for a second snapshot either.
-  const int wanted = job.unprotected().empty() ? WantedCopies(job) : 1;
-  const int last = job.snapshots_size() - 1;
-  int kept = last;
-  for (int i = last - 1; i >= 0; --i) {
-    if (std::min(job.snapshots(i).copies(), wanted) > job.snapshots(kept).copies()) kept = i;
-  }
-  for (int i = last - 1; i >= 0; --i) {
-    if (i != kept) job.mutable_snapshots()->DeleteSubrange(i, 1);
-  }
-}
-
-void AbandonAfter(v1::JobRecord& job, SnapshotId snapshot) {
-  while (!job.snapshots().empty() && IdOf(*FindSnapshot(job)) != snapshot) {
-    job.mutable_snapshots()->RemoveLast();
-  }
-}
-
-v1::SnapshotRecord* FindKept(v1::JobRecord& job, SnapshotId snapshot) {
-  for (v1::SnapshotRecord& kept : *job.mutable_snapshots()) {
-    if (IdOf(kept) == snapshot) return &kept;
-  }
-  return nullptr;
-}
-
-void Place(v1::SnapshotRecord& snapshot, const std::vector<std::string>& holders, int copies) {
-  snapshot.set_placed_by(snapshot.placed_by() + 1);
-  snapshot.mutable_holders()->Assign(holders.begin(), holders.end());
-  snapshot.set_copies(copies);
-}
-
-void StopCopying(v1::JobRecord& job) {
-  auto& pins = *job.mutable_pins();
-  const auto copying = [](const v1::PinRecord& pin) {
-    return pin.purpose() == v1::PinRecord::COPYING;
-  };
-  pins.erase(std::remove_if(pins.begin(), pins.end(), copying), pins.end());
 }
 
 }  // namespace ptc

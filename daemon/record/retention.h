@@ -6,8 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "daemon/cluster/membership.h"
-#include "daemon/store/store.h"
+#include "daemon/record/live_nodes.h"
 #include "ptc/v1/records.pb.h"
 
 namespace ptc {
@@ -32,16 +31,5 @@ bool IsCopyable(const v1::SnapshotRecord& snapshot);
 bool NeedsCopying(const v1::JobRecord& job);
 // Whether some of the latest snapshot has been found to be on no node at all.
 bool LatestIsLost(const v1::JobRecord& job);
-
-// Keeps the latest snapshot, and the safest older one while that is safer.
-void DropUnneededSnapshots(v1::JobRecord& job);
-// Makes a kept snapshot the latest.
-void AbandonAfter(v1::JobRecord& job, SnapshotId snapshot);
-// Null if the job does not keep it.
-v1::SnapshotRecord* FindKept(v1::JobRecord& job, SnapshotId snapshot);
-// All that `holders` have of it now counts, and amounts to this many copies.
-void Place(v1::SnapshotRecord& snapshot, const std::vector<std::string>& holders, int copies);
-// Ends the copying that is under way, whose plan no longer holds.
-void StopCopying(v1::JobRecord& job);
 
 }  // namespace ptc

@@ -1,7 +1,7 @@
 #include "absl/time/clock.h"
 #include "daemon/coordinator/committer.h"
 #include "daemon/node/monitor.h"
-#include "daemon/record/transitions.h"
+#include "daemon/record/queries.h"
 #include "daemon/rpc/services.h"
 #include "daemon/snapshot/inventory.h"
 #include "daemon/snapshot/probes.h"

@@ -9,7 +9,7 @@
 #include "absl/time/clock.h"
 #include "daemon/base/fan_out.h"
 #include "daemon/cluster/membership.h"
-#include "daemon/record/transitions.h"
+#include "daemon/record/queries.h"
 #include "daemon/wire/peer_client.h"
 #include "ptc/byte_size.h"
 #include "ptc/status.h"

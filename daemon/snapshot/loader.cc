@@ -6,7 +6,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_format.h"
-#include "daemon/record/transitions.h"
+#include "daemon/record/queries.h"
 #include "daemon/snapshot/inventory.h"
 #include "daemon/snapshot/part_layout.h"
 #include "daemon/snapshot/source_check.h"

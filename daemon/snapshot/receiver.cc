@@ -6,7 +6,7 @@
 
 #include "absl/time/clock.h"
 #include "daemon/base/fault_point.h"
-#include "daemon/record/transitions.h"
+#include "daemon/record/queries.h"
 #include "daemon/snapshot/source_check.h"
 #include "daemon/store/arena.h"
 #include "daemon/store/compaction.h"

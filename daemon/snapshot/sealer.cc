@@ -5,7 +5,7 @@
 
 #include "daemon/base/fault_point.h"
 #include "daemon/cluster/membership.h"
-#include "daemon/record/transitions.h"
+#include "daemon/record/queries.h"
 #include "daemon/wire/peer_client.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"

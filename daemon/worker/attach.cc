@@ -4,7 +4,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
-#include "daemon/record/transitions.h"
+#include "daemon/record/queries.h"
 #include "ptc/status.h"
 
 namespace ptc {
@@ -55,14 +55,8 @@ absl::StatusOr<bool> Enter(const Node& node, LocalJob& job, const v1::JobRecord&
   if (first && record.started()) return true;
 
   PTC_RETURN_IF_ERROR(job.Update([&](JobCatalog::Edit& edit) {
-    edit.record.set_started(true);
-    if (!first && edit.record.generation().number() == generation && !IsMoving(edit.record)) {
-      // The new workers were started for this placement, and not for the rescale's.
-      if (edit.record.has_rescale()) {
-        FailRescale(edit, absl::AbortedError("the job was restarted during the rescale"));
-      }
-      RequestRestart(edit, absl::StrFormat("rank %d has restarted", call.rank()));
-    }
+    edit.NoteAttach();
+    if (!first) edit.NoteRankRestarted(generation, call.rank());
     return absl::OkStatus();
   }));
   return first;

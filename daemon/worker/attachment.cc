@@ -8,8 +8,8 @@
 #include "daemon/base/fault_point.h"
 #include "daemon/node/monitor.h"
 #include "daemon/node/pin.h"
+#include "daemon/record/queries.h"
 #include "daemon/record/retention.h"
-#include "daemon/record/transitions.h"
 #include "daemon/store/arena.h"
 #include "ptc/status.h"
 

@@ -6,8 +6,8 @@
 #include "absl/strings/str_format.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/record/orders.h"
+#include "daemon/record/queries.h"
 #include "daemon/record/retention.h"
-#include "daemon/record/transitions.h"
 #include "proto/address.h"
 #include "proto/route.h"
 #include "ptc/status.h"
@@ -73,10 +73,7 @@ absl::Status LauncherSession::RestartIfUsed(LocalJob& job) {
   const bool finished = std::ranges::count(launch.finished_nodes(), node.name) > 0;
   if (!attached && !offered && !finished && !HasEnded(*record)) return absl::OkStatus();
   return job.Update([&](JobCatalog::Edit& edit) {
-    if (edit.record.generation().number() == record->generation().number()) {
-      RequestRestart(edit, "node '" + node.name + "' has a new launcher");
-      edit.record.mutable_generation()->mutable_launch()->set_crash_status(1);
-    }
+    edit.NoteLauncherReplaced(record->generation().number(), node.name);
     return absl::OkStatus();
   });
 }
@@ -98,13 +95,13 @@ absl::Status LauncherSession::Report(const pb::Follow& call) {
     offered_generation_ = call.offer().generation();
   }
   const auto take = [&](JobCatalog::Edit& edit) {
-    TakeReport(edit, node.name, rendezvous_host_, call);
+    edit.TakeLauncherReport(node.name, rendezvous_host_, call);
     return absl::OkStatus();
   };
   // Most reports change nothing, and need not go to the catalog.
-  JobCatalog::Edit trial{*record};
+  JobCatalog::Edit trial(*record);
   PTC_RETURN_IF_ERROR(take(trial));
-  if (trial.record.SerializeAsString() != record->SerializeAsString()) {
+  if (trial.record().SerializeAsString() != record->SerializeAsString()) {
     PTC_RETURN_IF_ERROR(job_->Update(take));
   }
   reported_ = std::move(report);

@@ -3,9 +3,10 @@ add_subdirectory(dataset)
 
 ptc_add_test(daemon_test
   SOURCES
-    cluster/lineage_test.cc
     coordinator/agreement_test.cc
     coordinator/slow_source_test.cc
+    record/job_edit_test.cc
+    record/lineage_test.cc
     store/store_test.cc
     transport/fetch_test.cc
   LINKS ptc_coordinator)

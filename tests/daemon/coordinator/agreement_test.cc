@@ -3,7 +3,8 @@
 
 #include "daemon/coordinator/stop_verdict.h"
 #include "daemon/node/stop_gate.h"
-#include "daemon/record/transitions.h"
+#include "daemon/record/job_edit.h"
+#include "daemon/record/queries.h"
 #include "tests/status_matchers.h"
 
 namespace ptc {
@@ -15,18 +16,16 @@ constexpr absl::Time kNow = absl::UnixEpoch();
 
 class AgreementTest : public testing::Test {
  protected:
-  AgreementTest() { OpenGeneration(job, Mesh(), {{"n0", 0}}); }
-
   absl::Status Commit(int64_t generation, int64_t step) {
     v1::SnapshotRecord snapshot;
     snapshot.set_generation(generation);
     snapshot.set_step(step);
     snapshot.add_holders("n0");
-    return CommitSnapshot(job, snapshot);
+    return edit.CommitSnapshot(snapshot);
   }
 
-  JobCatalog::Edit edit;
-  v1::JobRecord& job = edit.record;
+  JobEdit edit{JobEdit::Create({.ranks = {{"n0", 0}}})};
+  const v1::JobRecord& job = edit.record();
 };
 
 // Nodes step, ask again, are held and learn of the record in random orders, while rescales come and
@@ -38,7 +37,7 @@ TEST_F(AgreementTest, AllRanksStopAtTheSameStepsInAnyOrderOfEvents) {
   size_t stops = 0;
   for (int seed = 0; seed < 300; ++seed) {
     std::mt19937 random(seed);
-    job = fresh;
+    edit = JobEdit(fresh);
     std::array<StopGate, kNodes> gates;
     std::array<int64_t, kNodes> next{};
     std::array<int64_t, kNodes> last{};
@@ -60,17 +59,19 @@ TEST_F(AgreementTest, AllRanksStopAtTheSameStepsInAnyOrderOfEvents) {
       } else if (event < 30) {
         gates[node].Update(job);
       } else if (operation == 0) {
-        if (job.last_operation() < 12) BeginRescale(edit, {});
+        if (job.last_operation() < 12) {
+          ASSERT_OK(edit.BeginRescale({}));
+        }
         answers = {};
         asked = 0;
       } else if (event == 39) {
-        FailRescale(edit, absl::CancelledError());
+        ASSERT_OK(edit.FailRescale(operation, absl::CancelledError()));
       } else if (asked < kNodes) {
         gates[asked].Update(job);
         gates[asked].Hold(operation, kNow);
         answers.Add(gates[asked++].Describe(operation, kNow));
       } else if (asked++ == kNodes) {
-        PublishStop(job, answers.NextStep());
+        ASSERT_OK(edit.PublishStop(operation, answers.NextStep()));
       }
     }
     EXPECT_THAT(stopped, testing::Each(stopped[0])) << "seed " << seed;
@@ -81,12 +82,12 @@ TEST_F(AgreementTest, AllRanksStopAtTheSameStepsInAnyOrderOfEvents) {
 
 TEST_F(AgreementTest, AHoldThatRunsOutLetsTrainingGoOnAndFailsTheRescale) {
   StopGate gate;
-  BeginRescale(edit, {});
+  ASSERT_OK(edit.BeginRescale({}));
   gate.Update(job);
   gate.Hold(1, kNow);
   EXPECT_EQ(gate.Pass(1, 0, 5, kNow), std::nullopt);
   EXPECT_EQ(gate.Pass(1, 0, 5, kNow + StopGate::kHoldLimit), 0);
-  PublishStop(job, 5);
+  ASSERT_OK(edit.PublishStop(1, 5));
   gate.Update(job);
   EXPECT_EQ(gate.Pass(1, 0, 6, kNow), 0);
   WorkerSummary summary;
@@ -112,8 +113,8 @@ TEST_F(AgreementTest, ARankIsThereUntilItsLastConnectionEnds) {
 
 TEST_F(AgreementTest, AStopWhoseAnswerWasLostIsGivenAgainAfterAReconnect) {
   StopGate gate;
-  BeginRescale(edit, {});
-  PublishStop(job, 5);
+  ASSERT_OK(edit.BeginRescale({}));
+  ASSERT_OK(edit.PublishStop(1, 5));
   gate.Update(job);
   gate.Attached(1, 0);
   EXPECT_EQ(gate.Pass(1, 0, 5, kNow), 1);
@@ -144,7 +145,7 @@ TEST_F(AgreementTest, TheCoordinatorWaitsForAnySnapshotThatCanStillCommit) {
   summary.total.clear_last_possible_step();
   summary.total.set_stopped_step(25);
   EXPECT_FALSE(goes_on(summary));
-  ASSERT_OK(RefuseSnapshot(job, {1, 25}, "a gap"));
+  ASSERT_OK(edit.RefuseSnapshot({1, 25}, "a gap"));
   EXPECT_THAT(JudgeStop(job, summary, false), FailsWith(StatusCode::kInvalidArgument, "a gap"));
 }
 
@@ -154,13 +155,12 @@ TEST_F(AgreementTest, TheStartSnapshotStaysPutUntilTheRescaleCommits) {
   EXPECT_TRUE(MustKeep(job, "n0", {1, 11}, false));
   EXPECT_FALSE(MustKeep(job, "n1", {1, 10}, false));
 
-  BeginRescale(edit, {});
-  job.mutable_rescale()->mutable_operation()->set_state(v1::Operation::MOVING);
+  ASSERT_OK(edit.BeginRescale({}));
+  ASSERT_OK(edit.BeginMove(1, ""));
   EXPECT_THAT(Commit(1, 11), FailsWith(StatusCode::kUnavailable, "moving"));
   EXPECT_TRUE(MustKeep(job, "n0", {1, 10}, false) && MustKeep(job, "n1", {1, 10}, false));
 
-  const v1::SnapshotRecord start = *FindSnapshot(job);
-  CommitRescale(edit, Mesh(), {{"n1", 0}}, &start);
+  ASSERT_OK(edit.CommitRescale(1, {.ranks = {{"n1", 0}}, .start = *FindSnapshot(job)}));
   EXPECT_EQ(job.generation().start_step(), 10);
   EXPECT_THAT(Commit(1, 11), FailsWith(StatusCode::kAborted, "fenced"));
   EXPECT_FALSE(MustKeep(job, "n0", {1, 10}, false) || MustKeep(job, "n0", {1, 11}, true));

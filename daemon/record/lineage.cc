@@ -1,9 +1,11 @@
-#include "daemon/cluster/lineage.h"
+#include "daemon/record/lineage.h"
 
 #include <algorithm>
 #include <tuple>
 
 #include "absl/random/random.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 
 namespace ptc {
 namespace {
@@ -89,6 +91,14 @@ void Supersede(v1::JobRecord& job, const v1::JobRecord& other) {
   if (job.has_rescale()) return;
   job.set_last_generation(std::max(job.last_generation(), other.last_generation()) +
                           kGenerationsSkipped);
+}
+
+void NoteRestore(v1::JobRecord& job) {
+  constexpr char kRestoredNote[] =
+      "the catalog was restored, and the nodes put back what it had lost";
+  std::string& recovery = *job.mutable_generation()->mutable_recovery();
+  if (absl::StrContains(recovery, kRestoredNote)) return;
+  absl::StrAppend(&recovery, recovery.empty() ? "" : "; ", kRestoredNote);
 }
 
 }  // namespace ptc

@@ -1,20 +1,18 @@
-// What a job's record says, and how it may change. No I/O: JobCatalog::Update makes an edit atomic.
+// What a job's record says. job_edit.h has the ways in which it may change.
 #pragma once
 
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "absl/status/status.h"
-#include "absl/types/span.h"
-#include "daemon/cluster/job_catalog.h"
-#include "daemon/store/store.h"
-#include "ptc/layout/devices.h"
-#include "ptc/layout/mesh.h"
+#include "daemon/base/snapshot_id.h"
 #include "ptc/v1/peer.pb.h"
 #include "ptc/v1/records.pb.h"
 
 namespace ptc {
+
+// How many of its last committed steps a generation remembers.
+inline constexpr int kCommittedSteps = 64;
 
 v1::JobRef RefOf(const v1::JobRecord& job);
 v1::SnapshotRef RefOf(const v1::JobRecord& job, const v1::SnapshotRecord& snapshot);
@@ -49,6 +47,8 @@ bool IsMoving(const v1::JobRecord& job);
 // Fails while the job lacks a first snapshot that is to come from files: workers would start with
 // nothing.
 absl::Status CheckNotAwaitingFiles(const v1::JobRecord& job);
+// Null if the job has none with that id.
+const v1::PinRecord* FindPin(const v1::JobRecord& job, const std::string& id);
 bool HasPin(const v1::JobRecord& job, const std::string& id);
 
 // Whether `node` must keep what it has of a snapshot. `in_use`: the node has workers or readers.
@@ -59,38 +59,21 @@ std::string DescribeLastRefusal(const v1::JobRecord& job);
 // Empty if all replicas are equal.
 std::string DescribeUnequal(const v1::SnapshotRecord& snapshot);
 
-// Makes the next generation current, which fences the one before. It starts from the latest
-// snapshot.
-void OpenGeneration(v1::JobRecord& job, const Mesh& mesh, absl::Span<const Device> ranks);
-// The same with an unchanged placement. No rescale is under way.
-void Restart(v1::JobRecord& job, const std::string& recovery);
-// Asks the coordinator for that, also if the job has ended.
-void RequestRestart(JobCatalog::Edit& edit, const std::string& why);
+// Whether the job has finished or failed under its launchers. Its devices are then free.
+bool HasEnded(const v1::JobRecord& job);
 // Whether the generation's workers have failed, and the next has yet to be opened.
 bool AwaitsRestart(const v1::JobRecord& job);
 // Whether the job has saved no new step since a rescale that can be undone.
 bool MayRollBack(const v1::JobRecord& job);
 
-// Both do nothing if the snapshot is settled already. They fail with Aborted for an old generation,
-// and with Unavailable while a rescale is moving the latest snapshot.
-absl::Status CommitSnapshot(v1::JobRecord& job, v1::SnapshotRecord snapshot);
-absl::Status RefuseSnapshot(v1::JobRecord& job, SnapshotId snapshot, const std::string& reason);
-
 // The `id` of the job's rescale with that number.
 std::string OperationId(const v1::JobRecord& job, int64_t number);
-// `request` has been checked, its spec is in the catalog, and no rescale is under way.
-void BeginRescale(JobCatalog::Edit& edit, const v1::RescaleRequest& request);
-// The same for a rescale that no scheduler has asked for, and that stops no workers.
-void BeginRecovery(JobCatalog::Edit& edit, const v1::RescaleRequest& request,
-                   const std::string& why);
 // The number of the recent rescale that had this request id.
 std::optional<int64_t> FindRequest(const v1::JobRecord& job, const std::string& request_id);
-// These need a rescale under way.
-void PublishStop(v1::JobRecord& job, int64_t step);
-void FailRescale(JobCatalog::Edit& edit, const absl::Status& why);
-// The nodes of `ranks`, if there are any, hold `start` between them. It is null if the job has no
-// snapshot. One that the job does not keep replaces all that it does.
-void CommitRescale(JobCatalog::Edit& edit, const Mesh& mesh, absl::Span<const Device> ranks,
-                   const v1::SnapshotRecord* start);
+
+// These fail unless the job could take a rescale, a first snapshot, or a dataset of that name.
+absl::Status CheckMayRescale(const v1::JobRecord& job);
+absl::Status CheckHasNoSnapshot(const v1::JobRecord& job);
+absl::Status CheckNewDataset(const v1::JobRecord& job, const std::string& name);
 
 }  // namespace ptc

@@ -1,36 +1,37 @@
-#include "daemon/cluster/lineage.h"
+#include "daemon/record/lineage.h"
 
-#include "daemon/record/transitions.h"
+#include "absl/functional/function_ref.h"
+#include "daemon/record/job_edit.h"
 #include "gtest/gtest.h"
 #include "tests/status_matchers.h"
 
 namespace ptc {
 namespace {
 
-StoredJob Created() {
-  StoredJob job{.revision = 10};
-  Restart(job.record, "");
-  return job;
-}
+StoredJob Created() { return {JobEdit::Create({}), 10}; }
 
-StoredJob Edited(const StoredJob& before, absl::FunctionRef<void(v1::JobRecord&)> change) {
-  StoredJob after{before.record, before.revision + 1};
-  change(after.record);
+StoredJob Edited(const StoredJob& before, absl::FunctionRef<void(JobEdit&)> change) {
+  JobEdit edit(before.record);
+  change(edit);
+  StoredJob after{edit.record(), before.revision + 1};
   EXPECT_OK(CountEdit(before.record, after.record));
   return after;
 }
 
 StoredJob Saved(const StoredJob& before, int64_t step) {
-  return Edited(before, [&](v1::JobRecord& job) {
+  return Edited(before, [&](JobEdit& edit) {
     v1::SnapshotRecord snapshot;
-    snapshot.set_generation(job.generation().number());
+    snapshot.set_generation(edit.record().generation().number());
     snapshot.set_step(step);
-    EXPECT_OK(CommitSnapshot(job, snapshot));
+    EXPECT_OK(edit.CommitSnapshot(snapshot));
   });
 }
 
 StoredJob Restarted(StoredJob job, int times = 1) {
-  for (int i = 0; i < times; ++i) job = Edited(job, [](auto& record) { Restart(record, ""); });
+  const auto restart = [](JobEdit& edit) {
+    edit.Restart(edit.record().generation().number(), "", false);
+  };
+  for (int i = 0; i < times; ++i) job = Edited(job, restart);
   return job;
 }
 
@@ -44,7 +45,7 @@ TEST(LineageTest, LaterRecordsAreCurrentHoweverManyWereMissed) {
 TEST(LineageTest, ABackupIsOutdatedWhateverItsRevision) {
   StoredJob backup = Saved(Created(), 1);
   for (const StoredJob& known : {Saved(backup, 2), Restarted(backup), Restarted(backup, 20)}) {
-    for (const Catalog::Revision revision : {1, 1000}) {
+    for (const int64_t revision : {1, 1000}) {
       backup.revision = revision;
       EXPECT_EQ(Compare(known, backup), Lineage::kOutdated);
     }

@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include "absl/status/status.h"
-#include "daemon/cluster/stored_job.h"
+#include "daemon/record/stored_job.h"
 #include "ptc/v1/records.pb.h"
 
 namespace ptc {
@@ -44,5 +44,8 @@ bool DisagreeOn(const v1::JobRecord& a, const v1::JobRecord& b, int64_t generati
 // Makes `job` fit to replace `other`: it comes later in order, and will not give out a number that
 // either has.
 void Supersede(v1::JobRecord& job, const v1::JobRecord& other);
+
+// Adds to the generation's recovery note that the record was written back, unless it says so.
+void NoteRestore(v1::JobRecord& job);
 
 }  // namespace ptc

@@ -58,8 +58,8 @@ def usable_by(layer: str) -> set[str]:
 
 def violations(path: str, text: str) -> Iterator[str]:
     layer = layer_of(path)
-    # A new folder of the daemon would otherwise get the rights of its main program.
-    if layer is None or (layer == "daemon" and path.count("/") > 1):
+    # A new folder in these two would otherwise pass for the files at their top.
+    if layer is None or (layer in ("daemon", "ptc") and path.count("/") > 1):
         yield f"{path}: its folder is not listed in scripts/check_layers.py"
         return
     usable = usable_by(layer)

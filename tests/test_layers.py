@@ -29,5 +29,6 @@ def test_a_folder_may_use_what_its_dependencies_use():
     assert list(violations("daemon/coordinator/a.cc", text)) == []
 
 
-def test_a_new_folder_must_be_listed():
-    assert "not listed" in next(violations("daemon/new/a.cc", ""))
+@pytest.mark.parametrize("path", ["daemon/new/a.cc", "ptc/new/a.cc", "new/a.cc"])
+def test_a_new_folder_must_be_listed(path):
+    assert "not listed" in next(violations(path, ""))

@@ -2,7 +2,6 @@
 
 #include <chrono>
 
-#include "absl/strings/str_format.h"
 #include "daemon/access/owner.h"
 #include "daemon/base/checksum.h"
 #include "daemon/cluster/membership.h"

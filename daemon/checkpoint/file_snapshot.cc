@@ -2,7 +2,6 @@
 
 #include <map>
 
-#include "absl/strings/str_format.h"
 #include "daemon/base/checksum.h"
 #include "daemon/checkpoint/peer_tasks.h"
 #include "daemon/record/queries.h"

@@ -141,6 +141,10 @@ absl::StatusOr<v1::CheckpointSummary> Import(JobTable& jobs, FirstLoads& loads,
   Target target;
   PTC_ASSIGN_OR_RETURN(target.mesh, ParseMesh(spec, record->generation().mesh()));
   PTC_ASSIGN_OR_RETURN(target.devices, ParseDevices(record->generation().devices()));
+  // It has given its devices up, and the commit will claim them again.
+  if (HasEnded(*record)) {
+    PTC_RETURN_IF_ERROR(jobs.node().catalog.CheckFree(request.job(), ToString(target.devices)));
+  }
   if (target.devices.empty()) {
     return absl::FailedPreconditionError(
         absl::StrFormat("job '%s' is suspended; rescale it onto some devices", request.job()));

@@ -78,7 +78,7 @@ absl::StatusOr<std::vector<Shard>> ShardsOf(const Spec& spec, const Mesh& mesh, 
       Shard& shard =
           shards.emplace_back(Shard{tensor.name, tensor.dtype, layout.ArrayOf(rank).Shape()});
       layout.AppendPieces(rank, index, shard.pieces);
-      AppendSavedPadding(manifest, tensor, layout, rank, shard.pieces);
+      AppendSavedPadding(manifest.tensors(), tensor, layout, rank, shard.pieces);
     }
   }
   std::erase_if(shards, [&](const Shard& shard) {

@@ -34,8 +34,8 @@ class Reconciler {
   // Fails with FailedPrecondition if there is one.
   absl::Status CheckNoConflict(const std::string& name) const;
   // Ends a conflict on all nodes, in favour of this node's history or the catalog's. If both are of
-  // one job, it opens a new generation in the chosen one. False if the
-  // catalog's record changed meanwhile, so that nothing was done.
+  // one job, it opens a new generation in the chosen one. False if the catalog's record changed
+  // meanwhile, so that nothing was done.
   absl::StatusOr<bool> Resolve(const std::string& name, bool keep_own);
 
  private:

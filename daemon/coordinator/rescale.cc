@@ -3,14 +3,12 @@
 #include <algorithm>
 #include <map>
 
-#include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "daemon/base/fan_out.h"
 #include "daemon/base/fault_point.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/coordinator/unattached.h"
 #include "daemon/record/queries.h"
-#include "daemon/record/retention.h"
 #include "daemon/wire/peer_client.h"
 #include "proto/plan_message.h"
 #include "ptc/status.h"

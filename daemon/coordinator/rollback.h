@@ -2,10 +2,7 @@
 // report crashes, so this is only for jobs under `ptcctl run`.
 #pragma once
 
-#include <optional>
-
 #include "absl/status/status.h"
-#include "absl/types/span.h"
 #include "daemon/node/local_job.h"
 
 namespace ptc {

@@ -1,6 +1,5 @@
 #include "daemon/node/pin.h"
 
-#include <algorithm>
 #include <set>
 
 #include "absl/strings/str_format.h"

@@ -5,7 +5,7 @@
 
 namespace ptc {
 
-// Is checked before each write of a job's record. Fails with Internal, naming the rule, if no
+// Is checked before each write of an edited record. Fails with Internal, naming the rule, if no
 // transition should be able to turn `before` into `after`.
 //
 // The rules are about the change, and not about `after` alone, so that a record which an older

@@ -1,4 +1,4 @@
-// Every way in which a job's record may change. No I/O: JobCatalog::Update makes an edit atomic.
+// How a job's record may change; lineage.h has the rest. JobCatalog::Update makes an edit atomic.
 #pragma once
 
 #include <cstdint>
@@ -72,7 +72,7 @@ class JobEdit {
   // Whether the write must let another node become the coordinator.
   bool resigns() const { return resigns_; }
 
-  // Workers and launchers: generation_edits.cc. Each requires that `generation` is current.
+  // Workers and launchers: generation_edits.cc. A `generation` must be the current one.
 
   void NoteAttach();
   // Asks for a restart, also of a job that has ended, and fails a rescale under way. Requires that
@@ -155,7 +155,7 @@ class JobEdit {
   std::string RollBack(int64_t generation, const absl::Status& usable,
                        const std::optional<v1::Operation>& undone);
 
-  // These follow in this order, and fail with Aborted unless rescale `number` is under way.
+  // The coordinator's steps. They fail with Aborted unless rescale `number` is under way.
   // The first fails with Unavailable if another coordinator has begun to drive it.
   absl::Status DriveRescale(int64_t number, int64_t term);
   absl::Status SettlePlacement(int64_t number, absl::Span<const Device> ranks);

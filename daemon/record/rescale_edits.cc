@@ -264,6 +264,11 @@ absl::Status JobEdit::CommitRescale(int64_t number, const RescaleResult& result)
 
 absl::Status JobEdit::FailRescale(int64_t number, const absl::Status& why) {
   PTC_RETURN_IF_ERROR(CheckUnderWay(number));
+  if (absl::IsCancelled(why) && job_.rescale().recovery() && job_.generation().rollback().due()) {
+    // The job stays where it is, and its workers get their restarts again.
+    job_.mutable_generation()->mutable_rollback()->clear_due();
+    job_.mutable_generation()->mutable_rollback()->clear_attempts();
+  }
   AbortRescale(why);
   return absl::OkStatus();
 }

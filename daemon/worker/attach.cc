@@ -1,7 +1,5 @@
 #include "daemon/worker/attach.h"
 
-#include <algorithm>
-
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 #include "daemon/record/queries.h"

@@ -188,9 +188,35 @@ TEST(JobEditTest, AnEditThatBreaksAnInvariantIsRefusedWithTheRule) {
   expect("only added", [](auto& job) { job.clear_datasets(); });
 }
 
+void CrashWithNoRestartsLeft(JobEdit& edit) {
+  v1::worker::Follow report;
+  report.add_workers()->set_generation(Generation(edit.record()));
+  report.mutable_workers(0)->set_crash("a crash");
+  edit.TakeLauncherReport("n0", "host", report);
+}
+
+TEST(JobEditTest, TheWayBackIsTriedAgainIfItFailsButNotIfItIsCancelled) {
+  JobEdit edit(Created());
+  edit.NoteAttach();
+  v1::worker::Follow offer;
+  offer.mutable_offer()->set_generation(1);
+  edit.TakeLauncherReport("n0", "host", offer);
+  ASSERT_OK(edit.BeginRescale({}));
+  ASSERT_OK(edit.BeginMove(1, ""));
+  ASSERT_OK(edit.CommitRescale(1, {.ranks = {{"n2", 0}}}));
+  CrashWithNoRestartsLeft(edit);
+
+  EXPECT_THAT(edit.RollBack(2, absl::OkStatus(), std::nullopt), testing::HasSubstr("goes back"));
+  ASSERT_OK(edit.FailRescale(2, absl::UnavailableError("a node died")));
+  EXPECT_THAT(edit.RollBack(2, absl::OkStatus(), std::nullopt), testing::HasSubstr("goes back"));
+  ASSERT_OK(edit.FailRescale(3, absl::CancelledError()));
+  EXPECT_EQ(edit.RollBack(2, absl::OkStatus(), std::nullopt), "");
+  EXPECT_TRUE(AwaitsRestart(edit.record()));
+}
+
 TEST(JobEditTest, AnImportClaimsTheDevicesThatAFailedJobHadGivenUp) {
   JobEdit edit(Created());
-  Report(edit, edit.record(), /*choice=*/3);
+  CrashWithNoRestartsLeft(edit);
   ASSERT_TRUE(HasEnded(edit.record()));
   Import(edit, edit.record(), 0);
   ASSERT_OK(edit.CommitFirstSnapshot("files", Mesh(), {{"n0", 0}}, ""));

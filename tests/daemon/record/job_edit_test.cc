@@ -22,6 +22,19 @@ v1::JobRecord Created() {
   return JobEdit::Create({.name = "job", .policy = policy, .ranks = {{"n0", 0}, {"n1", 0}}});
 }
 
+// Under launchers, so that it has a way back.
+v1::JobRecord JustRescaled() {
+  JobEdit edit(Created());
+  edit.NoteAttach();
+  v1::worker::Follow offer;
+  offer.mutable_offer()->set_generation(1);
+  edit.TakeLauncherReport("n0", "host", offer);
+  EXPECT_OK(edit.BeginRescale({}));
+  EXPECT_OK(edit.BeginMove(1, ""));
+  EXPECT_OK(edit.CommitRescale(1, {.ranks = {{"n0", 0}}}));
+  return edit.record();
+}
+
 v1::SnapshotRecord Snapshot(int64_t generation, int64_t step) {
   v1::SnapshotRecord snapshot;
   snapshot.set_generation(generation);
@@ -136,10 +149,10 @@ std::map<std::string, Transition> Transitions() {
 TEST(JobEditTest, NoOrderOfTransitionsBreaksAnInvariant) {
   const std::map<std::string, Transition> transitions = Transitions();
   std::set<std::string> effective;
-  for (int seed = 0; seed < 400; ++seed) {
+  for (int seed = 0; seed < 1000; ++seed) {
     std::mt19937 random(seed);
     const auto below = [&](size_t limit) { return static_cast<int>(random() % limit); };
-    std::vector<v1::JobRecord> history = {Created()};
+    std::vector<v1::JobRecord> history = {seed % 2 == 0 ? Created() : JustRescaled()};
     for (int i = 0; i < 200; ++i) {
       const auto& [name, transition] = *std::next(transitions.begin(), below(transitions.size()));
       SCOPED_TRACE(absl::StrCat("seed ", seed, ", edit ", i, ": ", name));
@@ -196,14 +209,7 @@ void CrashWithNoRestartsLeft(JobEdit& edit) {
 }
 
 TEST(JobEditTest, TheWayBackIsTriedAgainIfItFailsButNotIfItIsCancelled) {
-  JobEdit edit(Created());
-  edit.NoteAttach();
-  v1::worker::Follow offer;
-  offer.mutable_offer()->set_generation(1);
-  edit.TakeLauncherReport("n0", "host", offer);
-  ASSERT_OK(edit.BeginRescale({}));
-  ASSERT_OK(edit.BeginMove(1, ""));
-  ASSERT_OK(edit.CommitRescale(1, {.ranks = {{"n2", 0}}}));
+  JobEdit edit(JustRescaled());
   CrashWithNoRestartsLeft(edit);
 
   EXPECT_THAT(edit.RollBack(2, absl::OkStatus(), std::nullopt), testing::HasSubstr("goes back"));

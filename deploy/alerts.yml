@@ -97,6 +97,13 @@ groups:
         annotations:
           summary: "{{ $labels.training_job }}: The catalog was restored, and the job has since gone on without what a node holds"
           remedy: "On the node that the cause names, run `ptcctl job resolve JOB --keep node`, or `--keep catalog`"
+      - alert: PtcdLauncherMissing
+        expr: max by (training_job) (ptcd_job_condition{condition="launcher-missing"}) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.training_job }}: A node with ranks of a job that runs under `ptcctl run` has none, so the job stands still"
+          remedy: "Start `ptcctl run` on that node again, or rescale the job onto other nodes"
       - alert: PtcdReplicasDiffer
         expr: max by (training_job) (ptcd_job_condition{condition="replicas-differ"}) > 0
         for: 1m

@@ -174,9 +174,12 @@ Output DescribeHistory(const google::protobuf::RepeatedPtrField<v1::Operation>& 
     const std::string number = operation.id().substr(operation.id().rfind('/') + 1);
     const bool done = operation.state() == v1::Operation::SUCCEEDED;
     const bool timed = operation.has_pause_seconds();
+    const std::string state = operation.workers_failure().empty()
+                                  ? EnumWord(v1::Operation::State_Name(operation.state()))
+                                  : "workers failed";
     table.push_back(
-        {number, EnumWord(v1::Operation::State_Name(operation.state())), operation.mesh(),
-         operation.devices(), operation.has_step() ? absl::StrCat(operation.step()) : "-",
+        {number, state, operation.mesh(), operation.devices(),
+         operation.has_step() ? absl::StrCat(operation.step()) : "-",
          FormatBytes(operation.moved_bytes()), Seconds(timed, operation.pause_seconds()),
          Seconds(done, operation.save_seconds()), Seconds(done, operation.transfer_seconds()),
          Seconds(done, operation.switch_seconds() - operation.save_seconds() -

@@ -105,7 +105,8 @@ class Rescale final : public Command {
                                        late ? "the deadline has passed" : later.status().message(),
                                        "); `ptcctl job history` will say if they fail"));
     } else if (!later->workers_failure().empty()) {
-      return absl::FailedPreconditionError(later->workers_failure());
+      return absl::FailedPreconditionError(later->workers_failure() +
+                                           ". The output of `ptcctl run` says why they failed");
     }
     return absl::OkStatus();
   }

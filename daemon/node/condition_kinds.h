@@ -93,6 +93,12 @@ inline constexpr ConditionKind kHistoryConflict{
         "On the node that the cause names, run `ptcctl job resolve JOB --keep node`, or `--keep "
         "catalog`"};
 
+inline constexpr ConditionKind kLauncherMissing{
+    .name = "launcher-missing",
+    .summary =
+        "A node with ranks of a job that runs under `ptcctl run` has none, so the job stands still",
+    .remedy = "Start `ptcctl run` on that node again, or rescale the job onto other nodes"};
+
 inline constexpr ConditionKind kReplicasDiffer{
     .name = "replicas-differ",
     .summary = "Replicas in the latest snapshot differ, so it is neither copied nor rescaled",
@@ -147,11 +153,11 @@ inline constexpr ConditionKind kBatchTooSmall{
     .separate_causes = true};
 
 inline constexpr std::array kConditionKinds = {
-    &kCatalogUnreachable, &kCatalogRefusesWrites, &kRankNotSaving,  &kCommitFailing,
-    &kSaveRefused,        &kSnapshotLost,         &kNodeDead,       &kJobFailed,
-    &kImportInterrupted,  &kHistoryConflict,      &kReplicasDiffer, &kNoSpareCopies,
-    &kProtectionLagging,  &kDurableFailing,       &kDurableLagging, &kFirstSnapshotPending,
-    &kArenaDeleted,       &kSpecMismatch,         &kBatchTooSmall,
+    &kCatalogUnreachable,   &kCatalogRefusesWrites, &kRankNotSaving,   &kCommitFailing,
+    &kSaveRefused,          &kSnapshotLost,         &kNodeDead,        &kJobFailed,
+    &kImportInterrupted,    &kHistoryConflict,      &kLauncherMissing, &kReplicasDiffer,
+    &kNoSpareCopies,        &kProtectionLagging,    &kDurableFailing,  &kDurableLagging,
+    &kFirstSnapshotPending, &kArenaDeleted,         &kSpecMismatch,    &kBatchTooSmall,
 };
 
 }  // namespace ptc

@@ -176,6 +176,10 @@ Conditions ObservedConditions(const v1::JobRecord& job, const LiveNodes& live_no
     Raise(out, kHistoryConflict, observed.conflict);
     return out;
   }
+  if (!observed.without_launcher.empty()) {
+    Raise(out, kLauncherMissing,
+          "node '" + observed.without_launcher + "' has no `ptcctl run` for the job");
+  }
   if (observed.backlog) RaiseForBacklog(job, node.node, *observed.backlog, out);
   if (observed.protection_lags && AwaitsProtection(job, live_nodes)) {
     Raise(out, kProtectionLagging, DescribeLag("protected", ProtectedStep(job, live_nodes)));
@@ -208,6 +212,20 @@ bool AwaitsDurability(const v1::JobRecord& job) {
   const v1::DurableRecord& durable = job.durable();
   return latest != nullptr && !job.policy().durable_dir().empty() && durable.error().empty() &&
          (!durable.has_step() || durable.step() != latest->step());
+}
+
+std::string NodeWithoutLauncher(const v1::JobRecord& job, const LiveNodes& live_nodes,
+                                const std::string& node, Presence presence) {
+  const std::vector<std::string> nodes = RankNodes(job);
+  const v1::LaunchRecord& launch = job.generation().launch();
+  if (HasEnded(job) || std::ranges::count(nodes, node) == 0) return "";
+  if (launch.rendezvous().empty()) {
+    // The launcher of rank 0 would have chosen one at once.
+    const bool waits = presence == Presence::kLauncher && !AwaitsRestart(job);
+    return waits && nodes[0] != node && live_nodes.contains(nodes[0]) ? nodes[0] : "";
+  }
+  const bool finished = std::ranges::count(launch.finished_nodes(), node) > 0;
+  return presence == Presence::kNothing && !finished ? node : "";
 }
 
 void Lag::Update(bool behind, std::optional<int64_t> mark, Time now) {

@@ -33,6 +33,8 @@ struct JobObservations {
   std::optional<Sealer::Backlog> backlog;
   bool protection_lags = false;
   bool durable_lags = false;
+  // The node that has been without a launcher for too long; else empty.
+  std::string without_launcher;
   // How the job has two histories; empty if it has one.
   std::string conflict;
 };
@@ -50,6 +52,12 @@ bool IsOverdue(const Sealer::Backlog& backlog, std::chrono::steady_clock::time_p
 // condition says why.
 bool AwaitsProtection(const v1::JobRecord& job, const LiveNodes& live_nodes);
 bool AwaitsDurability(const v1::JobRecord& job);
+
+// What runs on a node for a job.
+enum class Presence { kNothing, kOnlyWorkers, kLauncher };
+// The node that `node` can tell to lack the launcher that the job waits for; else empty.
+std::string NodeWithoutLauncher(const v1::JobRecord& job, const LiveNodes& live_nodes,
+                                const std::string& node, Presence presence);
 
 // Times how long a mark, such as the protected step, has stood still behind the latest step.
 class Lag {

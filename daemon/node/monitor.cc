@@ -18,6 +18,8 @@ using Clock = std::chrono::steady_clock;
 
 constexpr absl::Duration kTick = absl::Milliseconds(500);
 constexpr absl::Duration kAnswerTime = absl::Seconds(1);
+// Enough for a launcher to be started again, or to find a daemon that has restarted.
+constexpr std::chrono::seconds kLauncherGrace(10);
 
 bool CommitsFail(const std::shared_ptr<LocalJob>& job) {
   const std::optional<Sealer::Backlog> backlog = job->sealer().backlog();
@@ -48,17 +50,29 @@ NodeObservations Monitor::ObserveNode() const {
   return observed;
 }
 
+std::string Monitor::WithoutLauncher(LocalJob& job, const v1::JobRecord& record,
+                                     const LiveNodes& live_nodes) const {
+  Presence presence = Presence::kLauncher;
+  if (!job.launcher().taken()) {
+    presence = job.gate().AttachedRanks() > 0 ? Presence::kOnlyWorkers : Presence::kNothing;
+  }
+  return NodeWithoutLauncher(record, live_nodes, jobs_.node().name, presence);
+}
+
 Conditions Monitor::Observed(LocalJob& job, const v1::JobRecord& record,
                              const LiveNodes& live_nodes) const {
   const Clock::time_point now = Clock::now();
   JobObservations observed{.backlog = job.sealer().backlog(),
                            .conflict = jobs_.node().catalog.FindConflict(record.name())};
   if (observed.backlog && !IsOverdue(*observed.backlog, now)) observed.backlog.reset();
+  const std::string without_launcher = WithoutLauncher(job, record, live_nodes);
   {
     absl::MutexLock lock(&mutex_);
     if (const auto lags = lags_.find(record.uid()); lags != lags_.end()) {
       observed.protection_lags = lags->second.protection.TooLong(now);
       observed.durable_lags = lags->second.durable.TooLong(now);
+      if (now - lags->second.launched >= kLauncherGrace)
+        observed.without_launcher = without_launcher;
     }
   }
   return ObservedConditions(record, live_nodes, ObserveNode(), observed);
@@ -146,6 +160,7 @@ void Monitor::TimeLags(const std::vector<std::shared_ptr<LocalJob>>& jobs) {
                            ProtectedStep(*record, *live_nodes), now);
     lags.durable.Update(!excused && AwaitsDurability(*record),
                         durable.has_step() ? std::optional(durable.step()) : std::nullopt, now);
+    if (excused || WithoutLauncher(*job, *record, *live_nodes).empty()) lags.launched = now;
   }
   lags_ = std::move(kept);
 }

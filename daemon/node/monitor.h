@@ -48,9 +48,13 @@ class Monitor {
   struct Lags {
     Lag protection{std::chrono::minutes(1)};
     Lag durable{std::chrono::minutes(5)};
+    // When the job was last seen with all the launchers that it needs.
+    Lag::Time launched = std::chrono::steady_clock::now();
   };
 
   NodeObservations ObserveNode() const;
+  std::string WithoutLauncher(LocalJob& job, const v1::JobRecord& record,
+                              const LiveNodes& live_nodes) const;
   Conditions Observed(LocalJob& job, const v1::JobRecord& record,
                       const LiveNodes& live_nodes) const;
   void TimeLags(const std::vector<std::shared_ptr<LocalJob>>& jobs);

@@ -40,6 +40,8 @@ class StopGate {
   int64_t Resumed(int64_t generation, int rank, int64_t step, bool stopped, absl::Time now);
   // How many ranks have attached to this daemon in the current generation.
   int KnownRanks() const;
+  // How many of them still are.
+  int AttachedRanks() const;
   bool Knows(int rank) const;
   void Saved(int64_t generation, int rank, int64_t step);
   // True if the rank now has no attachment, and has never saved.

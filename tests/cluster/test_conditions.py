@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import time
 import urllib.request
 import warnings
@@ -17,6 +18,7 @@ import ptc
 from ptc.v1 import scheduler_pb2
 from tests.cluster.fault_points import Hold
 from tests.cluster.harness import PTCCTL, Cluster, CtlError, wait_until
+from tests.cluster.launchers import Launchers
 from tests.cluster.model_job import (
     SPEC,
     Ranks,
@@ -136,6 +138,32 @@ def test_a_rank_that_does_not_save_is_named_on_a_node_that_the_job_does_not_use(
 
             ranks.save(4)
             await_watched(stream, [])
+            assert_healthy(cluster)
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("killed", ["n0", "n1"])
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_killed_launcher_is_named_until_it_is_started_again(killed, restarts):
+    with Cluster(nodes=2, flags=METRICS) as cluster:
+        cluster.create_job("job", "dp=2", "n0:0,n1:0")
+        crash = cluster.dir / "crash"
+        # Workers that do not save, so that the launcher's absence is the only sign.
+        script = (
+            f"import os, time\nprint('up', flush=True)\n"
+            f"while not os.path.exists('{crash}'): time.sleep(0.05)\n"
+            f"os.remove('{crash}'); exit(1)"
+        )
+        with Launchers(cluster, "job", [sys.executable, "-c", script], 1) as launchers:
+            for node in cluster.daemons:
+                launchers.wait_until(lambda node=node: "up\n" in launchers.output(node), "workers")
+            launchers.kill(killed)
+            if restarts:
+                crash.touch()
+                wait_until(lambda: show(cluster)["generation"] == 2, "the restart")
+            cause = f"node '{killed}' has no `ptcctl run` for the job"
+            assert_named_everywhere(cluster, "n0", "launcher-missing", cause)
+            launchers.start(killed)
             assert_healthy(cluster)
 
 

@@ -30,7 +30,7 @@ def test_a_job_whose_new_workers_cannot_train_goes_back():
 
         undone, back = history(run.cluster)
         story = undone["workers_failure"]
-        assert story in str(error.value)
+        assert f"{story}. The output of `ptcctl run` says why" in str(error.value)
         assert (back["state"], back["devices"], back["notes"]) == ("succeeded", "n0:0", [story])
         assert back["generation"] == undone["generation"] + 2, "they get their one restart"
         assert run.await_notes("loaded", back["generation"])[0]["step"] == undone["step"]

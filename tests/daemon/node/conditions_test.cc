@@ -108,6 +108,29 @@ TEST(ConditionsTest, OnlyAMarkThatIsBehindCanLag) {
   EXPECT_THAT(Observed(job, lagging), IsEmpty());
 }
 
+TEST(ConditionsTest, ALauncherIsMissedOnlyByAJobThatRunsUnderLaunchers) {
+  using enum Presence;
+  const LiveNodes all = {{"a", 1}, {"b", 1}, {"c", 1}};
+  v1::JobRecord job = SavedJob();
+  EXPECT_EQ(NodeWithoutLauncher(job, all, "b", kNothing), "");
+  EXPECT_EQ(NodeWithoutLauncher(job, all, "a", kLauncher), "");
+  EXPECT_EQ(NodeWithoutLauncher(job, all, "b", kLauncher), "a");
+  EXPECT_EQ(NodeWithoutLauncher(job, {{"b", 1}}, "b", kLauncher), "");
+
+  v1::LaunchRecord& launch = *job.mutable_generation()->mutable_launch();
+  launch.set_rendezvous("a:1");
+  EXPECT_EQ(NodeWithoutLauncher(job, all, "b", kNothing), "b");
+  EXPECT_EQ(NodeWithoutLauncher(job, all, "b", kOnlyWorkers), "");
+  EXPECT_EQ(NodeWithoutLauncher(job, all, "b", kLauncher), "");
+  EXPECT_EQ(NodeWithoutLauncher(job, all, "c", kNothing), "");
+
+  launch.add_finished_nodes("b");
+  EXPECT_EQ(NodeWithoutLauncher(job, all, "b", kNothing), "");
+  EXPECT_EQ(NodeWithoutLauncher(job, all, "a", kNothing), "a");
+  launch.set_failed(true);
+  EXPECT_EQ(NodeWithoutLauncher(job, all, "a", kNothing), "");
+}
+
 TEST(LagTest, AMarkThatKeepsMovingDoesNotLagThoughItNeverCatchesUp) {
   Lag lag(seconds(60));
   for (int step = 0; step < 100; ++step) {

@@ -7,7 +7,6 @@
 #include <cstring>
 
 #include "absl/random/random.h"
-#include "absl/time/clock.h"
 #include "ptc/status.h"
 
 namespace ptc::gpu {
@@ -139,7 +138,7 @@ absl::StatusOr<Pump::Offered> Pump::Offer(
   if (*size_bytes == 0) return Offered{};
   slot.state = Slot::State::kOffered;
   slot.offered = {++last_ticket_, *size_bytes, turns_.Offer(index)};
-  slot.offered_at = absl::Now();
+  slot.offered_at = SteadyNow();
   return slot.offered;
 }
 
@@ -194,7 +193,7 @@ void Pump::Launch() {
     Slot& slot = slots_[*index];
     slot.state = Slot::State::kRunning;
     Link& link = links_[slot.link];
-    if (link.running++ == 0) link.last_progress = absl::Now();
+    if (link.running++ == 0) link.last_progress = SteadyNow();
     PumpMessage message{Kind::kTransfer, slot.link, *index, slot.offered.size_bytes};
     // A later transfer must not take its place.
     if (!status_.ok() || !message.SendTo(child_.socket())) {
@@ -240,7 +239,7 @@ void Pump::Handle(const PumpMessage& message) {
       Link& link = links_[slot.link];
       --link.running;
       link.connected = true;
-      link.last_progress = absl::Now();
+      link.last_progress = SteadyNow();
       break;
     }
     default:
@@ -249,7 +248,7 @@ void Pump::Handle(const PumpMessage& message) {
 }
 
 void Pump::CheckTimes() {
-  const absl::Time now = absl::Now();
+  const Instant now = SteadyNow();
   for (int index = 0; index < kSendSlots; ++index) {
     Slot& slot = slots_[index];
     // Soon enough that the transfers which it holds up do not count as stalled at their other ends.
@@ -265,7 +264,7 @@ void Pump::CheckTimes() {
   }
   for (const auto& [id, link] : links_) {
     const absl::Duration limit = link.connected ? options_.stall_limit : options_.setup_limit;
-    const absl::Time since =
+    const Instant since =
         link.connected ? std::max(link.last_progress, last_connecting_) : link.last_progress;
     if (link.running > 0 && now - since > limit) {
       status_.Update(absl::InternalError("a transfer stalled for " + absl::FormatDuration(limit)));

@@ -17,6 +17,7 @@
 #include "gpu/pump_child.h"
 #include "gpu/pump_protocol.h"
 #include "gpu/turns.h"
+#include "ptc/instant.h"
 
 namespace ptc::gpu {
 
@@ -84,14 +85,14 @@ class Pump {
     std::optional<absl::Status> opened;
     int running = 0;
     bool connected = false;
-    absl::Time last_progress;
+    Instant last_progress;
   };
   struct Slot {
     enum class State { kFree, kHeld, kOffered, kQueued, kRunning };
     State state = State::kFree;
     uint64_t link = 0;
     Offered offered;
-    absl::Time offered_at;
+    Instant offered_at;
   };
 
   explicit Pump(Options options) : options_(std::move(options)) {}
@@ -122,7 +123,7 @@ class Pump {
   std::array<Slot, kSlots> slots_ ABSL_GUARDED_BY(mutex_);
   Turns turns_ ABSL_GUARDED_BY(mutex_);
   uint64_t last_ticket_ ABSL_GUARDED_BY(mutex_) = 0;
-  absl::Time last_connecting_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
+  Instant last_connecting_ ABSL_GUARDED_BY(mutex_);
   std::thread supervisor_;
 };
 

@@ -14,6 +14,7 @@
 #include "absl/time/clock.h"
 #include "gpu/pump_engine.h"
 #include "gpu/pump_protocol.h"
+#include "ptc/instant.h"
 
 namespace ptc::gpu {
 namespace {
@@ -100,9 +101,9 @@ void PumpChild::Stop() {
 }
 
 bool PumpChild::Reap(absl::Duration wait) const {
-  const absl::Time deadline = absl::Now() + wait;
+  const Instant deadline = SteadyNow() + wait;
   while (waitpid(pid_, nullptr, WNOHANG) == 0) {
-    if (absl::Now() > deadline) return false;
+    if (SteadyNow() > deadline) return false;
     absl::SleepFor(absl::Milliseconds(5));
   }
   return true;

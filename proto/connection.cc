@@ -11,7 +11,6 @@
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
 #include "ptc/status.h"
 
 namespace ptc {
@@ -46,12 +45,12 @@ absl::StatusOr<Connection> Connection::Dial(const std::string& path) {
         absl::StrCat("cannot reach ptcd at unix:", path, ": ", std::strerror(errno)));
   }
   Connection connection(std::move(fd));
-  PTC_RETURN_IF_ERROR(connection.Write(kWorkerGreeting, nullptr, absl::Now() + absl::Seconds(10)));
+  PTC_RETURN_IF_ERROR(connection.Write(kWorkerGreeting, nullptr, SteadyNow() + absl::Seconds(10)));
   return connection;
 }
 
 absl::Status Connection::Send(const google::protobuf::MessageLite& message,
-                              absl::Span<const UniqueFd> fds, absl::Time deadline) {
+                              absl::Span<const UniqueFd> fds, Instant deadline) {
   const FrameHeader header{static_cast<uint32_t>(message.ByteSizeLong()),
                            static_cast<uint32_t>(fds.size())};
   std::string frame(reinterpret_cast<const char*>(&header), sizeof(header));
@@ -62,7 +61,7 @@ absl::Status Connection::Send(const google::protobuf::MessageLite& message,
 }
 
 absl::StatusOr<std::vector<UniqueFd>> Connection::Receive(google::protobuf::MessageLite& message,
-                                                          absl::Time deadline) {
+                                                          Instant deadline) {
   FrameHeader header;
   PTC_RETURN_IF_ERROR(Read({reinterpret_cast<char*>(&header), sizeof(header)}, nullptr, deadline));
   if (header.length_bytes > kMaxFrameBytes) {
@@ -88,8 +87,8 @@ bool Connection::Closed() const {
 
 void Connection::Shutdown() { shutdown(socket_.get(), SHUT_RDWR); }
 
-absl::Status Connection::Await(int16_t events, absl::Time deadline) const {
-  const absl::Duration left = std::min(deadline - absl::Now(), absl::Hours(1));
+absl::Status Connection::Await(int16_t events, Instant deadline) const {
+  const absl::Duration left = std::min(deadline - SteadyNow(), absl::Hours(1));
   if (left <= absl::ZeroDuration()) {
     return absl::DeadlineExceededError("the other end of the socket did not answer in time");
   }
@@ -98,7 +97,7 @@ absl::Status Connection::Await(int16_t events, absl::Time deadline) const {
   return absl::OkStatus();
 }
 
-absl::Status Connection::Write(std::string_view bytes, const UniqueFd* fd, absl::Time deadline) {
+absl::Status Connection::Write(std::string_view bytes, const UniqueFd* fd, Instant deadline) {
   while (!bytes.empty()) {
     iovec vector{const_cast<char*>(bytes.data()), bytes.size()};
     msghdr message{.msg_iov = &vector, .msg_iovlen = 1};
@@ -125,7 +124,7 @@ absl::Status Connection::Write(std::string_view bytes, const UniqueFd* fd, absl:
   return absl::OkStatus();
 }
 
-absl::Status Connection::Read(absl::Span<char> bytes, UniqueFd* fd, absl::Time deadline) {
+absl::Status Connection::Read(absl::Span<char> bytes, UniqueFd* fd, Instant deadline) {
   while (!bytes.empty()) {
     iovec vector{bytes.data(), bytes.size()};
     msghdr message{.msg_iov = &vector, .msg_iovlen = 1};

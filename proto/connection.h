@@ -10,6 +10,7 @@
 #include "absl/types/span.h"
 #include "google/protobuf/message_lite.h"
 #include "proto/unique_fd.h"
+#include "ptc/instant.h"
 
 namespace ptc {
 
@@ -30,10 +31,10 @@ class Connection {
 
   // Both fail with Unavailable if the other end has gone, and DeadlineExceeded at `deadline`.
   absl::Status Send(const google::protobuf::MessageLite& message, absl::Span<const UniqueFd> fds,
-                    absl::Time deadline);
+                    Instant deadline);
   // Returns the descriptors that came with the message.
   absl::StatusOr<std::vector<UniqueFd>> Receive(google::protobuf::MessageLite& message,
-                                                absl::Time deadline);
+                                                Instant deadline);
 
   // Whether either end has closed the connection. Does not block.
   bool Closed() const;
@@ -41,10 +42,10 @@ class Connection {
   void Shutdown();
 
  private:
-  absl::Status Await(int16_t events, absl::Time deadline) const;
+  absl::Status Await(int16_t events, Instant deadline) const;
   // `fd` is sent or received beside the bytes, unless it is null.
-  absl::Status Write(std::string_view bytes, const UniqueFd* fd, absl::Time deadline);
-  absl::Status Read(absl::Span<char> bytes, UniqueFd* fd, absl::Time deadline);
+  absl::Status Write(std::string_view bytes, const UniqueFd* fd, Instant deadline);
+  absl::Status Read(absl::Span<char> bytes, UniqueFd* fd, Instant deadline);
 
   UniqueFd socket_;
 };

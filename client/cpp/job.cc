@@ -10,6 +10,7 @@
 #include "client/cpp/blocks.h"
 #include "client/cpp/environment.h"
 #include "proto/connection.h"
+#include "ptc/instant.h"
 #include "ptc/status.h"
 
 namespace ptc::client {
@@ -57,46 +58,46 @@ struct Job::State {
 
   // Runs `action` again from its beginning if the daemon restarts meanwhile.
   template <typename Action>
-  std::invoke_result_t<Action> RetryAcrossRestart(absl::Time deadline, Action action) {
-    absl::Time limit = absl::InfiniteFuture();
+  std::invoke_result_t<Action> RetryAcrossRestart(Instant deadline, Action action) {
+    Instant limit = Instant::InfiniteFuture();
     while (true) {
       absl::Status status = connection || closed ? absl::OkStatus() : Rejoin(deadline);
       if (status.ok()) {
         auto result = action();
-        if (connection || closed || absl::Now() >= deadline) return result;
+        if (connection || closed || SteadyNow() >= deadline) return result;
       } else if (connection) {
         connection.reset();
         abandoned.reset();
         return status;
       }
-      limit = std::min({limit, deadline, absl::Now() + kReconnectTime});
-      if (absl::Now() >= limit) return ended;
+      limit = std::min({limit, deadline, SteadyNow() + kReconnectTime});
+      if (SteadyNow() >= limit) return ended;
       absl::SleepFor(absl::Milliseconds(50));
     }
   }
 
-  absl::Status Rejoin(absl::Time deadline) {
+  absl::Status Rejoin(Instant deadline) {
     reservation.reset();
     PTC_ASSIGN_OR_RETURN(connection, Connection::Dial(endpoint.substr(endpoint.find(':') + 1)));
-    PTC_RETURN_IF_ERROR(CallOnce(attach, deadline - absl::Now()).status());
+    PTC_RETURN_IF_ERROR(CallOnce(attach, deadline - SteadyNow()).status());
     abandoned.reset();
     return absl::OkStatus();
   }
 
   absl::StatusOr<Answer> Call(worker::Request& request, absl::Duration timeout) {
-    const absl::Time deadline = absl::Now() + timeout;
-    return RetryAcrossRestart(deadline, [&] { return CallOnce(request, deadline - absl::Now()); });
+    const Instant deadline = SteadyNow() + timeout;
+    return RetryAcrossRestart(deadline, [&] { return CallOnce(request, deadline - SteadyNow()); });
   }
 
   absl::Status SaveOnce(int64_t step, const std::vector<Source>& sources, const Copier& copier,
-                        absl::Time deadline);
+                        Instant deadline);
 
   // On the present connection only.
   absl::StatusOr<Answer> CallOnce(worker::Request& request, absl::Duration timeout) {
-    const absl::Time deadline = absl::Now() + timeout;
+    const Instant deadline = SteadyNow() + timeout;
     request.set_can_repeat(true);
     while (true) {
-      absl::StatusOr<Answer> answer = Ask(request, deadline - absl::Now());
+      absl::StatusOr<Answer> answer = Ask(request, deadline - SteadyNow());
       if (!answer.ok() || !answer->reply.repeat()) return answer;
     }
   }
@@ -106,7 +107,7 @@ struct Job::State {
     timeout = std::clamp(timeout, absl::ZeroDuration(), kLongestTimeout);
     request.set_timeout_seconds(absl::ToDoubleSeconds(timeout));
     Answer answer;
-    absl::Status status = Exchange(request, answer, absl::Now() + timeout + kReplyGrace);
+    absl::Status status = Exchange(request, answer, SteadyNow() + timeout + kReplyGrace);
     if (answer.reply.error().code() == static_cast<int>(absl::StatusCode::kCancelled)) {
       status = absl::UnavailableError("it is shutting down");
     }
@@ -124,7 +125,7 @@ struct Job::State {
     return absl::Status(static_cast<absl::StatusCode>(error.code()), error.message());
   }
 
-  absl::Status Exchange(const worker::Request& request, Answer& answer, absl::Time deadline) {
+  absl::Status Exchange(const worker::Request& request, Answer& answer, Instant deadline) {
     PTC_RETURN_IF_ERROR(connection->Send(request, {}, deadline));
     PTC_ASSIGN_OR_RETURN(std::vector<UniqueFd> files, connection->Receive(answer.reply, deadline));
     for (UniqueFd& file : files) answer.loans.emplace_back(std::move(file));
@@ -194,7 +195,7 @@ Job::~Job() = default;
 const Membership& Job::membership() const { return state_->membership; }
 
 absl::Status Job::Save(int64_t step, const std::vector<Source>& sources, absl::Duration timeout) {
-  const absl::Time deadline = absl::Now() + timeout;
+  const Instant deadline = SteadyNow() + timeout;
   PTC_ASSIGN_OR_RETURN(const Copier copier, CheckArrays(sources));
   PTC_RETURN_IF_ERROR(state_->RetryAcrossRestart(
       deadline, [&] { return state_->SaveOnce(step, sources, copier, deadline); }));
@@ -203,7 +204,7 @@ absl::Status Job::Save(int64_t step, const std::vector<Source>& sources, absl::D
 }
 
 absl::Status Job::State::SaveOnce(int64_t step, const std::vector<Source>& sources,
-                                  const Copier& copier, absl::Time deadline) {
+                                  const Copier& copier, Instant deadline) {
   const bool same =
       reservation && std::ranges::equal(reservation->arrays, sources, {}, {}, &Source::array);
   worker::Request request;
@@ -214,7 +215,7 @@ absl::Status Job::State::SaveOnce(int64_t step, const std::vector<Source>& sourc
     reservation.reset();
     for (const Source& source : sources) *reserve.add_arrays() = ToProto(source.array);
   }
-  PTC_ASSIGN_OR_RETURN(Answer answer, CallOnce(request, deadline - absl::Now()));
+  PTC_ASSIGN_OR_RETURN(Answer answer, CallOnce(request, deadline - SteadyNow()));
   const worker::Reserved& reserved = answer.reply.reserved();
   if (!reserved.has_block()) return absl::OkStatus();
   if (answer.loans.size() != 1) return BadReplyError();
@@ -236,7 +237,7 @@ absl::Status Job::State::SaveOnce(int64_t step, const std::vector<Source>& sourc
   answer.loans.clear();
 
   request.mutable_seal();
-  PTC_RETURN_IF_ERROR(CallOnce(request, deadline - absl::Now()).status());
+  PTC_RETURN_IF_ERROR(CallOnce(request, deadline - SteadyNow()).status());
   saved_step = step;
   return absl::OkStatus();
 }

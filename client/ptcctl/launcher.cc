@@ -8,10 +8,10 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "absl/time/clock.h"
 #include "client/ptcctl/output.h"
 #include "client/ptcctl/worker_processes.h"
 #include "proto/connection.h"
+#include "ptc/instant.h"
 #include "ptc/status.h"
 #include <netinet/in.h>
 
@@ -68,7 +68,7 @@ class Launcher {
 
  private:
   absl::StatusOr<LaunchResult> Follow() {
-    absl::Time heard = absl::Now();
+    Instant heard = SteadyNow();
     for (bool away = false;;) {
       if (const int number = ForwardSignal(away ? absl::Milliseconds(100) : absl::ZeroDuration())) {
         for (auto& [generation, processes] : processes_)
@@ -78,7 +78,7 @@ class Launcher {
       Tend();
       absl::Status status = Ask();
       if (status.ok()) {
-        heard = absl::Now();
+        heard = SteadyNow();
         away = false;
         const pb::Orders& orders = follow_.known();
         if (orders.has_end()) return LaunchResult{orders.end().status(), orders.end().reason()};
@@ -88,7 +88,7 @@ class Launcher {
       // The launcher that is there may be this one, on a connection that has broken.
       const bool may_pass = absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status) ||
                             absl::IsCancelled(status) || absl::IsAlreadyExists(status);
-      if (!may_pass || follow_.job_uid().empty() || absl::Now() > heard + kDaemonAbsenceLimit) {
+      if (!may_pass || follow_.job_uid().empty() || SteadyNow() > heard + kDaemonAbsenceLimit) {
         return status;
       }
       if (!std::exchange(away, true)) PrintNote("waiting for ptcd to return");
@@ -125,7 +125,7 @@ class Launcher {
     if (!connection_) {
       PTC_ASSIGN_OR_RETURN(connection_, Connection::Dial(options_.socket_path));
     }
-    const absl::Time deadline = absl::Now() + absl::Seconds(follow_.job_uid().empty() ? 30 : 5);
+    const Instant deadline = SteadyNow() + absl::Seconds(follow_.job_uid().empty() ? 30 : 5);
     pb::Reply reply;
     absl::Status status = connection_->Send(request, {}, deadline);
     if (status.ok()) status = connection_->Receive(reply, deadline).status();
@@ -174,10 +174,10 @@ class Launcher {
   void NoteIdleness(const pb::Orders::Launch& current) {
     if (current.generation() != seen_generation_) {
       seen_generation_ = current.generation();
-      note_due_ = absl::Now() + absl::Seconds(3);
+      note_due_ = SteadyNow() + absl::Seconds(3);
     }
-    if (absl::Now() < note_due_) return;
-    note_due_ = absl::InfiniteFuture();
+    if (SteadyNow() < note_due_) return;
+    note_due_ = Instant::InfiniteFuture();
     if (current.generation() == 0) {
       PrintNote("waiting for the job to restart; `ptcctl job show` names any dead node");
     } else if (current.ranks().empty()) {
@@ -197,7 +197,7 @@ class Launcher {
   // By generation.
   std::map<int64_t, WorkerProcesses> processes_;
   int64_t seen_generation_ = -1;
-  absl::Time note_due_;
+  Instant note_due_;
 };
 
 }  // namespace

@@ -24,7 +24,7 @@ TransferProgress::~TransferProgress() {
 }
 
 void TransferProgress::Show(int64_t done_bytes, int64_t total_bytes) {
-  const absl::Time now = absl::Now();
+  const Instant now = SteadyNow();
   if (total_bytes <= 0 || (!terminal_ && now < last_line_ + kLinePeriod)) return;
   last_line_ = now;
   const double done = std::clamp(1.0 * done_bytes / total_bytes, 0.0, 1.0);

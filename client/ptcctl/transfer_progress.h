@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string>
 
-#include "absl/time/clock.h"
+#include "ptc/instant.h"
 
 namespace ptc::ctl {
 
@@ -20,8 +20,8 @@ class TransferProgress {
  private:
   const std::string label_;
   const bool terminal_;
-  const absl::Time start_ = absl::Now();
-  absl::Time last_line_ = start_;
+  const Instant start_ = SteadyNow();
+  Instant last_line_ = start_;
 };
 
 }  // namespace ptc::ctl

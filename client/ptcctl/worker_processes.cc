@@ -11,7 +11,6 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
-#include "absl/time/clock.h"
 #include "proto/unique_fd.h"
 #include "ptc/status.h"
 
@@ -115,11 +114,11 @@ void WorkerProcesses::Tend() {
   });
   report_.set_running(static_cast<int>(workers_.size()));
 
-  if (absl::Now() >= terminate_at_) {
-    terminate_at_ = absl::InfiniteFuture();
+  if (SteadyNow() >= terminate_at_) {
+    terminate_at_ = Instant::InfiniteFuture();
     Signal(SIGTERM);
   }
-  if (absl::Now() >= kill_at_) Signal(SIGKILL);
+  if (SteadyNow() >= kill_at_) Signal(SIGKILL);
 }
 
 void WorkerProcesses::Signal(int number) const {
@@ -131,7 +130,7 @@ void WorkerProcesses::Signal(int number) const {
 
 void WorkerProcesses::Dismiss(absl::Duration grace, absl::Duration limit) {
   if (dismissed()) return;
-  terminate_at_ = absl::Now() + grace;
+  terminate_at_ = SteadyNow() + grace;
   kill_at_ = terminate_at_ + limit;
 }
 

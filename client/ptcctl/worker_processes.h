@@ -9,6 +9,7 @@
 #include "absl/time/time.h"
 #include "client/ptcctl/process_group_guard.h"
 #include "client/ptcctl/worker_environment.h"
+#include "ptc/instant.h"
 
 namespace ptc::ctl {
 
@@ -31,7 +32,7 @@ class WorkerProcesses {
   // How they end no longer counts. Only the first call has an effect.
   void Dismiss(absl::Duration grace, absl::Duration limit);
 
-  bool dismissed() const { return kill_at_ != absl::InfiniteFuture(); }
+  bool dismissed() const { return kill_at_ != Instant::InfiniteFuture(); }
   const v1::worker::Follow::Workers& report() const { return report_; }
 
  private:
@@ -47,8 +48,8 @@ class WorkerProcesses {
   // Those that have not been reaped.
   std::map<pid_t, Worker> workers_;
   v1::worker::Follow::Workers report_;
-  absl::Time terminate_at_ = absl::InfiniteFuture();
-  absl::Time kill_at_ = absl::InfiniteFuture();
+  Instant terminate_at_ = Instant::InfiniteFuture();
+  Instant kill_at_ = Instant::InfiniteFuture();
 };
 
 }  // namespace ptc::ctl

@@ -1,7 +1,5 @@
 #include "daemon/admin/administration.h"
 
-#include <chrono>
-
 #include "daemon/access/owner.h"
 #include "daemon/base/checksum.h"
 #include "daemon/cluster/membership.h"
@@ -76,7 +74,7 @@ absl::Status RefreshNode(const Node& node, absl::Status read) {
     check.NoteFailedRead(read);
     return absl::OkStatus();
   }
-  if (read.ok()) check.Refresh(std::chrono::seconds(1));
+  if (read.ok()) check.Refresh(absl::Seconds(1));
   return read;
 }
 
@@ -162,7 +160,7 @@ absl::Status WatchJob(JobTable& jobs, const std::string& name, const CallContext
   std::shared_ptr<const LiveNodes> seen_nodes;
   for (JobView::Record seen; !job->view().deleted();) {
     PTC_RETURN_IF_ERROR(call_context.Check("a change of the job"));
-    jobs.node().monitor->catalog_check().Request(std::chrono::minutes(1));
+    jobs.node().monitor->catalog_check().Request(absl::Minutes(1));
     // New reports come every few seconds, which also brings this node's own conditions up to date.
     const bool reported = reports.Advance();
     std::shared_ptr<const LiveNodes> live_nodes = jobs.node().membership.live_nodes();

@@ -5,12 +5,13 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "ptc/instant.h"
 
 namespace ptc {
 
 // How long a caller will wait.
 struct CallContext {
-  absl::Time deadline;
+  Instant deadline;
   // True once the caller has gone.
   std::function<bool()> abandoned = [] { return false; };
 

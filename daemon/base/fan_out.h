@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
-#include <thread>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "daemon/base/thread.h"
 
 namespace ptc {
 
@@ -17,7 +17,7 @@ inline void FanOut(size_t count, absl::FunctionRef<void(size_t)> call) {
   const auto work = [&] {
     for (size_t i = next++; i < count; i = next++) call(i);
   };
-  std::vector<std::jthread> others;
+  std::vector<Thread> others;
   while (others.size() + 1 < std::min(count, kMaxThreads)) others.emplace_back(work);
   work();
 }

@@ -2,13 +2,12 @@
 
 #include <unistd.h>
 
-#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <fstream>
 #include <string>
-#include <thread>
 
+#include "daemon/base/runtime.h"
 #include "spdlog/spdlog.h"
 
 namespace ptc {
@@ -26,15 +25,14 @@ const char* FindFolder() {
 }  // namespace
 
 void FaultPoint(const char* name) {
+  Runtime::Get().Reach(name);
   static const char* const folder = FindFolder();
   if (folder == nullptr) return;
   const std::string stem = std::string(folder) + "/" + name;
   const std::string held = stem + ".held";
   std::ofstream(stem + ".hits", std::ios::app).put('.');
   std::rename((stem + ".armed").c_str(), held.c_str());  // Fails unless the point is armed.
-  while (access(held.c_str(), F_OK) == 0) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(10));
-  }
+  while (access(held.c_str(), F_OK) == 0) SleepFor(absl::Milliseconds(10));
 }
 
 }  // namespace ptc

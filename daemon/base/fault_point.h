@@ -3,8 +3,8 @@
 
 namespace ptc {
 
-// Does nothing unless the daemon was started with PTC_FAULT_POINTS set to a folder. Then it uses
-// these files there, which outlive the daemon:
+// Tells the runtime, for the simulation. Otherwise it does nothing unless the daemon was started
+// with PTC_FAULT_POINTS set to a folder. Then it uses these files there, which outlive the daemon:
 //
 //   NAME.hits   Grows by one byte at each call.
 //   NAME.armed  Made by the test. The next call renames it to NAME.held.

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "daemon/access/owner.h"
+#include "daemon/base/mutex.h"
 #include "daemon/checkpoint/export.h"
 #include "daemon/checkpoint/fill.h"
 #include "daemon/checkpoint/first_loads.h"
@@ -34,7 +35,7 @@ struct Checkpoints::State {
   Node& node;
   JobTable& jobs;
   checkpoint::UserFiles files;
-  absl::Notification closing;
+  Notification closing;
   checkpoint::StateTrees trees{jobs};
   checkpoint::FolderSource source{node, files};
   checkpoint::FirstLoads loads{jobs, closing};
@@ -53,9 +54,7 @@ void Checkpoints::StartPersisting() {
   state_->loads.Start();
 }
 
-void Checkpoints::Shutdown() {
-  if (!state_->closing.HasBeenNotified()) state_->closing.Notify();
-}
+void Checkpoints::Shutdown() { state_->closing.Notify(); }
 
 JobFolders Checkpoints::JobFolders() {
   return {{"state", [this](const MountedJob& job) { return state_->trees.Of(job.name, job.uid); }}};

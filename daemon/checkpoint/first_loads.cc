@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "daemon/base/thread.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/record/retention.h"
 #include "ptc/status.h"
@@ -18,18 +19,18 @@ bool IsBeingCreated(const v1::JobRecord& job) {
 }  // namespace
 
 void FirstLoads::Start() {
-  watcher_ = std::jthread([this] { Watch(); });
+  watcher_ = Thread([this] { Watch(); });
 }
 
 absl::Status FirstLoads::Run(const std::string& uid, absl::FunctionRef<absl::Status()> load) {
   {
-    const absl::MutexLock lock(&mutex_);
+    const MutexLock lock(&mutex_);
     if (!running_.insert(uid).second) {
       return absl::AbortedError("this node is already reading the job's first snapshot from files");
     }
   }
   absl::Status status = load();
-  const absl::MutexLock lock(&mutex_);
+  const MutexLock lock(&mutex_);
   running_.erase(uid);
   return status;
 }
@@ -38,7 +39,7 @@ bool FirstLoads::IsAbandoned(const v1::JobRecord& job, const LiveNodes& live_nod
   const std::string& loader = job.restoring_node();
   if (loader.empty()) return false;
   if (loader != jobs_.node().name) return !live_nodes.contains(loader);
-  const absl::MutexLock lock(&mutex_);
+  const MutexLock lock(&mutex_);
   return !running_.contains(job.uid());
 }
 
@@ -76,7 +77,7 @@ absl::Status FirstLoads::CleanUp(const v1::JobRecord& job) {
 }
 
 void FirstLoads::Watch() {
-  while (!closing_.WaitForNotificationWithTimeout(absl::Milliseconds(500))) {
+  while (!closing_.Wait(absl::Milliseconds(500))) {
     const std::shared_ptr<const LiveNodes> live_nodes = jobs_.node().membership.live_nodes();
     const auto abandoned = [&](const std::shared_ptr<LocalJob>& job) {
       return IsAbandoned(*job->view().record(), *live_nodes);

@@ -2,12 +2,11 @@
 
 #include <set>
 #include <string>
-#include <thread>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "absl/synchronization/mutex.h"
-#include "absl/synchronization/notification.h"
+#include "daemon/base/mutex.h"
+#include "daemon/base/thread.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/node/job_table.h"
 
@@ -21,7 +20,7 @@ namespace ptc::checkpoint {
 class FirstLoads {
  public:
   // Both outlive it. Its work ends soon after `closing` is notified.
-  FirstLoads(JobTable& jobs, const absl::Notification& closing) : jobs_(jobs), closing_(closing) {}
+  FirstLoads(JobTable& jobs, const Notification& closing) : jobs_(jobs), closing_(closing) {}
 
   // Begins to clean up in the background. The node has joined the cluster.
   void Start();
@@ -39,11 +38,11 @@ class FirstLoads {
   void Watch();
 
   JobTable& jobs_;
-  const absl::Notification& closing_;
-  mutable absl::Mutex mutex_;
+  const Notification& closing_;
+  mutable Mutex mutex_;
   // Job uids.
   std::set<std::string> running_ ABSL_GUARDED_BY(mutex_);
-  std::jthread watcher_;
+  Thread watcher_;
 };
 
 }  // namespace ptc::checkpoint

@@ -1,9 +1,8 @@
 #include "daemon/checkpoint/peer_tasks.h"
 
-#include <thread>
-
-#include "absl/synchronization/notification.h"
 #include "daemon/base/checksum.h"
+#include "daemon/base/mutex.h"
+#include "daemon/base/thread.h"
 #include "daemon/wire/peer_client.h"
 #include "grpcpp/channel.h"
 #include "ptc/status.h"
@@ -25,7 +24,7 @@ class Watchdog {
  public:
   Watchdog(grpc::ClientContext& context, const CallContext& call_context, absl::Status& verdict)
       : thread_([&, this] {
-          while (verdict.ok() && !ended_.WaitForNotificationWithTimeout(absl::Milliseconds(50))) {
+          while (verdict.ok() && !ended_.Wait(absl::Milliseconds(50))) {
             verdict = Judge(call_context);
             if (!verdict.ok()) context.TryCancel();
           }
@@ -39,10 +38,10 @@ class Watchdog {
 
  private:
   absl::Status Judge(const CallContext& call_context) const {
-    if (absl::Now() > absl::FromUnixNanos(heard_) + kMaxSilence) {
+    if (Now() > absl::FromUnixNanos(heard_) + kMaxSilence) {
       return absl::UnavailableError("it has not answered for " + absl::FormatDuration(kMaxSilence));
     }
-    if (absl::Now() > absl::FromUnixNanos(advanced_) + kMaxStandstill) {
+    if (Now() > absl::FromUnixNanos(advanced_) + kMaxStandstill) {
       return absl::UnavailableError("its disk has made no progress for " +
                                     absl::FormatDuration(kMaxStandstill));
     }
@@ -51,8 +50,8 @@ class Watchdog {
 
   std::atomic<int64_t> heard_ = absl::GetCurrentTimeNanos();
   std::atomic<int64_t> advanced_ = heard_.load();
-  absl::Notification ended_;
-  std::jthread thread_;
+  Notification ended_;
+  Thread thread_;
 };
 
 template <typename Request, typename Method>
@@ -88,7 +87,7 @@ absl::StatusOr<TaskResults> RunAll(const Node& node, Method method,
   TaskResults results;
   {
     // A thread for each, since every node should be at work at once.
-    std::vector<std::jthread> threads;
+    std::vector<Thread> threads;
     threads.reserve(tasks.size());
     for (const auto& task : tasks) {
       threads.emplace_back([&, result = &results[task.first]] {

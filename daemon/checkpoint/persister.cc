@@ -7,6 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "daemon/access/owner.h"
 #include "daemon/base/fault_point.h"
+#include "daemon/base/thread.h"
 #include "daemon/checkpoint/durable_folder.h"
 #include "daemon/checkpoint/peer_tasks.h"
 #include "daemon/checkpoint/snapshot_reader.h"
@@ -182,22 +183,22 @@ void Report(LocalJob& job, int64_t step, const absl::Status& failure) {
 
 }  // namespace
 
-Persister::Persister(JobTable& jobs, const UserFiles& files, const absl::Notification& closing)
+Persister::Persister(JobTable& jobs, const UserFiles& files, const Notification& closing)
     : jobs_(jobs), files_(files), closing_(closing), watcher_([this] { Watch(); }) {}
 
 void Persister::Watch() {
   // By job uid.
   std::map<std::string, Writer> writers;
-  while (!closing_.WaitForNotificationWithTimeout(kTick)) {
+  while (!closing_.Wait(kTick)) {
     std::set<std::string> uids;
     for (const std::shared_ptr<LocalJob>& job : jobs_.All()) {
       const JobView::Record record = job->view().record();
       uids.insert(record->uid());
       if (Pending(*record) == nullptr || WritersPin(*record) != nullptr) continue;
       Writer& writer = writers[record->uid()];
-      if (writer.busy || absl::Now() < writer.next_attempt) continue;
+      if (writer.busy || Now() < writer.next_attempt) continue;
       writer.busy = true;
-      writer.thread = std::jthread([this, job, &writer] {
+      writer.thread = Thread([this, job, &writer] {
         Attempt(job, writer);
         writer.busy = false;
       });
@@ -212,17 +213,18 @@ void Persister::Attempt(const std::shared_ptr<LocalJob>& job, Writer& writer) {
   const Node& node = jobs_.node();
   const JobView::Record record = job->view().record();
   const v1::SnapshotRecord* pending = Pending(*record);
-  const absl::Time start = absl::Now();
+  const Instant start = Now();
   writer.next_attempt = start + kFirstRetry;
   if (pending == nullptr || !IsInCharge(node, *pending)) return;
 
-  const CallContext call_context{
-      absl::InfiniteFuture(), [&] { return closing_.HasBeenNotified() || job->view().deleted(); }};
+  const CallContext call_context{Instant::InfiniteFuture(), [&] {
+                                   return closing_.HasBeenNotified() || job->view().deleted();
+                                 }};
   const auto snapshot = SnapshotReader::Open(node, job, std::nullopt, v1::PinRecord::PERSISTING);
   const absl::Status status =
       snapshot.ok() ? Persist(node, files_, *job, **snapshot, call_context) : snapshot.status();
   // Where the pin can hold up saves, it does so for at most a tenth of the time.
-  const absl::Time end = absl::Now();
+  const Instant end = Now();
   writer.next_attempt =
       snapshot.ok() && IsMemoryShort(node, **snapshot) ? end + 9 * (end - start) : end;
   if (status.ok()) {

@@ -3,9 +3,9 @@
 #include <map>
 #include <memory>
 #include <string>
-#include <thread>
 
-#include "absl/synchronization/notification.h"
+#include "daemon/base/mutex.h"
+#include "daemon/base/thread.h"
 #include "daemon/checkpoint/user_files.h"
 #include "daemon/node/job_table.h"
 
@@ -17,16 +17,16 @@ namespace ptc::checkpoint {
 class Persister {
  public:
   // All outlive it. Its work ends soon after `closing` is notified.
-  Persister(JobTable& jobs, const UserFiles& files, const absl::Notification& closing);
+  Persister(JobTable& jobs, const UserFiles& files, const Notification& closing);
 
  private:
   // One job's attempts, one after another.
   struct Writer {
     std::atomic<bool> busy = false;
     // These belong to the thread while it is busy.
-    absl::Time next_attempt = absl::InfinitePast();
+    Instant next_attempt;
     int failures = 0;
-    std::jthread thread;
+    Thread thread;
   };
 
   void Watch();
@@ -34,8 +34,8 @@ class Persister {
 
   JobTable& jobs_;
   const UserFiles& files_;
-  const absl::Notification& closing_;
-  std::jthread watcher_;
+  const Notification& closing_;
+  Thread watcher_;
 };
 
 }  // namespace ptc::checkpoint

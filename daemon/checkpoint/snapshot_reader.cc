@@ -87,12 +87,12 @@ void SnapshotReader::AskHolders() {
       supply->offers[region.tensor].push_back({holder, &region.box});
     }
   }
-  const absl::MutexLock lock(&mutex_);
+  const MutexLock lock(&mutex_);
   supply_ = std::move(supply);
 }
 
 std::shared_ptr<const SnapshotReader::Supply> SnapshotReader::supply() const {
-  const absl::MutexLock lock(&mutex_);
+  const MutexLock lock(&mutex_);
   return supply_;
 }
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
+#include "daemon/base/mutex.h"
 #include "daemon/node/pin.h"
 #include "daemon/snapshot/inventory.h"
 #include "ptc/manifest/manifest.h"
@@ -66,7 +66,7 @@ class SnapshotReader {
   const v1::SnapshotRef ref_;
   const std::shared_ptr<const Manifest> manifest_;
 
-  mutable absl::Mutex mutex_;
+  mutable Mutex mutex_;
   std::shared_ptr<const Supply> supply_ ABSL_GUARDED_BY(mutex_);
 };
 

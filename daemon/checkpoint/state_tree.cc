@@ -261,13 +261,13 @@ absl::StatusOr<std::shared_ptr<SnapshotReader>> StateTrees::Share(
     const std::shared_ptr<LocalJob>& job, SnapshotId id) {
   const std::pair key(job->view().record()->uid(), id);
   {
-    const absl::MutexLock lock(&mutex_);
+    const MutexLock lock(&mutex_);
     std::erase_if(readers_, [](const auto& entry) { return entry.second.expired(); });
     if (std::shared_ptr<SnapshotReader> reader = readers_[key].lock()) return reader;
   }
   PTC_ASSIGN_OR_RETURN(std::shared_ptr<SnapshotReader> reader,
                        SnapshotReader::Open(jobs_.node(), job, id, v1::PinRecord::READING));
-  const absl::MutexLock lock(&mutex_);
+  const MutexLock lock(&mutex_);
   readers_[key] = reader;
   return reader;
 }

@@ -5,7 +5,7 @@
 #include <string>
 #include <utility>
 
-#include "absl/synchronization/mutex.h"
+#include "daemon/base/mutex.h"
 #include "daemon/checkpoint/snapshot_reader.h"
 #include "daemon/node/job_table.h"
 #include "fuse/tree.h"
@@ -27,7 +27,7 @@ class StateTrees {
 
  private:
   JobTable& jobs_;
-  absl::Mutex mutex_;
+  Mutex mutex_;
   // By job uid and snapshot.
   std::map<std::pair<std::string, SnapshotId>, std::weak_ptr<SnapshotReader>> readers_
       ABSL_GUARDED_BY(mutex_);

@@ -24,34 +24,34 @@ CatalogCheck::CatalogCheck(Catalog& catalog, const Membership& membership)
 
 CatalogCheck::~CatalogCheck() {
   {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     closing_ = true;
   }
-  thread_.join();
+  thread_.Join();
 }
 
 CatalogCheck::Result CatalogCheck::last() const {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return last_;
 }
 
-void CatalogCheck::Request(std::chrono::seconds max_age) {
-  absl::MutexLock lock(&mutex_);
-  const auto now = std::chrono::steady_clock::now();
+void CatalogCheck::Request(absl::Duration max_age) {
+  MutexLock lock(&mutex_);
+  const auto now = Now();
   if (requested_ > 0 && now - requested_at_ < max_age) return;
   requested_at_ = now;
   ++requested_;
 }
 
-void CatalogCheck::Refresh(std::chrono::seconds max_age) {
+void CatalogCheck::Refresh(absl::Duration max_age) {
   Request(max_age);
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   const auto known = [this, request = requested_] { return answered_ >= request || !last_.ok(); };
-  mutex_.AwaitWithTimeout(absl::Condition(&known), kRefreshTime);
+  mutex_.Await(known, kRefreshTime);
 }
 
 void CatalogCheck::NoteFailedRead(const absl::Status& failure) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   if (last_.read.ok()) last_ = {.read = failure};
 }
 
@@ -70,15 +70,15 @@ void CatalogCheck::Run() {
   while (true) {
     int64_t request = 0;
     {
-      absl::MutexLock lock(&mutex_);
+      MutexLock lock(&mutex_);
       const auto due = [this] { return closing_ || requested_ > answered_ || !last_.ok(); };
-      mutex_.Await(absl::Condition(&due));
-      if (!last_.ok()) mutex_.AwaitWithTimeout(absl::Condition(&closing_), kRetryPause);
+      mutex_.Await(due);
+      if (!last_.ok()) mutex_.Await([&] { return closing_; }, kRetryPause);
       if (closing_) return;
       request = requested_;
     }
     Result result = Check();
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     last_ = std::move(result);
     answered_ = request;
   }

@@ -1,11 +1,10 @@
 #pragma once
 
-#include <chrono>
 #include <cstdint>
-#include <thread>
 
 #include "absl/status/status.h"
-#include "absl/synchronization/mutex.h"
+#include "daemon/base/mutex.h"
+#include "daemon/base/thread.h"
 #include "daemon/catalog/catalog.h"
 #include "daemon/cluster/membership.h"
 
@@ -28,9 +27,9 @@ class CatalogCheck {
 
   Result last() const;
   // Starts a check in the background, unless one has begun within `max_age`.
-  void Request(std::chrono::seconds max_age);
+  void Request(absl::Duration max_age);
   // The same, and waits a moment for its result, unless the last one was a failure.
-  void Refresh(std::chrono::seconds max_age);
+  void Refresh(absl::Duration max_age);
   // A read has failed elsewhere. That stands until a check succeeds.
   void NoteFailedRead(const absl::Status& failure);
 
@@ -40,14 +39,14 @@ class CatalogCheck {
 
   Catalog& catalog_;
   const Membership& membership_;
-  mutable absl::Mutex mutex_;
+  mutable Mutex mutex_;
   Result last_ ABSL_GUARDED_BY(mutex_);
-  std::chrono::steady_clock::time_point requested_at_ ABSL_GUARDED_BY(mutex_);
+  Instant requested_at_ ABSL_GUARDED_BY(mutex_);
   // Counts of requests. One check answers all that came before it began.
   int64_t requested_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t answered_ ABSL_GUARDED_BY(mutex_) = 0;
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
-  std::thread thread_;
+  Thread thread_;
 };
 
 }  // namespace ptc

@@ -3,10 +3,9 @@
 #include <algorithm>
 #include <set>
 
-#include "absl/random/random.h"
 #include "absl/strings/str_format.h"
-#include "absl/time/clock.h"
 #include "daemon/base/checksum.h"
+#include "daemon/base/runtime.h"
 #include "daemon/base/stored_format.h"
 #include "daemon/cluster/job_keys.h"
 #include "daemon/cluster/journal.h"
@@ -42,7 +41,7 @@ absl::StatusOr<T> RetryOnConflict(absl::FunctionRef<absl::StatusOr<std::optional
   for (int i = 0; i < kAttempts; ++i) {
     PTC_ASSIGN_OR_RETURN(std::optional<T> result, attempt());
     if (result) return *std::move(result);
-    absl::SleepFor(absl::Microseconds(absl::Uniform(absl::BitGen(), 0, 500 * i + 1)));
+    SleepFor(absl::Microseconds(RandomBits() % (500 * i + 1)));
   }
   return absl::UnavailableError("the catalog is too busy; nothing changed, so try again");
 }

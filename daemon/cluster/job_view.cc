@@ -10,18 +10,18 @@ JobView::JobView(JobCatalog& catalog, const JobCatalog::Stored& stored)
       order_(stored.order()) {}
 
 JobView::Record JobView::record() const {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return record_;
 }
 
 bool JobView::deleted() const {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return deleted_;
 }
 
 void JobView::Set(JobCatalog::Stored stored,
                   absl::FunctionRef<void(const v1::JobRecord&)> before_publishing) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   if (deleted_ || stored.order() <= order_) return;
   before_publishing(stored.record);
   order_ = stored.order();
@@ -29,19 +29,19 @@ void JobView::Set(JobCatalog::Stored stored,
 }
 
 void JobView::SetDeleted() {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   deleted_ = true;
 }
 
 void JobView::WhileUnchanged(absl::FunctionRef<void(const v1::JobRecord*)> use) const {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   use(deleted_ ? nullptr : record_.get());
 }
 
 void JobView::AwaitChange(const Record& seen, absl::Duration timeout) const {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   const auto changed = [&] { return deleted_ || record_ != seen; };
-  mutex_.AwaitWithTimeout(absl::Condition(&changed), timeout);
+  mutex_.Await(changed, timeout);
 }
 
 absl::Status JobView::Await(
@@ -60,14 +60,14 @@ template <typename T, typename Parse>
 absl::StatusOr<T> JobView::Read(Cache<T>& cache, const std::string& hash, Parse parse) const {
   constexpr size_t kCached = 3;
   {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     for (const auto& [known, value] : cache) {
       if (known == hash) return value;
     }
   }
   PTC_ASSIGN_OR_RETURN(const std::string text, catalog_.GetBlob(record()->uid(), hash));
   PTC_ASSIGN_OR_RETURN(T value, parse(text));
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   cache.emplace_back(hash, value);
   if (cache.size() > kCached) cache.pop_front();
   return value;
@@ -87,7 +87,7 @@ absl::StatusOr<std::shared_ptr<const Manifest>> JobView::manifest(
 }
 
 std::shared_ptr<const Manifest> JobView::cached_manifest(const v1::SnapshotRecord& snapshot) const {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   for (const auto& [hash, manifest] : manifests_) {
     if (hash == snapshot.manifest_hash()) return manifest;
   }

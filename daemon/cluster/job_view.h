@@ -7,9 +7,9 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "daemon/base/call_context.h"
+#include "daemon/base/mutex.h"
 #include "daemon/cluster/job_catalog.h"
 #include "ptc/layout/spec.h"
 #include "ptc/manifest/manifest.h"
@@ -57,7 +57,7 @@ class JobView {
   absl::StatusOr<T> Read(Cache<T>& cache, const std::string& hash, Parse parse) const;
 
   JobCatalog& catalog_;
-  mutable absl::Mutex mutex_;
+  mutable Mutex mutex_;
   Record record_ ABSL_GUARDED_BY(mutex_);
   StoredJob::Order order_ ABSL_GUARDED_BY(mutex_);
   bool deleted_ ABSL_GUARDED_BY(mutex_) = false;

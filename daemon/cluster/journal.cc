@@ -69,7 +69,7 @@ Journal::Journal(fs::path dir, fs::path deleted_dir)
 
 absl::StatusOr<std::unique_ptr<Journal>> Journal::Open(fs::path arena_dir, fs::path deleted_dir) {
   std::unique_ptr<Journal> journal(new Journal(std::move(arena_dir), std::move(deleted_dir)));
-  const absl::MutexLock lock(&journal->mutex_);
+  const MutexLock lock(&journal->mutex_);
   const std::vector<fs::path> files = FilesIn(journal->dir_);
   std::set<fs::path> needed;
   for (const fs::path& path : files) {
@@ -94,13 +94,13 @@ absl::StatusOr<std::unique_ptr<Journal>> Journal::Open(fs::path arena_dir, fs::p
 }
 
 Journal::Shared Journal::Find(const std::string& name) const {
-  const absl::MutexLock lock(&mutex_);
+  const MutexLock lock(&mutex_);
   const auto found = jobs_.find(name);
   return found == jobs_.end() ? nullptr : found->second.entry;
 }
 
 std::map<std::string, Journal::Shared> Journal::All() const {
-  const absl::MutexLock lock(&mutex_);
+  const MutexLock lock(&mutex_);
   std::map<std::string, Shared> all;
   for (const auto& [name, job] : jobs_) all[name] = job.entry;
   return all;
@@ -114,13 +114,13 @@ Journal::Job* Journal::FindJob(const v1::JobRecord& job) {
 
 void Journal::Add(Entry entry) {
   const Shared shared = std::make_shared<Entry>(std::move(entry));
-  const absl::MutexLock lock(&mutex_);
+  const MutexLock lock(&mutex_);
   const auto [job, added] = jobs_.try_emplace(shared->job.record.name(), Job{shared});
   if (added) Save(job->second);
 }
 
 void Journal::Update(Entry entry) {
-  const absl::MutexLock lock(&mutex_);
+  const MutexLock lock(&mutex_);
   Job* job = FindJob(entry.job.record);
   if (job == nullptr) return;
   const Shared known = job->entry;
@@ -135,7 +135,7 @@ void Journal::Update(Entry entry) {
 }
 
 void Journal::Delete(const v1::JobRecord& job) {
-  const absl::MutexLock lock(&mutex_);
+  const MutexLock lock(&mutex_);
   const Job* known = FindJob(job);
   if (known == nullptr) return;
   v1::JournalRecord record;
@@ -160,7 +160,7 @@ fs::path Journal::BlobPath(const std::string& uid, const std::string& hash) cons
 }
 
 void Journal::PutBlob(const std::string& uid, const std::string& hash, const std::string& content) {
-  const absl::MutexLock lock(&mutex_);
+  const MutexLock lock(&mutex_);
   const auto is_it = [&](const auto& job) { return job.second.entry->job.record.uid() == uid; };
   if (std::ranges::any_of(jobs_, is_it)) Write(BlobPath(uid, hash), content);
 }
@@ -180,7 +180,7 @@ std::optional<std::string> Journal::GetBlob(const std::string& uid, const std::s
 }
 
 bool Journal::MarkAttached(const v1::JobRecord& job, int rank) {
-  const absl::MutexLock lock(&mutex_);
+  const MutexLock lock(&mutex_);
   Job* known = FindJob(job);
   if (known == nullptr) return true;
   if (!AddAttached(known->attached, job.generation().number(), rank)) return false;
@@ -189,7 +189,7 @@ bool Journal::MarkAttached(const v1::JobRecord& job, int rank) {
 }
 
 bool Journal::HasAttached(const v1::JobRecord& job) {
-  const absl::MutexLock lock(&mutex_);
+  const MutexLock lock(&mutex_);
   const Job* known = FindJob(job);
   return known != nullptr && known->attached.generation() == job.generation().number();
 }

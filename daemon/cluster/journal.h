@@ -9,7 +9,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
+#include "daemon/base/mutex.h"
 #include "daemon/record/stored_job.h"
 #include "ptc/v1/records.pb.h"
 
@@ -87,7 +87,7 @@ class Journal {
 
   const std::filesystem::path dir_;
   const std::filesystem::path deleted_dir_;
-  mutable absl::Mutex mutex_;
+  mutable Mutex mutex_;
   // By name.
   std::map<std::string, Job> jobs_ ABSL_GUARDED_BY(mutex_);
   bool failing_ ABSL_GUARDED_BY(mutex_) = false;

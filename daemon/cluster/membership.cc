@@ -1,10 +1,10 @@
 #include "daemon/cluster/membership.h"
 
-#include <random>
 #include <set>
 
 #include "absl/strings/str_format.h"
 #include "daemon/base/stored_format.h"
+#include "daemon/base/thread.h"
 #include "daemon/cluster/job_catalog.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
@@ -21,8 +21,8 @@ constexpr absl::Duration kLeaseTime = absl::Seconds(5);
 }  // namespace
 
 std::string RandomId() {
-  std::random_device random("/dev/urandom");
-  return absl::StrFormat("%08x%08x%08x%08x", random(), random(), random(), random());
+  const uint64_t high = RandomBits();
+  return absl::StrFormat("%016x%016x", high, RandomBits());
 }
 
 Membership::Membership(Catalog& catalog, v1::ClusterRecord cluster)
@@ -46,17 +46,17 @@ absl::StatusOr<std::unique_ptr<Membership>> Membership::Open(Catalog& catalog) {
 
 Membership::~Membership() {
   leaving_.Notify();
-  if (renewer_.joinable()) renewer_.join();
+  renewer_.Join();
   if (lease_ != 0) catalog_.RevokeLease(lease_).IgnoreError();  // It would run out anyway.
-  if (follower_.joinable()) follower_.join();
+  follower_.Join();
 }
 
 absl::Status Membership::Join(v1::NodeRecord self) {
   self_ = std::move(self);
   PTC_RETURN_IF_ERROR(Register());
   PTC_RETURN_IF_ERROR(ReadLiveNodes().status());
-  renewer_ = std::thread(&Membership::StayAlive, this);
-  follower_ = std::thread(&Membership::FollowLiveNodes, this);
+  renewer_ = Thread(&Membership::StayAlive, this);
+  follower_ = Thread(&Membership::FollowLiveNodes, this);
   return absl::OkStatus();
 }
 
@@ -85,7 +85,7 @@ absl::Status Membership::Register() {
 
 void Membership::StayAlive() {
   absl::Status last;
-  while (!leaving_.WaitForNotificationWithTimeout(kLeaseTime / 5)) {
+  while (!leaving_.Wait(kLeaseTime / 5)) {
     absl::Status status = catalog_.RenewLease(lease_);
     if (absl::IsNotFound(status)) {
       status = Register();
@@ -110,7 +110,7 @@ absl::Status Membership::CheckSameCluster() const {
 
 absl::StatusOr<std::shared_ptr<const LiveNodes>> Membership::ReadLiveNodes() const {
   const Catalog::Revision seen = [this] {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     return live_revision_;
   }();
   PTC_ASSIGN_OR_RETURN(const Catalog::Listing listing, catalog_.List(kAlivePrefix));
@@ -118,7 +118,7 @@ absl::StatusOr<std::shared_ptr<const LiveNodes>> Membership::ReadLiveNodes() con
   for (const Catalog::Entry& entry : listing.entries) {
     live_nodes[entry.key.substr(sizeof(kAlivePrefix) - 1)] = entry.revision;
   }
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   // A revision below one that was seen before the read began means a restored catalog.
   if (listing.revision >= live_revision_ || listing.revision < seen) {
     live_revision_ = listing.revision;
@@ -129,7 +129,7 @@ absl::StatusOr<std::shared_ptr<const LiveNodes>> Membership::ReadLiveNodes() con
 }
 
 std::shared_ptr<const LiveNodes> Membership::live_nodes() const {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return live_nodes_;
 }
 
@@ -141,12 +141,12 @@ void Membership::FollowLiveNodes() {
     if (after != 0) {
       const absl::StatusOr<Catalog::Changes> changes = catalog_.Watch(kAlivePrefix, after, kTick);
       after = changes.ok() && changes->keys.empty() ? changes->revision : 0;
-      if (!changes.ok()) leaving_.WaitForNotificationWithTimeout(kTick);
+      if (!changes.ok()) leaving_.Wait(kTick);
     } else if (ReadLiveNodes().ok()) {
-      absl::MutexLock lock(&mutex_);
+      MutexLock lock(&mutex_);
       after = live_revision_;
     } else {
-      leaving_.WaitForNotificationWithTimeout(kTick);
+      leaving_.Wait(kTick);
     }
   }
 }

@@ -3,13 +3,12 @@
 #include <atomic>
 #include <memory>
 #include <string>
-#include <thread>
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
-#include "absl/synchronization/notification.h"
+#include "daemon/base/mutex.h"
+#include "daemon/base/thread.h"
 #include "daemon/catalog/catalog.h"
 #include "daemon/record/live_nodes.h"
 #include "ptc/v1/records.pb.h"
@@ -75,13 +74,13 @@ class Membership {
   const v1::ClusterRecord cluster_;
   v1::NodeRecord self_;
   std::atomic<Catalog::LeaseId> lease_ = 0;
-  mutable absl::Mutex mutex_;
+  mutable Mutex mutex_;
   mutable std::shared_ptr<const LiveNodes> live_nodes_ ABSL_GUARDED_BY(mutex_) =
       std::make_shared<LiveNodes>();
   mutable Catalog::Revision live_revision_ ABSL_GUARDED_BY(mutex_) = 0;
-  absl::Notification leaving_;
-  std::thread renewer_;
-  std::thread follower_;
+  Notification leaving_;
+  Thread renewer_;
+  Thread follower_;
 };
 
 }  // namespace ptc

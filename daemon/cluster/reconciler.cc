@@ -115,7 +115,7 @@ absl::StatusOr<Reconciler::Verdict> Reconciler::Judge(const std::string& name,
     if (found) journal_.Add({*found, Register(*found)});
   }
   if (found) Remember(*found);
-  const absl::MutexLock lock(&mutex_);
+  const MutexLock lock(&mutex_);
   conflicts_.erase(name);
   return Verdict{.job = std::move(found)};
 }
@@ -141,7 +141,7 @@ Reconciler::Verdict Reconciler::Hold(const StoredJob& known, const StoredJob& fo
       "the catalog was restored from a backup, and has %s %s, but node '%s' holds it %s",
       HasUid(found, known.record.uid()) ? "the job" : "another job of this name",
       Position(found.record), node_, Position(known.record));
-  const absl::MutexLock lock(&mutex_);
+  const MutexLock lock(&mutex_);
   if (!conflicts_.contains(name)) spdlog::error("{}", WithRemedy(name, conflict));
   conflicts_[name] = std::move(conflict);
   return {.job = known};
@@ -240,7 +240,7 @@ absl::Status Reconciler::WriteBackBlobs(const v1::JobRecord& job) {
 }
 
 std::string Reconciler::FindConflict(const std::string& name) const {
-  const absl::MutexLock lock(&mutex_);
+  const MutexLock lock(&mutex_);
   const auto found = conflicts_.find(name);
   return found == conflicts_.end() ? "" : found->second;
 }

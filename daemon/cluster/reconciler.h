@@ -5,7 +5,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
+#include "daemon/base/mutex.h"
 #include "daemon/catalog/catalog.h"
 #include "daemon/cluster/journal.h"
 #include "daemon/cluster/membership.h"
@@ -71,7 +71,7 @@ class Reconciler {
   Journal& journal_;
   const Membership& membership_;
   const std::string node_;
-  mutable absl::Mutex mutex_;
+  mutable Mutex mutex_;
   // Their descriptions, by the job's name.
   std::map<std::string, std::string> conflicts_ ABSL_GUARDED_BY(mutex_);
 };

@@ -27,7 +27,7 @@ size_t PieceCount(const Part& part) {
 }  // namespace
 
 absl::StatusOr<v1::ReportReply> Committer::Report(const v1::ReportRequest& request) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   const JobView::Record job = view_.record();
   PTC_RETURN_IF_ERROR(CheckCurrent(*job, request.generation()));
   if (request.term() < state_.term) {
@@ -170,7 +170,7 @@ absl::Status Committer::Commit(int64_t step, const Seals& seals) {
 }
 
 Committer& Committers::For(const std::shared_ptr<LocalJob>& job) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   std::erase_if(committers_, [](const auto& entry) { return entry.first.expired(); });
   return committers_.try_emplace(job, node_, job->view()).first->second;
 }

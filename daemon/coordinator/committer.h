@@ -9,7 +9,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
+#include "daemon/base/mutex.h"
 #include "daemon/cluster/job_view.h"
 #include "daemon/node/local_job.h"
 #include "daemon/snapshot/node.h"
@@ -66,7 +66,7 @@ class Committer {
   const Node& node_;
   const JobView& view_;
   // Held across the catalog write, which keeps commits in order.
-  absl::Mutex mutex_;
+  Mutex mutex_;
   State state_ ABSL_GUARDED_BY(mutex_);
 };
 
@@ -80,7 +80,7 @@ class Committers {
 
  private:
   const Node& node_;
-  absl::Mutex mutex_;
+  Mutex mutex_;
   std::map<std::weak_ptr<LocalJob>, Committer, std::owner_less<>> committers_
       ABSL_GUARDED_BY(mutex_);
 };

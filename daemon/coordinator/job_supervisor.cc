@@ -1,7 +1,5 @@
 #include "daemon/coordinator/job_supervisor.h"
 
-#include <future>
-
 #include "daemon/cluster/membership.h"
 #include "daemon/coordinator/protection.h"
 #include "daemon/coordinator/recovery.h"
@@ -24,34 +22,35 @@ class RetryingTask {
   explicit RetryingTask(const char* what) : what_(what) {}
 
   bool Idle(const std::string& job) {
-    if (running_.valid()) {
-      if (running_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return false;
-      const absl::Status status = running_.get();
-      if (status.ok() || absl::IsAborted(status) || absl::IsCancelled(status)) {
+    if (thread_.joinable()) {
+      if (thread_.running()) return false;
+      thread_.Join();
+      if (status_.ok() || absl::IsAborted(status_) || absl::IsCancelled(status_)) {
         failures_ = 0;
       } else {
-        if (failures_ == 0) spdlog::warn("job '{}': {}: {}", job, what_, status.ToString());
-        next_ = absl::Now() + absl::Milliseconds(100 << std::min(failures_++, 6));
+        if (failures_ == 0) spdlog::warn("job '{}': {}: {}", job, what_, status_.ToString());
+        next_ = Now() + absl::Milliseconds(100 << std::min(failures_++, 6));
       }
     }
-    return absl::Now() >= next_;
+    return Now() >= next_;
   }
-  bool running() const { return running_.valid(); }
+  bool running() const { return thread_.joinable(); }
   void Start(std::function<absl::Status()> task) {
-    running_ = std::async(std::launch::async, std::move(task));
+    thread_ = Thread([this, task = std::move(task)] { status_ = task(); });
   }
 
  private:
   const char* what_;
   int failures_ = 0;
-  absl::Time next_ = absl::InfinitePast();
-  std::future<absl::Status> running_;
+  Instant next_;
+  absl::Status status_;
+  Thread thread_;
 };
 
 // Runs one job's reports, recovery and copying. While a task runs, only it may touch its fields.
 class SupervisedJob {
  public:
-  SupervisedJob(const Node& node, std::shared_ptr<LocalJob> job, const absl::Notification& closing)
+  SupervisedJob(const Node& node, std::shared_ptr<LocalJob> job, const Notification& closing)
       : node_(node), job_(std::move(job)), closing_(closing) {}
 
   void Attend() {
@@ -64,9 +63,9 @@ class SupervisedJob {
     const auto live =
         std::ranges::count_if(home, [&](auto& name) { return live_nodes->contains(name); });
     const bool all_alive = live == std::ssize(home);
-    if (all_alive) all_alive_at_ = absl::Now();
+    if (all_alive) all_alive_at_ = Now();
     if (std::ranges::count(home, node_.name) == 0 || IsMoving(*record)) return;
-    const bool node_lost = absl::Now() > all_alive_at_ + kGrace;
+    const bool node_lost = Now() > all_alive_at_ + kGrace;
 
     if (recovering_.Idle(record->name()) && !record->has_rescale() && !HasEnded(*record)) {
       Recover(*record, all_alive, node_lost);
@@ -142,13 +141,13 @@ class SupervisedJob {
     const bool restart =
         AwaitsRestart(record) && (all_alive || record.generation().launch().crash_status() == 0 ||
                                   record.generation().rollback().due());
-    if (!restart && (!shrink || absl::Now() < next_shrink_)) return;
+    if (!restart && (!shrink || Now() < next_shrink_)) return;
     recovering_.Start([this, generation, restart, all_alive]() -> absl::Status {
       PTC_ASSIGN_OR_RETURN(const int64_t term, BecomeCoordinator());
       if (term == 0) return absl::OkStatus();
       if (!restart) {
         PTC_RETURN_IF_ERROR(ShrinkJob(node_, *job_, term));
-        next_shrink_ = absl::Now() + kGrace;
+        next_shrink_ = Now() + kGrace;
         return absl::OkStatus();
       }
       if (std::exchange(recovered_generation_, generation) != generation) fallbacks_ = 0;
@@ -180,10 +179,10 @@ class SupervisedJob {
       if (term == 0) {
         // It asks again each time, since the coordinator may have resigned.
         counted_nodes_ = live_nodes;
-        closing_.WaitForNotificationWithTimeout(absl::Milliseconds(500));
+        closing_.Wait(absl::Milliseconds(500));
         return absl::OkStatus();
       }
-      const CallContext call_context{absl::InfiniteFuture(), [this] {
+      const CallContext call_context{Instant::InfiniteFuture(), [this] {
                                        return closing_.HasBeenNotified() || job_->view().deleted();
                                      }};
       // What was saved a moment ago has only just been digested.
@@ -210,15 +209,15 @@ class SupervisedJob {
 
   const Node& node_;
   const std::shared_ptr<LocalJob> job_;
-  const absl::Notification& closing_;
-  absl::Time all_alive_at_ = absl::Now();
+  const Notification& closing_;
+  Instant all_alive_at_ = Now();
 
   std::set<SnapshotId> damaged_;
   std::optional<StopGate::FirstStep> first_step_;
   RetryingTask reporting_{"cannot report to the catalog"};
   RetryingTask reading_{"cannot read the latest manifest"};
 
-  absl::Time next_shrink_ = absl::InfinitePast();
+  Instant next_shrink_;
   int64_t recovered_generation_ = 0;
   int fallbacks_ = 0;
   RetryingTask recovering_{"cannot go on"};
@@ -232,7 +231,7 @@ class SupervisedJob {
 
 JobSupervisor::~JobSupervisor() {
   closing_.Notify();
-  thread_.join();
+  thread_.Join();
 }
 
 void JobSupervisor::Run() {

@@ -1,10 +1,10 @@
 #include "daemon/coordinator/move_phase.h"
 
-#include <chrono>
 #include <set>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
+#include "daemon/base/runtime.h"
 #include "daemon/coordinator/durable_source.h"
 #include "daemon/coordinator/slow_source.h"
 #include "daemon/coordinator/transfer_attempt.h"
@@ -33,12 +33,12 @@ absl::StatusOr<MovePhase::Result> MovePhase::Run() && {
 
 absl::StatusOr<RescalePlan> MovePhase::PlanPatiently(const v1::SnapshotRecord* snapshot) const {
   // By then a node that has gone silent for good is known to be dead.
-  const absl::Time limit = absl::Now() + absl::Seconds(8);
+  const Instant limit = Now() + absl::Seconds(8);
   while (true) {
     absl::StatusOr<RescalePlan> planned = planning_.From(*job_->view().record(), snapshot);
-    if (!absl::IsUnavailable(planned.status()) || absl::Now() > limit) return planned;
+    if (!absl::IsUnavailable(planned.status()) || Now() > limit) return planned;
     PTC_RETURN_IF_ERROR(options_.proceed());
-    absl::SleepFor(absl::Milliseconds(250));
+    SleepFor(absl::Milliseconds(250));
   }
 }
 
@@ -69,7 +69,7 @@ absl::Status MovePhase::FallBack(const absl::Status& lost) {
     result_.start = job->snapshots(older);
   }
   if (!job->policy().durable_dir().empty()) {
-    const CallContext call_context{absl::InfiniteFuture(),
+    const CallContext call_context{Instant::InfiniteFuture(),
                                    [this] { return !options_.proceed().ok(); }};
     absl::StatusOr<std::unique_ptr<Pin>> restored =
         node_.durable->Restore(job_, planning_.spec(), planning_.target(),
@@ -107,14 +107,13 @@ absl::Status MovePhase::CheckArrival() const {
 }
 
 absl::Status MovePhase::Deliver(TransferAttempt& transfer, std::string& slow) {
-  using Clock = std::chrono::steady_clock;
   SlowSourceDetector detector(result_.planned, planning_.target().slow_nodes);
-  const Clock::time_point began = Clock::now();
-  Clock::time_point reported = began;
+  const Instant began = Now();
+  Instant reported = began;
   return transfer.Run([&] {
     PTC_RETURN_IF_ERROR(options_.proceed());
-    if (Clock::now() < reported + std::chrono::milliseconds(500)) return absl::OkStatus();
-    reported = Clock::now();
+    if (Now() < reported + absl::Milliseconds(500)) return absl::OkStatus();
+    reported = Now();
     PTC_RETURN_IF_ERROR(options_.report(result_.planned.plan, transfer.moved_bytes()));
     const auto suspicion = detector.Observe(transfer.flows(), reported - began);
     if (!suspicion) return absl::OkStatus();
@@ -142,7 +141,7 @@ absl::Status MovePhase::Move(int attempt, bool& again) {
   *purpose.mutable_snapshot() = planned.snapshot;
   purpose.set_operation(job_->view().record()->rescale().number());
   purpose.set_attempt(attempt);
-  const absl::Time began = absl::Now();
+  const Instant began = Now();
   TransferAttempt transfer(node_, purpose, *planned.manifest, planned.plan.nodes,
                            planned.plan.transfers);
   const SourceCheck check(node_, planned.snapshot, transfer.items());
@@ -153,7 +152,7 @@ absl::Status MovePhase::Move(int attempt, bool& again) {
   {
     const absl::Cleanup count = [&] {
       result_.moved_bytes += transfer.moved_bytes();
-      result_.transfer_time += absl::Now() - began;
+      result_.transfer_time += Now() - began;
     };
     if (!transfer.failed_source().empty()) {
       faults[transfer.failed_source()] = absl::UnavailableError(status.message());

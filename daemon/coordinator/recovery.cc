@@ -4,6 +4,7 @@
 #include "absl/strings/str_join.h"
 #include "daemon/base/fan_out.h"
 #include "daemon/base/fault_point.h"
+#include "daemon/base/runtime.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/coordinator/rollback.h"
 #include "daemon/record/queries.h"
@@ -19,14 +20,14 @@ namespace {
 
 // The last workers' final save should not be lost to their successors' haste.
 void AwaitReports(const Node& node, const v1::JobRecord& job) {
-  const absl::Time limit = absl::Now() + absl::Seconds(10);
+  const Instant limit = Now() + absl::Seconds(10);
   const std::vector<std::string> nodes = RankNodes(job);
   v1::WorkersRequest request;
   *request.mutable_job() = RefOf(job);
   FanOut(nodes.size(), [&](size_t i) {
     while (node.peers.Call(nodes[i], request).value_or(v1::WorkersReply()).reporting() &&
-           absl::Now() < limit) {
-      absl::SleepFor(absl::Milliseconds(20));
+           Now() < limit) {
+      SleepFor(absl::Milliseconds(20));
     }
   });
 }

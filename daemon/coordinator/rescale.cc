@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 
-#include "absl/time/clock.h"
 #include "daemon/base/fan_out.h"
 #include "daemon/base/fault_point.h"
 #include "daemon/cluster/membership.h"
@@ -27,7 +26,7 @@ absl::Duration AllowedTime(const v1::RescaleRequest& request) {
 }  // namespace
 
 Rescale::Rescale(JobTable& jobs, std::shared_ptr<LocalJob> job, const v1::JobRecord& record,
-                 int64_t term, const absl::Notification& closing)
+                 int64_t term, const Notification& closing)
     : jobs_(jobs),
       node_(jobs.node()),
       job_(std::move(job)),
@@ -36,7 +35,7 @@ Rescale::Rescale(JobTable& jobs, std::shared_ptr<LocalJob> job, const v1::JobRec
       recovery_(record.rescale().recovery()),
       term_(term),
       closing_(closing),
-      deadline_(absl::Now() + AllowedTime(request_)) {}
+      deadline_(Now() + AllowedTime(request_)) {}
 
 void Rescale::Run() {
   const absl::Status status = Drive();
@@ -78,7 +77,7 @@ absl::Status Rescale::Drive() {
   }
 
   // From here on no snapshot commits or is copied, so the snapshots and their holders stay.
-  frozen_ = absl::Now();
+  frozen_ = Now();
   PTC_RETURN_IF_ERROR(
       Update([&](JobCatalog::Edit& edit) { return edit.BeginMove(number_, verdict.note); }));
 
@@ -117,7 +116,7 @@ absl::Status Rescale::Commit(const Mesh& mesh, const StopVerdict& verdict,
   if (least_bytes_ == plan.network_bytes) report.mutable_plan()->set_optimal(true);
   report.set_moved_bytes(moved.moved_bytes);
   report.set_transfer_seconds(absl::ToDoubleSeconds(moved.transfer_time));
-  const absl::Time paused = stopped_.value_or(frozen_);
+  const Instant paused = stopped_.value_or(frozen_);
   report.set_save_seconds(absl::ToDoubleSeconds(frozen_ - paused));
   for (const std::string& note : moved.notes) report.add_notes(note);
   const std::string unattached = WarnOfUnattached(node_.catalog, *job_->view().record());
@@ -126,7 +125,7 @@ absl::Status Rescale::Commit(const Mesh& mesh, const StopVerdict& verdict,
   FaultPoint("rescale.commit");
   PTC_RETURN_IF_ERROR(node_.membership.CheckAlive(NodesOf(plan.ranks)));
   PTC_RETURN_IF_ERROR(Update([&](JobCatalog::Edit& edit) {
-    report.set_switch_seconds(absl::ToDoubleSeconds(absl::Now() - paused));
+    report.set_switch_seconds(absl::ToDoubleSeconds(Now() - paused));
     return edit.CommitRescale(number_, result);
   }));
   FaultPoint("rescale.committed");
@@ -160,8 +159,8 @@ absl::Status Rescale::Prepare(Planning& planning) {
 
 bool Rescale::AwaitReadiness(const Plan& forecast) const {
   // A scheduler may start a node's launcher together with the rescale.
-  const absl::Time launchers_due = absl::Now() + absl::Seconds(2);
-  const absl::Time limit = deadline_ - AllowedTime(request_) / 2;
+  const Instant launchers_due = Now() + absl::Seconds(2);
+  const Instant limit = deadline_ - AllowedTime(request_) / 2;
   std::vector<v1::PrepareRequest> requests(forecast.nodes.size());
   for (size_t i = 0; i < requests.size(); ++i) {
     *requests[i].mutable_job() = RefOf(*job_->view().record());
@@ -180,10 +179,10 @@ bool Rescale::AwaitReadiness(const Plan& forecast) const {
       if (ready[i] != 0) return;
       const auto reply = node_.peers.Call(forecast.nodes[i].name, requests[i]);
       ready[i] = static_cast<char>(reply.ok() && reply->ready());
-      if ((!reply.ok() || reply->no_launcher()) && absl::Now() > launchers_due) hopeless = true;
+      if ((!reply.ok() || reply->no_launcher()) && Now() > launchers_due) hopeless = true;
     });
-    if (hopeless || std::ranges::count(ready, 0) == 0 || absl::Now() > limit) break;
-    absl::SleepFor(kPollTime);
+    if (hopeless || std::ranges::count(ready, 0) == 0 || Now() > limit) break;
+    SleepFor(kPollTime);
   }
   return !hopeless;
 }
@@ -197,7 +196,7 @@ absl::StatusOr<WorkerSummary> Rescale::AskWorkers(bool hold) {
   request.set_operation(number_);
   request.set_hold(hold);
   std::vector<absl::StatusOr<v1::WorkersReply>> replies(nodes.size());
-  const absl::Time asked = absl::Now();
+  const Instant asked = Now();
   FanOut(nodes.size(), [&](size_t i) {
     v1::WorkersReply reply;
     const absl::Status status =
@@ -210,13 +209,13 @@ absl::StatusOr<WorkerSummary> Rescale::AskWorkers(bool hold) {
   for (size_t i = 0; i < nodes.size(); ++i) {
     if (replies[i].ok()) {
       summary.Add(*replies[i]);
-      return_by_[nodes[i]] = absl::InfiniteFuture();
+      return_by_[nodes[i]] = Instant::InfiniteFuture();
       continue;
     }
     // A node that has never answered this rescale is not waited for.
-    absl::Time& return_by = return_by_.try_emplace(nodes[i], absl::InfinitePast()).first->second;
+    Instant& return_by = return_by_.try_emplace(nodes[i], Instant::InfinitePast()).first->second;
     return_by = std::min(return_by, asked + kRestartTime);
-    const bool may_return = absl::Now() < return_by;
+    const bool may_return = Now() < return_by;
     if (!may_return && absl::IsFailedPrecondition(node_.membership.CheckAlive({nodes[i]}))) {
       summary.dead_node = nodes[i];
     } else {
@@ -232,17 +231,16 @@ absl::StatusOr<WorkerSummary> Rescale::AskWorkers(bool hold) {
 absl::StatusOr<StopVerdict> Rescale::StopWorkers(Planning& planning) {
   enum class Phase { kUnprepared, kHolding, kAgreed };
   Phase phase = Phase::kUnprepared;
-  std::optional<absl::Time> held;
+  std::optional<Instant> held;
   while (true) {
-    if (phase == Phase::kHolding && !held) held = absl::Now();
+    if (phase == Phase::kHolding && !held) held = Now();
     PTC_ASSIGN_OR_RETURN(const WorkerSummary summary, AskWorkers(phase == Phase::kHolding));
     if (summary.total.has_stopped_step()) {
-      stopped_ = absl::Now() - absl::Seconds(summary.total.stopped_seconds());
+      stopped_ = Now() - absl::Seconds(summary.total.stopped_seconds());
     }
     step_seconds_ = summary.total.step_seconds();
     const JobView::Record record = job_->view().record();
-    PTC_ASSIGN_OR_RETURN(StopVerdict verdict,
-                         JudgeStop(*record, summary, absl::Now() >= deadline_));
+    PTC_ASSIGN_OR_RETURN(StopVerdict verdict, JudgeStop(*record, summary, Now() >= deadline_));
     if (verdict.go_on) return verdict;
 
     if (phase == Phase::kAgreed || !summary.silence.empty() || summary.total.attached() == 0) {
@@ -254,7 +252,7 @@ absl::StatusOr<StopVerdict> Rescale::StopWorkers(Planning& planning) {
       FaultPoint("rescale.agree");
       PTC_RETURN_IF_ERROR(Update([&](JobCatalog::Edit& edit) {
         // The stop must reach every node while it still holds its ranks.
-        if (absl::Now() > *held + StopGate::kHoldLimit / 2) {
+        if (Now() > *held + StopGate::kHoldLimit / 2) {
           return absl::UnavailableError("the ranks could not agree on a step in time; try again");
         }
         return edit.PublishStop(number_, summary.NextStep());

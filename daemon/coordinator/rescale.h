@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "absl/synchronization/notification.h"
+#include "daemon/base/mutex.h"
 #include "daemon/coordinator/move_phase.h"
 #include "daemon/coordinator/planning.h"
 #include "daemon/coordinator/stop_verdict.h"
@@ -21,7 +21,7 @@ class Rescale {
  public:
   // `record` has the rescale.
   Rescale(JobTable& jobs, std::shared_ptr<LocalJob> job, const v1::JobRecord& record, int64_t term,
-          const absl::Notification& closing);
+          const Notification& closing);
 
   // Returns once the rescale has ended, here or elsewhere. If it could not even record a failure,
   // the next Rescale of this operation does.
@@ -49,14 +49,14 @@ class Rescale {
   const v1::RescaleRequest request_;
   const bool recovery_;
   const int64_t term_;
-  const absl::Notification& closing_;
-  const absl::Time deadline_;
+  const Notification& closing_;
+  const Instant deadline_;
 
   // Until when a node that has stopped answering may be restarting, even if it counts as dead.
-  std::map<std::string, absl::Time> return_by_;
+  std::map<std::string, Instant> return_by_;
   // When the first rank was told to stop, and from when no snapshot could commit.
-  std::optional<absl::Time> stopped_;
-  absl::Time frozen_;
+  std::optional<Instant> stopped_;
+  Instant frozen_;
   double step_seconds_ = 0;
   // Whether every new node seems to have a launcher.
   bool launched_ = false;

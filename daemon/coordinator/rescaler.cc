@@ -1,9 +1,7 @@
 #include "daemon/coordinator/rescaler.h"
 
-#include <future>
 #include <map>
 
-#include "absl/time/clock.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/coordinator/rescale.h"
 
@@ -11,13 +9,13 @@ namespace ptc {
 
 Rescaler::~Rescaler() {
   closing_.Notify();
-  thread_.join();
+  thread_.Join();
 }
 
 void Rescaler::Run() {
   struct Watched {
-    std::future<void> driver;
-    absl::Time next_election = absl::InfinitePast();
+    Thread driver;
+    Instant next_election;
     bool open = false;
   };
   const Node& node = jobs_.node();
@@ -27,27 +25,23 @@ void Rescaler::Run() {
     seen = jobs_.AwaitChange(seen, absl::Milliseconds(200));
     for (auto& [id, rescale] : watched) {
       rescale.open = false;
-      if (rescale.driver.valid() &&
-          rescale.driver.wait_for(std::chrono::seconds(0)) == std::future_status::ready) {
-        rescale.driver.get();
-      }
+      if (!rescale.driver.running()) rescale.driver.Join();
     }
     for (const std::shared_ptr<LocalJob>& job : jobs_.All()) {
       const JobView::Record record = job->view().record();
       if (!record->has_rescale()) continue;
       Watched& rescale = watched[record->rescale().operation().id()];
       rescale.open = true;
-      if (rescale.driver.valid() || absl::Now() < rescale.next_election) continue;
-      rescale.next_election = absl::Now() + absl::Seconds(1);
+      if (rescale.driver.joinable() || Now() < rescale.next_election) continue;
+      rescale.next_election = Now() + absl::Seconds(1);
       const auto coordinator = node.catalog.Elect(*record, node.name, node.membership.lease());
       if (!coordinator.ok() || coordinator->node != node.name) continue;
-      rescale.driver =
-          std::async(std::launch::async, [this, job, record, term = coordinator->term] {
-            Rescale(jobs_, job, *record, term, closing_).Run();
-          });
+      rescale.driver = Thread([this, job, record, term = coordinator->term] {
+        Rescale(jobs_, job, *record, term, closing_).Run();
+      });
     }
     std::erase_if(watched, [](const auto& entry) {
-      return !entry.second.open && !entry.second.driver.valid();
+      return !entry.second.open && !entry.second.driver.joinable();
     });
   }
 }

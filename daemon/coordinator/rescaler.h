@@ -1,8 +1,7 @@
 #pragma once
 
-#include <thread>
-
-#include "absl/synchronization/notification.h"
+#include "daemon/base/mutex.h"
+#include "daemon/base/thread.h"
 #include "daemon/node/job_table.h"
 
 namespace ptc {
@@ -19,8 +18,8 @@ class Rescaler {
   void Run();
 
   JobTable& jobs_;
-  absl::Notification closing_;
-  std::thread thread_;
+  Notification closing_;
+  Thread thread_;
 };
 
 }  // namespace ptc

@@ -1,8 +1,8 @@
 #include "daemon/coordinator/rollback.h"
 
 #include "absl/strings/str_format.h"
-#include "absl/time/clock.h"
 #include "daemon/base/fan_out.h"
+#include "daemon/base/runtime.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/record/queries.h"
 #include "daemon/wire/peer_client.h"
@@ -40,11 +40,11 @@ absl::Status CheckUsable(const Node& node, const v1::JobRecord& job,
   }
   PTC_RETURN_IF_ERROR(node.catalog.CheckFree(job.name(), rollback.devices()));
   PTC_ASSIGN_OR_RETURN(const std::vector<Device> ranks, ParseDevices(rollback.devices()));
-  const absl::Time limit = absl::Now() + kRestartTime;
+  const Instant limit = Now() + kRestartTime;
   while (true) {
     absl::Status status = CheckLaunchers(node, job, NodesOf(ranks));
-    if (!absl::IsFailedPrecondition(status) || absl::Now() > limit) return status;
-    absl::SleepFor(absl::Milliseconds(100));
+    if (!absl::IsFailedPrecondition(status) || Now() > limit) return status;
+    SleepFor(absl::Milliseconds(100));
   }
 }
 

@@ -9,7 +9,7 @@ namespace ptc {
 namespace {
 
 // Longer windows measure slower links, and make tests rare, but notice a change later.
-constexpr SlowSourceDetector::Seconds kLongestWindow{16};
+constexpr absl::Duration kLongestWindow = absl::Seconds(16);
 // Planning again costs some calls and a check of all sources.
 constexpr double kLeastSavedSeconds = 5;
 
@@ -29,7 +29,7 @@ void ChooseSample(absl::Span<const TensorBox> boxes, v1::ReadRequest& chunk) {
 }  // namespace
 
 std::optional<SlowSourceDetector::Suspicion> SlowSourceDetector::Observe(const Flows& flows,
-                                                                         Seconds elapsed) {
+                                                                         absl::Duration elapsed) {
   if (elapsed < window_start_ + window_) return std::nullopt;
   const std::optional<Laggard> laggard = FindLaggard(flows);
   at_window_start_ = flows;

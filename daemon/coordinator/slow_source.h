@@ -1,7 +1,6 @@
 // Notices a source that holds a transfer up although other nodes have its bytes. No I/O.
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -10,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/time/time.h"
 #include "daemon/coordinator/planning.h"
 #include "daemon/coordinator/transfer_attempt.h"
 #include "ptc/v1/peer.pb.h"
@@ -23,7 +23,6 @@ inline constexpr int kBetterSourceFactor = 4;
 // only suspects: the receiver must then show that it gets another holder's bytes much faster.
 class SlowSourceDetector {
  public:
-  using Seconds = std::chrono::duration<double>;
   struct Suspicion {
     std::string source;
     std::string receiver;
@@ -36,7 +35,7 @@ class SlowSourceDetector {
       : planned_(planned), known_slow_(std::move(known_slow)) {}
 
   // Takes the flows as they are `elapsed` after the attempt began. Judges them every few seconds.
-  std::optional<Suspicion> Observe(const Flows& flows, Seconds elapsed);
+  std::optional<Suspicion> Observe(const Flows& flows, absl::Duration elapsed);
 
  private:
   // The flow that will end last.
@@ -57,8 +56,8 @@ class SlowSourceDetector {
 
   const RescalePlan& planned_;
   const std::set<std::string> known_slow_;
-  Seconds window_{2};
-  Seconds window_start_{0};
+  absl::Duration window_ = absl::Seconds(2);
+  absl::Duration window_start_;
   Flows at_window_start_;
   // By source, the most that it has been seen to send in a second.
   std::map<std::string, double> shown_speeds_;

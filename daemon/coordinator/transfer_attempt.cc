@@ -4,8 +4,8 @@
 #include <tuple>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/time/clock.h"
 #include "daemon/base/fan_out.h"
+#include "daemon/base/runtime.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/snapshot/inventory.h"
 #include "daemon/wire/peer_client.h"
@@ -36,8 +36,7 @@ TransferAttempt::TransferAttempt(const Node& node, const v1::PrefetchRequest& pu
     const Transfer& transfer = transfers[i];
     Recipient& recipient = recipients_[transfer.receiver];
     if (recipient.node.empty()) {
-      recipient = {
-          .node = nodes[transfer.receiver].name, .request = purpose, .last_answer = absl::Now()};
+      recipient = {.node = nodes[transfer.receiver].name, .request = purpose, .last_answer = Now()};
     }
     const Fetch::Item& item = items_.emplace_back(Fetch::Item{nodes[transfer.source].name,
                                                               BoxOf(manifest, transfer.region),
@@ -64,7 +63,7 @@ void TransferAttempt::Ask(Recipient& recipient) const {
   } else {
     recipient.progress = std::move(reply);
   }
-  recipient.last_answer = absl::Now();
+  recipient.last_answer = Now();
 }
 
 absl::Status TransferAttempt::Judge(const Recipient& recipient) const {
@@ -72,10 +71,10 @@ absl::Status TransferAttempt::Judge(const Recipient& recipient) const {
   constexpr absl::Duration kSilenceLimit = absl::Seconds(15);
   const absl::Status& status = recipient.status;
   if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) return status;
-  if (absl::Now() > recipient.last_answer + kSilenceLimit) {
+  if (Now() > recipient.last_answer + kSilenceLimit) {
     return absl::UnavailableError(status.message());
   }
-  absl::SleepFor(absl::Milliseconds(50));
+  SleepFor(absl::Milliseconds(50));
   return node_.membership.CheckAlive({recipient.node});
 }
 
@@ -96,7 +95,7 @@ absl::Status TransferAttempt::AskAll(Condition finished) {
 absl::Status TransferAttempt::AskUntil(Condition finished, Proceed proceed) {
   for (Recipient& recipient : recipients_) {
     recipient.status = absl::OkStatus();
-    recipient.last_answer = absl::Now();
+    recipient.last_answer = Now();
   }
   while (!std::ranges::all_of(recipients_, finished)) {
     PTC_RETURN_IF_ERROR(proceed());

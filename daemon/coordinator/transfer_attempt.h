@@ -12,6 +12,7 @@
 #include "daemon/snapshot/inventory.h"
 #include "daemon/snapshot/node.h"
 #include "daemon/transport/fetch.h"
+#include "ptc/instant.h"
 #include "ptc/plan/planner.h"
 #include "ptc/v1/peer.pb.h"
 
@@ -63,7 +64,7 @@ class TransferAttempt {
     std::vector<std::string> origins;
     v1::PrefetchReply progress;
     absl::Status status;
-    absl::Time last_answer;
+    Instant last_answer;
   };
 
   // Asks once each recipient that is not `finished`. Fails if one of them has failed for good.

@@ -1,6 +1,6 @@
 #include "daemon/dataset/index_keeper.h"
 
-#include "absl/time/clock.h"
+#include "daemon/base/thread.h"
 #include "daemon/dataset/indexer.h"
 #include "ptc/status.h"
 
@@ -13,17 +13,17 @@ IndexKeeper::IndexKeeper(const v1::Sources& sources, SourceFiles& files,
 IndexKeeper::~IndexKeeper() { cancelled_ = true; }
 
 absl::StatusOr<std::shared_ptr<const IndexFile>> IndexKeeper::Get(absl::Duration patience) {
-  const absl::MutexLock lock(&mutex_);
-  if (!index_.ok() && idle_ && absl::Now() >= next_build_) {
+  const MutexLock lock(&mutex_);
+  if (!index_.ok() && idle_ && Now() >= next_build_) {
     index_ = IndexFile::Open(path_);
     if (!index_.ok()) StartBuild();
   }
-  if (mutex_.AwaitWithTimeout(absl::Condition(&idle_), patience)) return index_;
+  if (mutex_.Await([&] { return idle_; }, patience)) return index_;
   return nullptr;
 }
 
 void IndexKeeper::Discard(const IndexFile& damaged) {
-  const absl::MutexLock lock(&mutex_);
+  const MutexLock lock(&mutex_);
   if (!index_.ok() || index_->get() != &damaged) return;
   index_ = absl::DataLossError("the index was damaged");
   std::error_code ignored;
@@ -32,12 +32,12 @@ void IndexKeeper::Discard(const IndexFile& damaged) {
 
 void IndexKeeper::StartBuild() {
   idle_ = false;
-  builder_ = std::jthread([this] {
-    const absl::Time start = absl::Now();
+  builder_ = Thread([this] {
+    const Instant start = Now();
     auto index = Build();
-    const absl::MutexLock lock(&mutex_);
+    const MutexLock lock(&mutex_);
     // A node that cannot build the index spends at most a tenth of its time on trying.
-    if (!index.ok()) next_build_ = absl::Now() + 10 * (absl::Now() - start);
+    if (!index.ok()) next_build_ = Now() + 10 * (Now() - start);
     index_ = std::move(index);
     idle_ = true;
   });

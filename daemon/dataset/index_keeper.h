@@ -3,11 +3,11 @@
 #include <atomic>
 #include <filesystem>
 #include <memory>
-#include <thread>
 
 #include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+#include "daemon/base/mutex.h"
+#include "daemon/base/thread.h"
 #include "daemon/dataset/index_file.h"
 #include "daemon/dataset/source_files.h"
 
@@ -37,11 +37,11 @@ class IndexKeeper {
   const std::filesystem::path path_;
   std::atomic<bool> cancelled_ = false;
 
-  absl::Mutex mutex_;
+  Mutex mutex_;
   absl::StatusOr<std::shared_ptr<const IndexFile>> index_ ABSL_GUARDED_BY(mutex_);
   bool idle_ ABSL_GUARDED_BY(mutex_) = true;
-  absl::Time next_build_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
-  std::jthread builder_;
+  Instant next_build_ ABSL_GUARDED_BY(mutex_);
+  Thread builder_;
 };
 
 }  // namespace ptc::dataset

@@ -6,7 +6,6 @@
 
 #include "absl/random/random.h"
 #include "absl/strings/str_format.h"
-#include "absl/time/clock.h"
 #include "daemon/dataset/corpus.h"
 #include "ptc/status.h"
 
@@ -49,7 +48,7 @@ absl::Status PeerReader::AskInTurn(absl::FunctionRef<absl::Status(const std::str
   }
   if (!first.empty() && ask(first).ok()) return absl::OkStatus();
 
-  const absl::Time deadline = absl::Now() + kRetryTime;
+  const Instant deadline = Now() + kRetryTime;
   while (!stopping_) {
     PTC_ASSIGN_OR_RETURN(std::vector<std::string> nodes, peers_->OtherNodes());
     // Readers spread over the nodes that have the files.
@@ -63,8 +62,8 @@ absl::Status PeerReader::AskInTurn(absl::FunctionRef<absl::Status(const std::str
       helpful_ = node;
       return failure;
     }
-    if (!silent || absl::Now() > deadline) break;
-    absl::SleepFor(kRetryPause);
+    if (!silent || Now() > deadline) break;
+    SleepFor(kRetryPause);
   }
   return failure;
 }

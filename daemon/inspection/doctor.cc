@@ -3,11 +3,12 @@
 #include <sys/vfs.h>
 
 #include <algorithm>
-#include <chrono>
 
 #include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
 #include "daemon/admin/administration.h"
 #include "daemon/base/fan_out.h"
+#include "daemon/base/runtime.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/inspection/probe.h"
 #include "daemon/node/monitor.h"
@@ -86,11 +87,11 @@ Finding CheckMemory(const Arena& arena, const std::filesystem::path& dir) {
 }
 
 Finding CheckCatalog(const Node& node, const std::string& catalog) {
-  const absl::Time began = absl::Now();
+  const Instant began = Now();
   const absl::Status status = node.membership.CheckSameCluster();
-  const absl::Duration time = absl::Now() - began;
+  const absl::Duration time = Now() - began;
   if (!status.ok()) node.monitor->catalog_check().NoteFailedRead(status);
-  node.monitor->catalog_check().Refresh(std::chrono::seconds(0));
+  node.monitor->catalog_check().Refresh(absl::Seconds(0));
   for (const v1::Condition& condition : node.monitor->OfNode()) {
     if (IsOfCatalog(condition)) return Found("catalog", condition);
   }
@@ -127,17 +128,17 @@ Finding CheckNccl(const absl::Status& nccl) {
 
 absl::StatusOr<double> MeasureBytesPerSecond(const Node& node, const std::string& peer) {
   constexpr size_t kStreams = 4;
-  const absl::Time began = absl::Now();
+  const Instant began = Now();
   std::atomic<int64_t> bytes = 0;
   std::vector<absl::Status> results(kStreams);
   FanOut(kStreams, [&](size_t i) {
     do {
       results[i] = Probe(node, peer, kMaxBallastBytes).status();
       bytes += kMaxBallastBytes;
-    } while (results[i].ok() && absl::Now() < began + absl::Milliseconds(200));
+    } while (results[i].ok() && Now() < began + absl::Milliseconds(200));
   });
   for (const absl::Status& result : results) PTC_RETURN_IF_ERROR(result);
-  return static_cast<double>(bytes) / absl::ToDoubleSeconds(absl::Now() - began);
+  return static_cast<double>(bytes) / absl::ToDoubleSeconds(Now() - began);
 }
 
 Finding CheckSpeed(const Node& node, const std::string& subject, const v1::Node& peer) {

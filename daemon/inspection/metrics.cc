@@ -97,7 +97,7 @@ std::vector<prometheus::MetricFamily> Collect(JobTable& jobs) {
   const std::shared_ptr<const LiveNodes> live_nodes = node.membership.live_nodes();
   Families out;
   out.Add("ptcd_build_info", "Always 1.", {{"node", node.name}, {"version", PTC_VERSION}}, 1);
-  node.monitor->catalog_check().Request(std::chrono::minutes(1));
+  node.monitor->catalog_check().Request(absl::Minutes(1));
   const Conditions conditions = node.monitor->OfNode();
   for (const ConditionKind* kind : kConditionKinds) {
     if (kind->of_node) AddCondition("ptcd_condition", *kind, conditions, {}, out);

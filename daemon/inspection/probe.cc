@@ -1,7 +1,5 @@
 #include "daemon/inspection/probe.h"
 
-#include <chrono>
-
 #include "daemon/base/fan_out.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/node/monitor.h"
@@ -34,7 +32,7 @@ absl::StatusOr<v1::ProbeReply> Probe(const Node& node, const std::string& peer, 
 v1::UsageReply GetUsage(const Node& node) {
   const auto alive = node.membership.AliveNodes();
   if (!alive.ok()) node.monitor->catalog_check().NoteFailedRead(alive.status());
-  node.monitor->catalog_check().Refresh(std::chrono::seconds(1));
+  node.monitor->catalog_check().Refresh(absl::Seconds(1));
   std::vector<std::string> names;
   if (alive.ok()) names.assign(alive->begin(), alive->end());
   std::vector<absl::StatusOr<v1::ProbeReply>> replies(names.size());

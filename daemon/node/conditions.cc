@@ -12,12 +12,11 @@
 #include "daemon/dataset/partition.h"
 #include "daemon/record/queries.h"
 #include "daemon/record/retention.h"
+#include "ptc/instant.h"
 #include "ptc/layout/devices.h"
 
 namespace ptc {
 namespace {
-
-using std::chrono::seconds;
 
 void Raise(Conditions& conditions, const ConditionKind& kind, std::string cause) {
   v1::Condition& condition = conditions.emplace_back();
@@ -193,12 +192,12 @@ Conditions ObservedConditions(const v1::JobRecord& job, const LiveNodes& live_no
   return out;
 }
 
-bool IsOverdue(const Sealer::Backlog& backlog, std::chrono::steady_clock::time_point now) {
+bool IsOverdue(const Sealer::Backlog& backlog, Instant now) {
   // Ranks may reach one save far apart, but then the first waits for the others before it saves
   // much more. A dead coordinator is replaced well within the shorter time.
   constexpr int64_t kManySteps = 3;
   const bool suspect = backlog.steps >= kManySteps || !backlog.answer.ok();
-  return now - backlog.since >= seconds(suspect ? 10 : 30);
+  return now - backlog.since >= absl::Seconds(suspect ? 10 : 30);
 }
 
 bool AwaitsProtection(const v1::JobRecord& job, const LiveNodes& live_nodes) {
@@ -228,17 +227,16 @@ std::string NodeWithoutLauncher(const v1::JobRecord& job, const LiveNodes& live_
   return presence == Presence::kNothing && !finished ? node : "";
 }
 
-void Lag::Update(bool behind, std::optional<int64_t> mark, Time now) {
+void Lag::Update(bool behind, std::optional<int64_t> mark, Instant now) {
   const bool moved = std::exchange(mark_, mark) != mark;
   if (since_ && (moved || !behind)) last_wait_ = now - *std::exchange(since_, std::nullopt);
   if (behind && !since_) since_ = now;
 }
 
-bool Lag::TooLong(Time now) const {
+bool Lag::TooLong(Instant now) const {
   // The last wait may have been an outage, which must not hide the next.
   constexpr int kMaxRaise = 10;
-  return since_ &&
-         now - *since_ >= std::clamp<Time::duration>(2 * last_wait_, limit_, kMaxRaise * limit_);
+  return since_ && now - *since_ >= std::clamp(2 * last_wait_, limit_, kMaxRaise * limit_);
 }
 
 bool Is(const v1::Condition& condition, const ConditionKind& kind) {
@@ -271,9 +269,8 @@ absl::Status WithCatalogRemedy(const absl::Status& status) {
   return {status.code(), absl::StrCat(status.message(), ". ", remedy)};
 }
 
-std::vector<std::string> WarningFilter::Fresh(const Conditions& current,
-                                              std::chrono::steady_clock::time_point now) {
-  constexpr seconds kForgottenAfter(60);
+std::vector<std::string> WarningFilter::Fresh(const Conditions& current, Instant now) {
+  constexpr absl::Duration kForgottenAfter = absl::Minutes(1);
   std::erase_if(told_, [&](const auto& told) {
     return told.second && now - *told.second >= kForgottenAfter;
   });

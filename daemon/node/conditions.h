@@ -1,7 +1,6 @@
 // Which of the conditions in condition_kinds.h hold, given what is known. No I/O.
 #pragma once
 
-#include <chrono>
 #include <map>
 #include <optional>
 #include <string>
@@ -12,6 +11,7 @@
 #include "daemon/node/condition_kinds.h"
 #include "daemon/snapshot/sealer.h"
 #include "daemon/store/arena_folder.h"
+#include "ptc/instant.h"
 #include "ptc/v1/records.pb.h"
 
 namespace ptc {
@@ -47,7 +47,7 @@ Conditions ObservedConditions(const v1::JobRecord& job, const LiveNodes& live_no
                               const NodeObservations& node, const JobObservations& observed);
 
 // Whether saves have waited longer than the ranks of a healthy job drift apart.
-bool IsOverdue(const Sealer::Backlog& backlog, std::chrono::steady_clock::time_point now);
+bool IsOverdue(const Sealer::Backlog& backlog, Instant now);
 // Whether the latest snapshot waits for its copies, or for the durable folder, and no other
 // condition says why.
 bool AwaitsProtection(const v1::JobRecord& job, const LiveNodes& live_nodes);
@@ -62,19 +62,17 @@ std::string NodeWithoutLauncher(const v1::JobRecord& job, const LiveNodes& live_
 // Times how long a mark, such as the protected step, has stood still behind the latest step.
 class Lag {
  public:
-  using Time = std::chrono::steady_clock::time_point;
+  explicit Lag(absl::Duration limit) : limit_(limit) {}
 
-  explicit Lag(std::chrono::seconds limit) : limit_(limit) {}
-
-  void Update(bool behind, std::optional<int64_t> mark, Time now);
+  void Update(bool behind, std::optional<int64_t> mark, Instant now);
   // A large state takes long each time, so the limit is raised to twice the last wait.
-  bool TooLong(Time now) const;
+  bool TooLong(Instant now) const;
 
  private:
-  std::chrono::seconds limit_;
+  absl::Duration limit_;
   std::optional<int64_t> mark_;
-  std::optional<Time> since_;
-  Time::duration last_wait_{};
+  std::optional<Instant> since_;
+  absl::Duration last_wait_;
 };
 
 bool Is(const v1::Condition& condition, const ConditionKind& kind);
@@ -90,12 +88,11 @@ absl::Status WithCatalogRemedy(const absl::Status& status);
 // a minute.
 class WarningFilter {
  public:
-  std::vector<std::string> Fresh(const Conditions& current,
-                                 std::chrono::steady_clock::time_point now);
+  std::vector<std::string> Fresh(const Conditions& current, Instant now);
 
  private:
   // Those that it has been told of, each with when it was first found gone.
-  std::map<std::string, std::optional<std::chrono::steady_clock::time_point>> told_;
+  std::map<std::string, std::optional<Instant>> told_;
 };
 
 }  // namespace ptc

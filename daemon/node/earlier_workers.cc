@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ptc/instant.h"
+
 namespace ptc {
 namespace {
 
@@ -11,9 +13,9 @@ constexpr absl::Duration kPresumedAliveTime = absl::Minutes(4);
 }  // namespace
 
 EarlierWorkers::EarlierWorkers(const v1::JobRecord& job, absl::Span<const StoredPart> adopted,
-                               absl::Time now)
+                               Instant now)
     : presumed_alive_until_(job.snapshots().empty() ? now + kPresumedAliveTime
-                                                    : absl::InfinitePast()) {
+                                                    : Instant::InfinitePast()) {
   traces_.reserve(adopted.size());
   for (const StoredPart& part : adopted) {
     const bool current = part.snapshot.generation == job.generation().number();
@@ -21,7 +23,7 @@ EarlierWorkers::EarlierWorkers(const v1::JobRecord& job, absl::Span<const Stored
   }
 }
 
-bool EarlierWorkers::MayBeAlive(int rank, absl::Time now) const {
+bool EarlierWorkers::MayBeAlive(int rank, Instant now) const {
   const auto own = [&](const Trace& trace) { return trace.saved_by == rank; };
   const bool has_saved = std::ranges::any_of(traces_, own);
   if (!has_saved && now < presumed_alive_until_) return true;

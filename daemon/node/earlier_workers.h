@@ -8,6 +8,7 @@
 #include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "daemon/store/store.h"
+#include "ptc/instant.h"
 #include "ptc/v1/records.pb.h"
 
 namespace ptc {
@@ -19,10 +20,10 @@ namespace ptc {
 class EarlierWorkers {
  public:
   // `job` and `adopted` are as this daemon found them, at the time `now`.
-  EarlierWorkers(const v1::JobRecord& job, absl::Span<const StoredPart> adopted, absl::Time now);
+  EarlierWorkers(const v1::JobRecord& job, absl::Span<const StoredPart> adopted, Instant now);
 
   // For a rank of the generation that was found, which has not attached to this daemon.
-  bool MayBeAlive(int rank, absl::Time now) const;
+  bool MayBeAlive(int rank, Instant now) const;
 
  private:
   struct Trace {
@@ -34,7 +35,7 @@ class EarlierWorkers {
   std::vector<Trace> traces_;
   // A job without a snapshot has nothing to load, so a rank that has not saved leaves no trace.
   // It is presumed alive until then.
-  const absl::Time presumed_alive_until_;
+  const Instant presumed_alive_until_;
 };
 
 }  // namespace ptc

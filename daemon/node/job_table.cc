@@ -1,6 +1,7 @@
 #include "daemon/node/job_table.h"
 
 #include "absl/cleanup/cleanup.h"
+#include "daemon/base/thread.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/store/arena.h"
 #include "ptc/status.h"
@@ -33,17 +34,17 @@ absl::StatusOr<std::unique_ptr<JobTable>> JobTable::Start(const Node& node) {
   for (const auto& [uid, parts] : std::exchange(table->adopted_, {})) {
     for (const StoredPart& part : parts) part.block->RemoveLabel();
   }
-  table->follower_ = std::thread(&JobTable::Follow, table.get(), revision);
+  table->follower_ = Thread(&JobTable::Follow, table.get(), revision);
   return table;
 }
 
 JobTable::~JobTable() {
   closing_.Notify();
-  if (follower_.joinable()) follower_.join();
+  follower_.Join();
 }
 
 std::shared_ptr<LocalJob> JobTable::Known(const std::string& name) const {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   const auto it = jobs_.find(name);
   return it == jobs_.end() ? nullptr : it->second;
 }
@@ -76,7 +77,7 @@ absl::StatusOr<std::shared_ptr<LocalJob>> JobTable::Find(
 absl::Status JobTable::RefreshAll() { return reachable_ ? ReadAll().status() : Unreachable(); }
 
 std::vector<std::shared_ptr<LocalJob>> JobTable::All() const {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   std::vector<std::shared_ptr<LocalJob>> jobs;
   jobs.reserve(jobs_.size());
   for (const auto& [name, job] : jobs_) jobs.push_back(job);
@@ -84,9 +85,9 @@ std::vector<std::shared_ptr<LocalJob>> JobTable::All() const {
 }
 
 int64_t JobTable::AwaitChange(int64_t seen, absl::Duration timeout) const {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   const auto changed = [&] { return changes_ != seen; };
-  mutex_.AwaitWithTimeout(absl::Condition(&changed), timeout);
+  mutex_.Await(changed, timeout);
   return changes_;
 }
 
@@ -107,16 +108,16 @@ absl::Status JobTable::Read(const std::string& name) {
 
 absl::Status JobTable::ReadInTurn(const std::string& name) {
   {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     const auto free = [&] { return !reading_.contains(name); };
     if (!free()) {
-      mutex_.Await(absl::Condition(&free));
+      mutex_.Await(free);
       if (!reachable_) return Unreachable();
     }
     reading_.insert(name);
   }
   const absl::Cleanup end_turn = [&] {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     reading_.erase(name);
   };
   PTC_ASSIGN_OR_RETURN(std::optional<JobCatalog::Stored> stored, Get(name));
@@ -142,7 +143,7 @@ bool JobTable::ApplyIfKnown(const JobCatalog::Stored& stored) {
   const std::shared_ptr<LocalJob> job = Known(stored.record.name());
   if (job == nullptr || job->view().record()->uid() != stored.record.uid()) return false;
   job->Apply(stored);
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   ++changes_;
   return true;
 }
@@ -152,7 +153,7 @@ absl::Status JobTable::Apply(const std::string& name, std::optional<JobCatalog::
   if (job != nullptr && (!stored || stored->record.uid() != job->view().record()->uid())) {
     PTC_RETURN_IF_ERROR(node_.membership.CheckSameCluster());
     job->ApplyDeletion();
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     jobs_.erase(name);
     deleted_.push_back(std::exchange(job, nullptr));
   }
@@ -160,13 +161,13 @@ absl::Status JobTable::Apply(const std::string& name, std::optional<JobCatalog::
     job->Apply(*std::move(stored));
   } else if (stored) {
     auto adopted = [&] {
-      absl::MutexLock lock(&mutex_);
+      MutexLock lock(&mutex_);
       return adopted_.extract(stored->record.uid());
     }();
     job = std::make_shared<LocalJob>(
         node_, *stored, adopted ? std::move(adopted.mapped()) : std::vector<StoredPart>());
   }
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   if (job != nullptr) jobs_[name] = std::move(job);
   ++changes_;
   return absl::OkStatus();
@@ -193,19 +194,19 @@ void JobTable::Follow(Catalog::Revision revision) {
       if (!std::exchange(failing, true)) {
         spdlog::warn("nothing commits or is freed: {}", std::string(reached.status().message()));
       }
-      closing_.WaitForNotificationWithTimeout(kTick);
+      closing_.Wait(kTick);
     }
 
     for (const auto& job : All()) job->FreeUnneeded();
     std::vector<std::shared_ptr<LocalJob>> deleted;
     {
-      absl::MutexLock lock(&mutex_);
+      MutexLock lock(&mutex_);
       deleted.swap(deleted_);
     }
     for (const auto& job : deleted) {
       const bool in_use = job.use_count() > 1;
       job->FreeUnneeded();
-      absl::MutexLock lock(&mutex_);
+      MutexLock lock(&mutex_);
       if (in_use) deleted_.push_back(job);
     }
   }

@@ -7,12 +7,11 @@
 #include <optional>
 #include <set>
 #include <string>
-#include <thread>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
-#include "absl/synchronization/notification.h"
+#include "daemon/base/mutex.h"
+#include "daemon/base/thread.h"
 #include "daemon/node/local_job.h"
 #include "daemon/snapshot/node.h"
 
@@ -67,7 +66,7 @@ class JobTable {
   std::map<std::string, std::vector<StoredPart>> adopted_;
   std::atomic<bool> reachable_ = true;
 
-  mutable absl::Mutex mutex_;
+  mutable Mutex mutex_;
   std::map<std::string, std::shared_ptr<LocalJob>> jobs_ ABSL_GUARDED_BY(mutex_);
   // The names whose turn is taken.
   std::set<std::string> reading_ ABSL_GUARDED_BY(mutex_);
@@ -75,8 +74,8 @@ class JobTable {
   std::vector<std::shared_ptr<LocalJob>> deleted_ ABSL_GUARDED_BY(mutex_);
   int64_t changes_ ABSL_GUARDED_BY(mutex_) = 0;
 
-  absl::Notification closing_;
-  std::thread follower_;
+  Notification closing_;
+  Thread follower_;
 };
 
 }  // namespace ptc

@@ -6,48 +6,48 @@
 namespace ptc {
 
 bool LauncherState::Take(absl::Duration timeout) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   const auto vacant = [this] { return !taken_; };
-  mutex_.AwaitWithTimeout(absl::Condition(&vacant), timeout);
+  mutex_.Await(vacant, timeout);
   return !std::exchange(taken_, true);
 }
 
 void LauncherState::Leave() {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   taken_ = false;
   running_.clear();
 }
 
 bool LauncherState::taken() const {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return taken_;
 }
 
 void LauncherState::Report(std::map<int64_t, int> running) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   running_ = std::move(running);
 }
 
 std::optional<int> LauncherState::Running(int64_t generation) const {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   const auto it = running_.find(generation);
   return it == running_.end() ? std::nullopt : std::optional(it->second);
 }
 
 bool LauncherState::RunsEarlierThan(int64_t generation) const {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return std::any_of(running_.begin(), running_.lower_bound(generation),
                      [](const auto& entry) { return entry.second > 0; });
 }
 
 void LauncherState::AddWaiting(int64_t generation, int count) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   waiting_[generation] += count;
   if (waiting_[generation] == 0) waiting_.erase(generation);
 }
 
 int LauncherState::Waiting(int64_t generation) const {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   const auto it = waiting_.find(generation);
   return it == waiting_.end() ? 0 : it->second;
 }

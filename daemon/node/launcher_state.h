@@ -4,7 +4,7 @@
 #include <map>
 #include <optional>
 
-#include "absl/synchronization/mutex.h"
+#include "daemon/base/mutex.h"
 
 namespace ptc {
 
@@ -27,7 +27,7 @@ class LauncherState {
   int Waiting(int64_t generation) const;
 
  private:
-  mutable absl::Mutex mutex_;
+  mutable Mutex mutex_;
   bool taken_ ABSL_GUARDED_BY(mutex_) = false;
   std::map<int64_t, int> running_ ABSL_GUARDED_BY(mutex_);
   std::map<int64_t, int> waiting_ ABSL_GUARDED_BY(mutex_);

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
-#include "absl/time/clock.h"
 #include "daemon/base/checksum.h"
 #include "daemon/base/fault_point.h"
 #include "daemon/record/lineage.h"
@@ -79,7 +78,7 @@ bool LocalJob::ExpectsEarlierWorker(const v1::JobRecord& job) const {
   const auto ranks = ParseDevices(job.generation().devices()).value_or(std::vector<Device>());
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
     if (ranks[rank].node != node_.name || gate_.Knows(rank)) continue;
-    if (earlier_workers_.MayBeAlive(rank, absl::Now())) return true;
+    if (earlier_workers_.MayBeAlive(rank, Now())) return true;
   }
   return false;
 }
@@ -94,13 +93,12 @@ absl::StatusOr<v1::WorkersReply> LocalJob::Workers(const v1::WorkersRequest& req
     const std::optional<int> running = launcher_.Running(found_generation_);
     unheard =
         gate_.KnownRanks() < running.value_or(CountRanks(job->generation().devices(), node_.name));
-    if (unheard &&
-        (running || absl::Now() < found_ + kLauncherReturn || ExpectsEarlierWorker(*job))) {
+    if (unheard && (running || Now() < found_ + kLauncherReturn || ExpectsEarlierWorker(*job))) {
       return absl::UnavailableError("it has restarted, and its workers have not called since");
     }
   }
-  if (request.hold()) gate_.Hold(request.operation(), absl::Now());
-  v1::WorkersReply workers = gate_.Describe(request.operation(), absl::Now());
+  if (request.hold()) gate_.Hold(request.operation(), Now());
+  v1::WorkersReply workers = gate_.Describe(request.operation(), Now());
   workers.set_unheard(unheard);
   workers.set_no_launcher(!launcher_.taken());
   // Second, since a rank submits its last save before it detaches.
@@ -139,7 +137,7 @@ absl::Status LocalJob::Update(absl::FunctionRef<absl::Status(JobCatalog::Edit&)>
 }
 
 void LocalJob::SetPinHeld(const std::string& id, bool held) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   if (held) {
     held_pins_.insert(id);
   } else {
@@ -148,7 +146,7 @@ void LocalJob::SetPinHeld(const std::string& id, bool held) {
 }
 
 bool LocalJob::PinHeld(const std::string& id) const {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return held_pins_.contains(id);
 }
 
@@ -165,12 +163,12 @@ void LocalJob::FreeUnneeded() {
 
 void LocalJob::FreeUnneeded(const v1::JobRecord* job) {
   if (job == nullptr) {
-    store_.Retain([](SnapshotId) { return false; }, absl::InfiniteFuture());
+    store_.Retain([](SnapshotId) { return false; }, Instant::InfiniteFuture());
     node_.arena.KeepSpares(uid_, 0);
     node_.arena.LimitJob(uid_, 0);
     return;
   }
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   if (std::exchange(generation_, job->generation().number()) != job->generation().number()) {
     part_bytes_.clear();
     local_ranks_ = CountRanks(job->generation().devices(), node_.name);
@@ -199,7 +197,7 @@ void LocalJob::FreeUnneeded(const v1::JobRecord* job) {
   const auto keep = [&](SnapshotId id) {
     return read_here.contains(id) || MustKeep(*job, node_.name, id, in_use);
   };
-  store_.Retain(keep, absl::Now());
+  store_.Retain(keep, Now());
   if (!in_use) DropExtras(*job);
 }
 
@@ -222,7 +220,7 @@ bool LocalJob::DropExtras() {
 }
 
 absl::Status LocalJob::DeclarePart(int64_t generation, int rank, int64_t size_bytes) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   if (generation != generation_) return absl::OkStatus();
   int64_t snapshot_bytes = size_bytes;
   for (const auto& [other, bytes] : part_bytes_) snapshot_bytes += other == rank ? 0 : bytes;
@@ -239,7 +237,7 @@ absl::Status LocalJob::DeclarePart(int64_t generation, int rank, int64_t size_by
 LocalJob::Lead LocalJob::LeadOf(const v1::JobRecord& job, int rank) const {
   std::map<int, int> saves = store_.CountByRank([&](SnapshotId id) { return MayCommit(job, id); });
   Lead lead{.saves = saves[rank]};
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   const auto own = part_bytes_.find(rank);
   if (own == part_bytes_.end()) return lead;
   // A generation's first commit need not free anything.

@@ -6,7 +6,7 @@
 #include <set>
 #include <string>
 
-#include "absl/synchronization/mutex.h"
+#include "daemon/base/mutex.h"
 #include "daemon/cluster/job_view.h"
 #include "daemon/node/earlier_workers.h"
 #include "daemon/node/launcher_state.h"
@@ -90,7 +90,7 @@ class LocalJob {
   const Node& node_;
   const std::string uid_;
   // When this daemon learned of the job, and the generation that it was at.
-  const absl::Time found_ = absl::Now();
+  const Instant found_ = Now();
   const int64_t found_generation_;
   // Whether ranks had attached in it on this node by then.
   const bool attached_before_;
@@ -107,7 +107,7 @@ class LocalJob {
   std::atomic<int> users_ = 0;
   std::atomic<int64_t> scrubbed_bytes_ = 0;
 
-  mutable absl::Mutex mutex_;
+  mutable Mutex mutex_;
   int64_t generation_ ABSL_GUARDED_BY(mutex_) = 0;
   int local_ranks_ ABSL_GUARDED_BY(mutex_) = 0;
   bool copied_ ABSL_GUARDED_BY(mutex_) = false;

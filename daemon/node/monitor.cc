@@ -14,12 +14,10 @@
 namespace ptc {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
 constexpr absl::Duration kTick = absl::Milliseconds(500);
 constexpr absl::Duration kAnswerTime = absl::Seconds(1);
 // Enough for a launcher to be started again, or to find a daemon that has restarted.
-constexpr std::chrono::seconds kLauncherGrace(10);
+constexpr absl::Duration kLauncherGrace = absl::Seconds(10);
 
 bool CommitsFail(const std::shared_ptr<LocalJob>& job) {
   const std::optional<Sealer::Backlog> backlog = job->sealer().backlog();
@@ -33,7 +31,7 @@ Monitor::Monitor(JobTable& jobs, Catalog& catalog)
 
 Monitor::~Monitor() {
   closing_.Notify();
-  thread_.join();
+  thread_.Join();
 }
 
 NodeObservations Monitor::ObserveNode() const {
@@ -44,7 +42,7 @@ NodeObservations Monitor::ObserveNode() const {
     observed.catalog_read.Update(absl::UnavailableError("it does not answer"));
   // Whatever deleted the arena will do so again, so the condition outlasts the repair.
   if (auto deletion = jobs_.node().arena.folder().last_deletion();
-      deletion && Clock::now() - deletion->time < std::chrono::hours(1)) {
+      deletion && Now() - deletion->time < absl::Hours(1)) {
     observed.arena_deletion = std::move(deletion);
   }
   return observed;
@@ -61,13 +59,13 @@ std::string Monitor::WithoutLauncher(LocalJob& job, const v1::JobRecord& record,
 
 Conditions Monitor::Observed(LocalJob& job, const v1::JobRecord& record,
                              const LiveNodes& live_nodes) const {
-  const Clock::time_point now = Clock::now();
+  const Instant now = Now();
   JobObservations observed{.backlog = job.sealer().backlog(),
                            .conflict = jobs_.node().catalog.FindConflict(record.name())};
   if (observed.backlog && !IsOverdue(*observed.backlog, now)) observed.backlog.reset();
   const std::string without_launcher = WithoutLauncher(job, record, live_nodes);
   {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     if (const auto lags = lags_.find(record.uid()); lags != lags_.end()) {
       observed.protection_lags = lags->second.protection.TooLong(now);
       observed.durable_lags = lags->second.durable.TooLong(now);
@@ -147,11 +145,11 @@ Monitor::Reports Monitor::AskPeers(const std::vector<std::shared_ptr<LocalJob>>&
 
 void Monitor::TimeLags(const std::vector<std::shared_ptr<LocalJob>>& jobs) {
   const std::shared_ptr<const LiveNodes> live_nodes = jobs_.node().membership.live_nodes();
-  const Clock::time_point now = Clock::now();
+  const Instant now = Now();
   // Without the catalog no mark can move, and the wait is no fault of the copies or the folder.
   const bool excused = !catalog_check_.last().ok();
   std::map<std::string, Lags> kept;
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   for (const std::shared_ptr<LocalJob>& job : jobs) {
     const JobView::Record record = job->view().record();
     const v1::DurableRecord& durable = record->durable();
@@ -166,10 +164,10 @@ void Monitor::TimeLags(const std::vector<std::shared_ptr<LocalJob>>& jobs) {
 }
 
 void Monitor::Run() {
-  while (!closing_.WaitForNotificationWithTimeout(kTick)) {
+  while (!closing_.Wait(kTick)) {
     const std::vector<std::shared_ptr<LocalJob>> jobs = jobs_.All();
     if (!jobs_.reachable() || std::ranges::any_of(jobs, CommitsFail)) {
-      catalog_check_.Request(std::chrono::seconds(2));
+      catalog_check_.Request(absl::Seconds(2));
     }
     TimeLags(jobs);
   }
@@ -179,16 +177,17 @@ FollowedReports::FollowedReports(const Monitor& monitor, std::shared_ptr<LocalJo
     : monitor_(monitor), job_(std::move(job)), last_(monitor_.AskPeers({job_})) {}
 
 bool FollowedReports::Advance() {
-  if (pending_.valid()) {
-    if (pending_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return false;
-    last_ = pending_.get();
+  if (asking_.joinable()) {
+    if (asking_.running()) return false;
+    asking_.Join();
+    last_ = std::move(next_);
     return true;
   }
-  if (Clock::now() < next_question_) return false;
+  if (Now() < next_question_) return false;
   // However large the job, a watch makes at most a hundred calls a second.
   const auto nodes = std::ssize(NeededNodes(*job_->view().record()));
-  next_question_ = Clock::now() + std::chrono::seconds(2) + nodes * std::chrono::milliseconds(10);
-  pending_ = std::async(std::launch::async, [this] { return monitor_.AskPeers({job_}); });
+  next_question_ = Now() + absl::Seconds(2) + nodes * absl::Milliseconds(10);
+  asking_ = Thread([this] { next_ = monitor_.AskPeers({job_}); });
   return false;
 }
 

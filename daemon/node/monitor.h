@@ -1,16 +1,13 @@
 #pragma once
 
-#include <chrono>
-#include <future>
 #include <map>
 #include <memory>
 #include <optional>
 #include <string>
-#include <thread>
 #include <vector>
 
-#include "absl/synchronization/mutex.h"
-#include "absl/synchronization/notification.h"
+#include "daemon/base/mutex.h"
+#include "daemon/base/thread.h"
 #include "daemon/cluster/catalog_check.h"
 #include "daemon/node/conditions.h"
 #include "daemon/node/job_table.h"
@@ -46,10 +43,10 @@ class Monitor {
 
  private:
   struct Lags {
-    Lag protection{std::chrono::minutes(1)};
-    Lag durable{std::chrono::minutes(5)};
+    Lag protection{absl::Minutes(1)};
+    Lag durable{absl::Minutes(5)};
     // When the job was last seen with all the launchers that it needs.
-    Lag::Time launched = std::chrono::steady_clock::now();
+    Instant launched = Now();
   };
 
   NodeObservations ObserveNode() const;
@@ -62,11 +59,11 @@ class Monitor {
 
   JobTable& jobs_;
   CatalogCheck catalog_check_;
-  mutable absl::Mutex mutex_;
+  mutable Mutex mutex_;
   // By job uid.
   std::map<std::string, Lags> lags_ ABSL_GUARDED_BY(mutex_);
-  absl::Notification closing_;
-  std::thread thread_;
+  Notification closing_;
+  Thread thread_;
 };
 
 // Follows what a job's other nodes observe, in the background, so that a silent node does not hold
@@ -84,8 +81,10 @@ class FollowedReports {
   const Monitor& monitor_;
   const std::shared_ptr<LocalJob> job_;
   Monitor::Reports last_;
-  std::chrono::steady_clock::time_point next_question_;
-  std::future<Monitor::Reports> pending_;
+  Instant next_question_;
+  // What `asking_` finds.
+  Monitor::Reports next_;
+  Thread asking_;
 };
 
 }  // namespace ptc

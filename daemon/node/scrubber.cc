@@ -13,7 +13,7 @@ namespace ptc {
 namespace {
 
 // Between two checks of a part, and before its first. So a job that saves often costs nothing.
-constexpr auto kRest = std::chrono::seconds(10);
+constexpr auto kRest = absl::Seconds(10);
 // Damage is acted on after this much, rather than at the end of a large part.
 constexpr int64_t kBatchBytes = 32 << 20;
 
@@ -47,16 +47,16 @@ bool IsIdle(LocalJob& job, const StoredPart& part) {
 
 Scrubber::~Scrubber() {
   closing_.Notify();
-  thread_.join();
+  thread_.Join();
 }
 
 void Scrubber::Run() {
-  std::map<PartKey, Clock::time_point> due;
-  while (!closing_.WaitForNotificationWithTimeout(absl::Seconds(1))) {
-    const Clock::time_point now = Clock::now();
-    const std::map<PartKey, Clock::time_point> known = std::exchange(due, {});
+  std::map<PartKey, Instant> due;
+  while (!closing_.Wait(absl::Seconds(1))) {
+    const Instant now = Now();
+    const std::map<PartKey, Instant> known = std::exchange(due, {});
     // Those that are due, the most overdue first. They are not held, so that saves can reuse them.
-    std::multimap<Clock::time_point, std::pair<std::weak_ptr<LocalJob>, PartKey>> queue;
+    std::multimap<Instant, std::pair<std::weak_ptr<LocalJob>, PartKey>> queue;
     for (const std::shared_ptr<LocalJob>& job : jobs_.All()) {
       for (const StoredPart& part : IdleParts(*job)) {
         const PartKey key{part.block.get(), part.snapshot};
@@ -70,7 +70,7 @@ void Scrubber::Run() {
       const std::shared_ptr<LocalJob> job = owner.lock();
       if (job == nullptr) continue;
       if (const std::optional<StoredPart> part = FindIdlePart(*job, key)) Scrub(*job, *part);
-      due[key] = Clock::now() + kRest;
+      due[key] = Now() + kRest;
     }
   }
 }
@@ -90,15 +90,14 @@ void Scrubber::Scrub(LocalJob& job, const StoredPart& part) {
 
 bool Scrubber::AwaitTurn(LocalJob& job, const StoredPart& part, int64_t size_bytes) {
   // Shorter waits add up until they are worth a sleep.
-  constexpr auto kShortestSleep = std::chrono::milliseconds(10);
-  constexpr Clock::duration kLongestSleep = std::chrono::milliseconds(50);
-  absl::MutexLock lock(&mutex_);  // The threads that hash a batch take turns.
-  const Clock::time_point turn =
-      std::max(paid_at_, Clock::now()) +
-      std::chrono::nanoseconds(size_bytes * 1'000'000'000 / bytes_per_second_);
-  for (Clock::duration left; (left = turn - Clock::now()) >= kShortestSleep;) {
-    const absl::Duration pause = absl::FromChrono(std::min(left, kLongestSleep));
-    if (!IsIdle(job, part) || closing_.WaitForNotificationWithTimeout(pause)) return false;
+  constexpr auto kShortestSleep = absl::Milliseconds(10);
+  constexpr absl::Duration kLongestSleep = absl::Milliseconds(50);
+  MutexLock lock(&mutex_);  // The threads that hash a batch take turns.
+  const Instant turn =
+      std::max(paid_at_, Now()) + absl::Nanoseconds(size_bytes * 1'000'000'000 / bytes_per_second_);
+  for (absl::Duration left; (left = turn - Now()) >= kShortestSleep;) {
+    const absl::Duration pause = std::min(left, kLongestSleep);
+    if (!IsIdle(job, part) || closing_.Wait(pause)) return false;
   }
   paid_at_ = turn;
   job.NoteScrubbed(size_bytes);

@@ -1,11 +1,9 @@
 #pragma once
 
-#include <chrono>
 #include <cstdint>
-#include <thread>
 
-#include "absl/synchronization/mutex.h"
-#include "absl/synchronization/notification.h"
+#include "daemon/base/mutex.h"
+#include "daemon/base/thread.h"
 #include "daemon/node/job_table.h"
 
 namespace ptc {
@@ -21,8 +19,6 @@ class Scrubber {
   ~Scrubber();
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   void Run();
   void Scrub(LocalJob& job, const StoredPart& part);
   // Waits until the rate allows reading this much more. False as soon as `part` is no longer idle.
@@ -30,11 +26,11 @@ class Scrubber {
 
   JobTable& jobs_;
   const int64_t bytes_per_second_;
-  absl::Notification closing_;
-  absl::Mutex mutex_;
+  Notification closing_;
+  Mutex mutex_;
   // When all that has been read so far is within the rate.
-  Clock::time_point paid_at_ ABSL_GUARDED_BY(mutex_);
-  std::thread thread_;
+  Instant paid_at_ ABSL_GUARDED_BY(mutex_);
+  Thread thread_;
 };
 
 }  // namespace ptc

@@ -4,8 +4,8 @@
 
 namespace ptc {
 
-void StopGate::Update(const v1::JobRecord& job, absl::Time now) {
-  absl::MutexLock lock(&mutex_);
+void StopGate::Update(const v1::JobRecord& job, Instant now) {
+  MutexLock lock(&mutex_);
   if (job.generation().number() != current_.number) {
     previous_ = std::exchange(current_, {.number = job.generation().number()});
     if (previous_.number != 0) current_.began = now;
@@ -23,13 +23,12 @@ void StopGate::Update(const v1::JobRecord& job, absl::Time now) {
 }
 
 void StopGate::Attached(int64_t generation, int rank) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   if (generation == current_.number) ++current_.ranks[rank].attachments;
 }
 
-int64_t StopGate::Resumed(int64_t generation, int rank, int64_t step, bool stopped,
-                          absl::Time now) {
-  absl::MutexLock lock(&mutex_);
+int64_t StopGate::Resumed(int64_t generation, int rank, int64_t step, bool stopped, Instant now) {
+  MutexLock lock(&mutex_);
   if (generation != current_.number) return 0;
   current_.passed_step = std::max(current_.passed_step.value_or(step), step);
   Rank& caller = current_.ranks[rank];
@@ -46,44 +45,44 @@ int64_t StopGate::Resumed(int64_t generation, int rank, int64_t step, bool stopp
 }
 
 int StopGate::KnownRanks() const {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return static_cast<int>(current_.ranks.size());
 }
 
 int StopGate::AttachedRanks() const {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return static_cast<int>(std::ranges::count_if(
       current_.ranks, [](const auto& entry) { return entry.second.attachments > 0; }));
 }
 
 bool StopGate::Knows(int rank) const {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return current_.ranks.contains(rank);
 }
 
 void StopGate::Saved(int64_t generation, int rank, int64_t step) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   if (generation != current_.number) return;
   int64_t& saved_step = current_.ranks[rank].saved_step;
   saved_step = std::max(saved_step, step);
 }
 
 bool StopGate::Detached(int64_t generation, int rank) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   if (generation != current_.number) return false;
   Rank& leaver = current_.ranks[rank];
   return --leaver.attachments == 0 && leaver.saved_step < 0;
 }
 
-void StopGate::Hold(int64_t operation, absl::Time now) {
-  absl::MutexLock lock(&mutex_);
+void StopGate::Hold(int64_t operation, Instant now) {
+  MutexLock lock(&mutex_);
   if (operation == undecided_ && operation != current_.missed && !current_.held_until) {
     current_.held_until = now + kHoldLimit;
   }
 }
 
-v1::WorkersReply StopGate::Describe(int64_t operation, absl::Time now) const {
-  absl::MutexLock lock(&mutex_);
+v1::WorkersReply StopGate::Describe(int64_t operation, Instant now) const {
+  MutexLock lock(&mutex_);
   v1::WorkersReply reply;
   for (const auto& [number, rank] : current_.ranks) {
     if (rank.attachments > 0) {
@@ -105,8 +104,8 @@ v1::WorkersReply StopGate::Describe(int64_t operation, absl::Time now) const {
   return reply;
 }
 
-std::optional<int64_t> StopGate::Pass(int64_t generation, int rank, int64_t step, absl::Time now) {
-  absl::MutexLock lock(&mutex_);
+std::optional<int64_t> StopGate::Pass(int64_t generation, int rank, int64_t step, Instant now) {
+  MutexLock lock(&mutex_);
   Generation& state = generation == previous_.number ? previous_ : current_;
   if (generation != state.number) return 0;
   Rank& caller = state.ranks[rank];
@@ -132,13 +131,13 @@ std::optional<int64_t> StopGate::Pass(int64_t generation, int rank, int64_t step
   return due;
 }
 
-void StopGate::TimeStep(Generation& state, int rank, absl::Time now) {
+void StopGate::TimeStep(Generation& state, int rank, Instant now) {
   constexpr size_t kTimedSteps = 15;
   if (rank == 0 && state.began) {
     first_step_ = {state.number, now - *state.began};
     state.began.reset();
   }
-  const std::optional<absl::Time> last = std::exchange(state.ranks[rank].passed, now);
+  const std::optional<Instant> last = std::exchange(state.ranks[rank].passed, now);
   // Steps that share their processors with the next workers' start are not ordinary ones.
   if (!last || rank != state.ranks.begin()->first) return;
   if (undecided_ != 0 && !state.step_times.empty()) return;
@@ -147,7 +146,7 @@ void StopGate::TimeStep(Generation& state, int rank, absl::Time now) {
 }
 
 std::optional<StopGate::FirstStep> StopGate::TakeFirstStep() {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return std::exchange(first_step_, std::nullopt);
 }
 

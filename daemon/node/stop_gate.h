@@ -6,8 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "absl/synchronization/mutex.h"
-#include "absl/time/clock.h"
+#include "daemon/base/mutex.h"
 #include "ptc/v1/peer.pb.h"
 #include "ptc/v1/records.pb.h"
 
@@ -31,13 +30,13 @@ class StopGate {
     absl::Duration delay;
   };
 
-  void Update(const v1::JobRecord& job, absl::Time now = absl::Now());
+  void Update(const v1::JobRecord& job, Instant now = Now());
 
   // A rank that reconnects has several attachments for a moment, which begin and end in any order.
   void Attached(int64_t generation, int rank);
   // After Attached: the rank had passed `step` on an earlier connection, and perhaps been told to
   // stop. Returns the last rescale that it has stopped for, or 0.
-  int64_t Resumed(int64_t generation, int rank, int64_t step, bool stopped, absl::Time now);
+  int64_t Resumed(int64_t generation, int rank, int64_t step, bool stopped, Instant now);
   // How many ranks have attached to this daemon in the current generation.
   int KnownRanks() const;
   // How many of them still are.
@@ -48,13 +47,13 @@ class StopGate {
   bool Detached(int64_t generation, int rank);
 
   // Does nothing unless `operation` is under way and has no stop yet.
-  void Hold(int64_t operation, absl::Time now);
-  v1::WorkersReply Describe(int64_t operation, absl::Time now) const;
+  void Hold(int64_t operation, Instant now);
+  v1::WorkersReply Describe(int64_t operation, Instant now) const;
 
   // A rank's should_stop: the rescale to stop for, or 0 to go on. Null while calls are held.
   // `generation` may also be the one before the current, whose ranks may still have to be told.
   // A rank that repeats its last step gets the same answer at once, and no step is counted.
-  std::optional<int64_t> Pass(int64_t generation, int rank, int64_t step, absl::Time now);
+  std::optional<int64_t> Pass(int64_t generation, int rank, int64_t step, Instant now);
 
   // Each once.
   std::optional<FirstStep> TakeFirstStep();
@@ -68,32 +67,32 @@ class StopGate {
     // The last step that it has passed, and the answer.
     std::optional<int64_t> step;
     int64_t due = 0;
-    std::optional<absl::Time> passed;
+    std::optional<Instant> passed;
   };
   struct Stop {
     int64_t operation = 0;
     int64_t step = 0;
-    absl::Time time;
+    Instant time;
   };
   struct Generation {
     int64_t number = 0;
     std::map<int, Rank> ranks;
     std::vector<v1::GenerationRecord::Stop> stops;
     std::optional<int64_t> passed_step;
-    std::optional<absl::Time> held_until;
+    std::optional<Instant> held_until;
     // The last rescale whose hold ran out.
     int64_t missed = 0;
     // The first rank to be told of the last stop.
     Stop told;
     // Until rank 0's first step; null if the generation is older than this daemon.
-    std::optional<absl::Time> began;
+    std::optional<Instant> began;
     // How long the last few steps took.
     std::deque<absl::Duration> step_times;
   };
 
-  void TimeStep(Generation& state, int rank, absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void TimeStep(Generation& state, int rank, Instant now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  mutable absl::Mutex mutex_;
+  mutable Mutex mutex_;
   Generation current_ ABSL_GUARDED_BY(mutex_);
   Generation previous_ ABSL_GUARDED_BY(mutex_);
   // The rescale under way, until it has a stop; else 0.

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <tuple>
 
-#include "absl/random/random.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "daemon/base/runtime.h"
 
 namespace ptc {
 namespace {
@@ -67,9 +67,7 @@ absl::Status CountEdit(const v1::JobRecord& before, v1::JobRecord& after) {
   return absl::InternalError("an edit would turn back the record of job '" + before.name() + "'");
 }
 
-void NameGeneration(v1::JobRecord& job) {
-  job.mutable_generation()->set_id(absl::Uniform<uint64_t>(absl::BitGen()));
-}
+void NameGeneration(v1::JobRecord& job) { job.mutable_generation()->set_id(RandomBits()); }
 
 bool HasPassed(const v1::JobRecord& job, const v1::JobRecord& other) {
   const v1::GenerationRecord& theirs = other.generation();

@@ -1,6 +1,6 @@
-#include <thread>
 
-#include "absl/synchronization/notification.h"
+#include "daemon/base/mutex.h"
+#include "daemon/base/thread.h"
 #include "daemon/rpc/services.h"
 #include "ptc/status.h"
 #include "ptc/v1/checkpoint.grpc.pb.h"
@@ -32,18 +32,19 @@ grpc::Status Stream(const Gatekeeper& gate, grpc::ServerContext& context, Checkp
                     Method method, const Request& request, grpc::ServerWriter<Message>& writer) {
   return gate.Run(context, [&]() -> absl::Status {
     Message message;
-    const CallContext call_context{absl::InfiniteFuture(), [&] { return context.IsCancelled(); }};
+    const CallContext call_context{Instant::InfiniteFuture(),
+                                   [&] { return context.IsCancelled(); }};
     Checkpoints::Progress progress;
-    absl::Notification ended;
-    std::jthread reporter([&] {
-      while (!ended.WaitForNotificationWithTimeout(kProgressPeriod)) {
+    Notification ended;
+    Thread reporter([&] {
+      while (!ended.Wait(kProgressPeriod)) {
         SetProgress(progress, message);
         writer.Write(message);
       }
     });
     auto result = (checkpoints.*method)(request, call_context, progress);
     ended.Notify();
-    reporter.join();
+    reporter.Join();
     PTC_RETURN_IF_ERROR(result.status());
     SetResult(*std::move(result), message);
     SetProgress(progress, message);

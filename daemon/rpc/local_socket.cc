@@ -13,9 +13,9 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "absl/time/clock.h"
 #include "daemon/access/unix_user.h"
 #include "daemon/base/files.h"
+#include "daemon/base/thread.h"
 #include "ptc/status.h"
 #include "ptc/v1/worker.pb.h"
 #include "spdlog/spdlog.h"
@@ -34,7 +34,7 @@ void TurnAway(UniqueFd socket, const absl::Status& reason) {
   v1::worker::Reply reply;
   reply.mutable_error()->set_code(static_cast<int>(absl::StatusCode::kUnavailable));
   reply.mutable_error()->set_message(std::string(reason.message()));
-  Connection(std::move(socket)).Send(reply, {}, absl::Now()).IgnoreError();
+  Connection(std::move(socket)).Send(reply, {}, Now()).IgnoreError();
 }
 
 // Those that the caller had when it connected. Sets errno if it fails.
@@ -92,7 +92,7 @@ absl::StatusOr<std::unique_ptr<LocalSocket>> LocalSocket::Listen(const std::file
 LocalSocket::~LocalSocket() {
   unlink(path_.c_str());
   closing_ = true;
-  acceptor_.join();
+  acceptor_.Join();
 }
 
 absl::Status LocalSocket::CheckRoom(const std::list<Guest>& guests, uid_t uid) const {
@@ -111,7 +111,7 @@ void LocalSocket::Accept() {
   std::list<Guest> guests;
   std::array<UniqueFd, 16> turned_away;
   size_t turn = 0;
-  absl::Time warned = absl::InfinitePast();
+  Instant warned;
   while (!closing_) {
     pollfd request{.fd = listener_.get(), .events = POLLIN};
     const bool ready = poll(&request, 1, 100) > 0;
@@ -123,21 +123,21 @@ void LocalSocket::Accept() {
         copy.valid() ? CredentialsOfPeer(socket.get()) : std::nullopt;
     const absl::Status room = peer ? CheckRoom(guests, peer->uid) : FileError("accept at", path_);
     if (!room.ok()) {
-      if (absl::Now() > warned + kWarningPause) {
+      if (Now() > warned + kWarningPause) {
         spdlog::warn("refusing connections: {}", std::string(room.message()));
-        warned = absl::Now();
+        warned = Now();
       }
       if (peer) {
         TurnAway(std::move(socket), room);
         shutdown(copy.get(), SHUT_WR);
         turned_away[turn++ % turned_away.size()] = std::move(copy);
       } else {
-        absl::SleepFor(absl::Milliseconds(100));
+        SleepFor(absl::Milliseconds(100));
       }
       continue;
     }
     Guest& guest = guests.emplace_back(std::move(copy), *peer);
-    guest.thread = std::jthread([this, &guest, socket = std::move(socket)]() mutable {
+    guest.thread = Thread([this, &guest, socket = std::move(socket)]() mutable {
       Serve(std::move(socket), guest);
       guest.done = true;
     });

@@ -5,11 +5,11 @@
 #include <functional>
 #include <list>
 #include <memory>
-#include <thread>
 
 #include "absl/status/statusor.h"
 #include "daemon/access/credentials.h"
 #include "daemon/access/roles.h"
+#include "daemon/base/thread.h"
 #include "proto/connection.h"
 
 namespace ptc {
@@ -39,7 +39,7 @@ class LocalSocket {
     UniqueFd socket;
     Credentials user;
     std::atomic<bool> done = false;
-    std::jthread thread;
+    Thread thread;
   };
 
   LocalSocket(std::filesystem::path path, UniqueFd listener, const Roles& roles, Handlers handlers);
@@ -52,7 +52,7 @@ class LocalSocket {
   const Roles& roles_;
   const Handlers handlers_;
   std::atomic<bool> closing_ = false;
-  std::thread acceptor_;
+  Thread acceptor_;
 };
 
 }  // namespace ptc

@@ -3,6 +3,7 @@
 #include "daemon/admin/operations.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/rpc/services.h"
+#include "ptc/instant.h"
 #include "ptc/status.h"
 #include "ptc/v1/scheduler.grpc.pb.h"
 
@@ -11,7 +12,7 @@ namespace {
 
 // gRPC cancels a call at the caller's deadline, and when the server shuts down.
 CallContext CallContextOf(const grpc::ServerContext& context) {
-  return {absl::InfiniteFuture(), [&context] { return context.IsCancelled(); }};
+  return {Instant::InfiniteFuture(), [&context] { return context.IsCancelled(); }};
 }
 
 class SchedulerService : public v1::Scheduler::Service {

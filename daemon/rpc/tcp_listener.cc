@@ -10,7 +10,7 @@
 #include <map>
 
 #include "absl/strings/str_format.h"
-#include "absl/time/clock.h"
+#include "daemon/base/runtime.h"
 #include "proto/address.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
@@ -43,11 +43,11 @@ class Connections {
  public:
   bool Add(int fd, const std::string& host) {
     if (const auto reused = open_.find(fd); reused != open_.end()) Remove(reused);
-    if (Full(host) && absl::Now() > counted_ + kCountAge) {
+    if (Full(host) && Now() > counted_ + kCountAge) {
       for (auto it = open_.begin(); it != open_.end();) {
         it = InodeOf(it->first) == it->second.inode ? std::next(it) : Remove(it);
       }
-      counted_ = absl::Now();
+      counted_ = Now();
     }
     if (Full(host)) return false;
     open_[fd] = {InodeOf(fd), host};
@@ -74,7 +74,7 @@ class Connections {
 
   std::map<int, Open> open_;
   std::map<std::string, int> of_host_;
-  absl::Time counted_ = absl::InfinitePast();
+  Instant counted_;
 };
 
 }  // namespace
@@ -125,22 +125,22 @@ TcpListener::~TcpListener() {
 
 void TcpListener::Accept(const std::stop_token& stop) const {
   Connections connections;
-  absl::Time warned = absl::InfinitePast();
+  Instant warned;
   while (!stop.stop_requested()) {
     sockaddr_storage address = {};
     socklen_t size = sizeof(address);
     UniqueFd socket(accept4(listener_.get(), reinterpret_cast<sockaddr*>(&address), &size,
                             SOCK_CLOEXEC | SOCK_NONBLOCK));
     if (!socket.valid()) {
-      absl::SleepFor(absl::Milliseconds(1));  // There may be no descriptors.
+      SleepFor(absl::Milliseconds(1));  // There may be no descriptors.
     } else if (const std::string host = HostOf(address, size);
                connections.Add(socket.get(), host)) {
       SetOption(socket, IPPROTO_TCP, TCP_NODELAY, 1);
       handler_(std::move(socket));
-    } else if (absl::Now() > warned + kWarningPause) {
+    } else if (Now() > warned + kWarningPause) {
       spdlog::warn("refusing connections from {}: the limits are {} for a host and {} in all", host,
                    kMaxConnectionsOfHost, kMaxConnections);
-      warned = absl::Now();
+      warned = Now();
     }
   }
 }

@@ -1,13 +1,10 @@
 #include "daemon/snapshot/inventory.h"
 
-#include <chrono>
-
 #include "absl/container/flat_hash_set.h"
-#include "absl/random/random.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "absl/time/clock.h"
 #include "daemon/base/fan_out.h"
+#include "daemon/base/runtime.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/record/queries.h"
 #include "daemon/wire/peer_client.h"
@@ -36,7 +33,7 @@ absl::StatusOr<Holdings> Ask(const Node& node, const std::string& holder,
   return holdings;
 }
 
-uint64_t NewVerificationId() { return absl::Uniform<uint64_t>(absl::BitGen()) | 1; }
+uint64_t NewVerificationId() { return RandomBits() | 1; }
 
 absl::Status AskOnce(const Node& node, const std::string& holder,
                      const v1::InventoryRequest& request, v1::InventoryReply& reply) {
@@ -106,25 +103,24 @@ v1::InventoryReply ServeInventory(Store& store, Verifier& verifier, const v1::Jo
 
 absl::StatusOr<v1::InventoryReply> AskInventory(const Node& node, const std::string& holder,
                                                 v1::InventoryRequest request, Proceed proceed) {
-  using Clock = std::chrono::steady_clock;
-  constexpr auto kStallLimit = std::chrono::seconds(60);
-  constexpr auto kLogInterval = std::chrono::seconds(10);
+  constexpr auto kStallLimit = absl::Seconds(60);
+  constexpr auto kLogInterval = absl::Seconds(10);
   if (request.verify()) request.set_verification_id(NewVerificationId());
   v1::InventoryReply reply;
   PTC_RETURN_IF_ERROR(AskOnce(node, holder, request, reply));
-  Clock::time_point progressed = Clock::now();
-  Clock::time_point logged = progressed;
+  Instant progressed = Now();
+  Instant logged = progressed;
   while (reply.verifying()) {
     PTC_RETURN_IF_ERROR(proceed());
     v1::InventoryReply next;
     const absl::Status status = AskOnce(node, holder, request, next);
-    const Clock::time_point now = Clock::now();
+    const Instant now = Now();
     if (status.ok()) {
       if (!next.verifying() || next.verified_bytes() != reply.verified_bytes()) progressed = now;
       reply = std::move(next);
     } else if (absl::IsUnavailable(status) && node.membership.live_nodes()->contains(holder)) {
       // The check goes on there. To give up now would have the caller begin another.
-      absl::SleepFor(absl::Milliseconds(250));
+      SleepFor(absl::Milliseconds(250));
     } else {
       return status;
     }

@@ -125,15 +125,15 @@ absl::StatusOr<CopyList> Loader::Load(const Request& request, const CallContext&
   if (missing.empty()) return list;
 
   {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     const auto idle = [this] { return !fetching_; };
-    while (!mutex_.AwaitWithTimeout(absl::Condition(&idle), absl::Milliseconds(100))) {
+    while (!mutex_.Await(idle, absl::Milliseconds(100))) {
       PTC_RETURN_IF_ERROR(call_context.Check("another load on this node"));
     }
     fetching_ = true;
   }
   const absl::Cleanup done = [this] {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     fetching_ = false;
   };
   if (auto parts = PartsFor(store_, request); parts.size() > list.parts.size()) {

@@ -6,7 +6,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
+#include "daemon/base/mutex.h"
 #include "daemon/cluster/job_view.h"
 #include "daemon/snapshot/node.h"
 #include "daemon/store/store.h"
@@ -57,7 +57,7 @@ class Loader {
   Store& store_;
   SharedDigests digests_;
   // One fetch at a time, so that what two ranks need enters the node once.
-  absl::Mutex mutex_;
+  Mutex mutex_;
   bool fetching_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

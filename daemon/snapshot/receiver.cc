@@ -4,8 +4,8 @@
 #include <utility>
 #include <vector>
 
-#include "absl/time/clock.h"
 #include "daemon/base/fault_point.h"
+#include "daemon/base/thread.h"
 #include "daemon/record/queries.h"
 #include "daemon/snapshot/source_check.h"
 #include "daemon/store/arena.h"
@@ -22,7 +22,7 @@ bool AwaitSoleUse(const std::shared_ptr<Block>& block) {
   for (int tries = 0; tries < 500; ++tries) {
     // Releasing a copy, unlike reading the count, orders the others' reads before what follows.
     if (std::shared_ptr<Block>(block).use_count() == 2) return true;
-    absl::SleepFor(absl::Milliseconds(10));
+    SleepFor(absl::Milliseconds(10));
   }
   return false;
 }
@@ -36,12 +36,12 @@ bool Receiver::Purpose::StillHolds(const v1::JobRecord* job) const {
 
 void Receiver::Stop() {
   interrupted_ = true;
-  if (thread_.joinable()) thread_.join();
+  thread_.Join();
 }
 
 bool Receiver::Prepare(const v1::PrepareRequest& request) {
   if (request.receive_bytes() == 0) return true;
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   if (request.operation() > prepared_) {
     prepared_ = request.operation();
     node_.arena.Warm(request.job().uid(), request.receive_bytes());
@@ -54,7 +54,7 @@ bool Receiver::Prepare(const v1::PrepareRequest& request) {
 absl::StatusOr<v1::PrefetchReply> Receiver::Prefetch(const v1::PrefetchRequest& request) {
   const Purpose purpose{request.operation(), request.pin(), request.attempt()};
   if (!purpose.StillHolds(view_.record().get())) return Ended();
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   const auto is_new = [&] {
     return purpose.operation != started_.operation || purpose.pin != started_.pin ||
            purpose.attempt > started_.attempt;
@@ -72,7 +72,7 @@ absl::StatusOr<v1::PrefetchReply> Receiver::Prefetch(const v1::PrefetchRequest& 
   }
   if (request.transfers().empty()) {
     const auto idle = [this] { return result_.has_value(); };
-    mutex_.AwaitWithTimeout(absl::Condition(&idle), absl::Milliseconds(250));
+    mutex_.Await(idle, absl::Milliseconds(250));
   }
   if (purpose != started_) return absl::FailedPreconditionError("it restarted during the transfer");
 
@@ -96,7 +96,7 @@ absl::StatusOr<v1::PrefetchReply> Receiver::Prefetch(const v1::PrefetchRequest& 
 absl::Status Receiver::Interrupt() {
   if (!result_) interrupted_ = true;
   const auto idle = [this] { return result_.has_value(); };
-  if (mutex_.AwaitWithTimeout(absl::Condition(&idle), absl::Seconds(1))) return absl::OkStatus();
+  if (mutex_.Await(idle, absl::Seconds(1))) return absl::OkStatus();
   return absl::UnavailableError("an earlier transfer has not ended yet");
 }
 
@@ -136,13 +136,13 @@ void Receiver::StartRetaining(const v1::PrefetchRequest::Retain& request) {
   retaining_ = true;
   result_.reset();
   failed_source_.clear();
-  thread_ = std::thread([this, transfer = std::move(thread_), purpose = started_,
-                         brought = brought_, request]() mutable {
+  thread_ = Thread([this, transfer = std::move(thread_), purpose = started_, brought = brought_,
+                    request]() mutable {
     // It may still be computing the digests, without which the part cannot serve as a source.
-    if (transfer.joinable()) transfer.join();
+    transfer.Join();
     const absl::Status status =
         Retain(purpose, brought, {request.except().begin(), request.except().end()});
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     result_ = status;
   });
 }
@@ -185,7 +185,7 @@ absl::Status Receiver::Start(const Purpose& purpose, const v1::PrefetchRequest& 
         {transfer.source(), std::move(box), transfer.relayed(), transfer.bundle()});
   }
   fetch.proceed = [this, purpose] { return CheckWanted(purpose); };
-  if (thread_.joinable()) thread_.join();
+  thread_.Join();
   const SnapshotId snapshot{request.snapshot().generation(), request.snapshot().step()};
   if (rescaling && purpose.operation == started_.operation && snapshot != brought_.snapshot) {
     // The rescale has gone back to an earlier snapshot.
@@ -201,7 +201,7 @@ absl::Status Receiver::Start(const Purpose& purpose, const v1::PrefetchRequest& 
   meter_.Clear();
   interrupted_ = false;
   moved_bytes_ = 0;
-  thread_ = std::thread(&Receiver::Run, this, purpose, std::move(fetch));
+  thread_ = Thread(&Receiver::Run, this, purpose, std::move(fetch));
   return absl::OkStatus();
 }
 
@@ -229,7 +229,7 @@ void Receiver::Run(const Purpose& purpose, const Fetch& fetch) {
   const bool digest_first = !purpose.pin.empty();
   if (part.block != nullptr && digest_first) store_.Digest(part);
   {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     failed_source_ = FailedSource(fetched.status).value_or(blamed);
     result_ = fetched.status;
     brought_.block = part.block;

@@ -5,13 +5,13 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <thread>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
+#include "daemon/base/mutex.h"
+#include "daemon/base/thread.h"
 #include "daemon/cluster/job_view.h"
 #include "daemon/snapshot/node.h"
 #include "daemon/store/store.h"
@@ -90,7 +90,7 @@ class Receiver {
   std::atomic<int64_t> moved_bytes_ = 0;
   std::atomic<int64_t> received_bytes_ = 0;
 
-  absl::Mutex mutex_;
+  Mutex mutex_;
   int64_t prepared_ ABSL_GUARDED_BY(mutex_) = 0;
   Purpose started_ ABSL_GUARDED_BY(mutex_);
   // Null while the transfer runs.
@@ -99,7 +99,7 @@ class Receiver {
   Brought brought_ ABSL_GUARDED_BY(mutex_);
   // From then on, `result_` is that of Retain.
   bool retaining_ ABSL_GUARDED_BY(mutex_) = false;
-  std::thread thread_;
+  Thread thread_;
 };
 
 }  // namespace ptc

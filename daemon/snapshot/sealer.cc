@@ -4,6 +4,7 @@
 #include <set>
 
 #include "daemon/base/fault_point.h"
+#include "daemon/base/thread.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/record/queries.h"
 #include "daemon/wire/peer_client.h"
@@ -25,29 +26,29 @@ v1::ReportRequest EmptyReport(const v1::JobRecord& job, int64_t term) {
 
 Sealer::~Sealer() {
   {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     closing_ = true;
   }
-  if (thread_.joinable()) thread_.join();
+  thread_.Join();
 }
 
 void Sealer::Submit(StoredPart part, std::string layout_hash) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   submitted_.push_back({std::move(part), std::move(layout_hash)});
   reporting_ = true;
-  if (!thread_.joinable()) thread_ = std::thread(&Sealer::Run, this);
+  if (!thread_.joinable()) thread_ = Thread(&Sealer::Run, this);
 }
 
 bool Sealer::Reporting() const { return !Flush(absl::ZeroDuration()); }
 
 bool Sealer::Flush(absl::Duration timeout) const {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   const auto flushed = [this] { return !reporting_; };
-  return mutex_.AwaitWithTimeout(absl::Condition(&flushed), timeout);
+  return mutex_.Await(flushed, timeout);
 }
 
 std::optional<Sealer::Backlog> Sealer::backlog() const {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return backlog_;
 }
 
@@ -56,10 +57,9 @@ void Sealer::Run() {
   absl::Status last;
   while (true) {
     {
-      absl::MutexLock lock(&mutex_);
+      MutexLock lock(&mutex_);
       const auto woken = [this] { return closing_ || !submitted_.empty(); };
-      mutex_.AwaitWithTimeout(absl::Condition(&woken),
-                              seals.empty() ? absl::InfiniteDuration() : absl::Milliseconds(250));
+      mutex_.Await(woken, seals.empty() ? absl::InfiniteDuration() : absl::Milliseconds(250));
       if (closing_) return;
       seals.splice(seals.end(), submitted_);
     }
@@ -79,7 +79,7 @@ void Sealer::Run() {
     }
     last = status;
     {
-      absl::MutexLock lock(&mutex_);
+      MutexLock lock(&mutex_);
       reporting_ = !status.ok() || !submitted_.empty();
     }
     UpdateBacklog(*job, seals, status);
@@ -88,10 +88,9 @@ void Sealer::Run() {
 
 void Sealer::UpdateBacklog(const v1::JobRecord& job, const std::list<Seal>& seals,
                            const absl::Status& reported) {
-  using Clock = std::chrono::steady_clock;
-  constexpr Clock::duration kFirstInquiry = std::chrono::milliseconds(750);
-  constexpr Clock::duration kLongestPause = std::chrono::seconds(5);
-  const Clock::time_point now = Clock::now();
+  constexpr absl::Duration kFirstInquiry = absl::Milliseconds(750);
+  constexpr absl::Duration kLongestPause = absl::Seconds(5);
+  const Instant now = Now();
   std::set<SnapshotId> waiting;
   for (const Seal& seal : seals) waiting.insert(seal.part.snapshot);
 
@@ -114,7 +113,7 @@ void Sealer::UpdateBacklog(const v1::JobRecord& job, const std::list<Seal>& seal
       next_inquiry_ = now + std::min(now - next->since, kLongestPause);
     }
   }
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   backlog_ = std::move(next);
 }
 

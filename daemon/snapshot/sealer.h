@@ -1,16 +1,15 @@
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <list>
 #include <memory>
 #include <optional>
 #include <string>
-#include <thread>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
+#include "daemon/base/mutex.h"
+#include "daemon/base/thread.h"
 #include "daemon/cluster/job_view.h"
 #include "daemon/snapshot/node.h"
 #include "daemon/store/store.h"
@@ -28,7 +27,7 @@ class Sealer {
     // How many steps they are of.
     int64_t steps = 0;
     // When `oldest` became the oldest.
-    std::chrono::steady_clock::time_point since;
+    Instant since;
     // Which ranks the coordinator awaits, once it has been asked; or why the last report failed.
     absl::StatusOr<v1::ReportReply> answer = v1::ReportReply();
   };
@@ -65,14 +64,14 @@ class Sealer {
   Store& store_;
   // Of the last report. Only the thread uses these two.
   JobCatalog::Coordinator coordinator_;
-  std::chrono::steady_clock::time_point next_inquiry_;
-  mutable absl::Mutex mutex_;
+  Instant next_inquiry_;
+  mutable Mutex mutex_;
   std::optional<Backlog> backlog_ ABSL_GUARDED_BY(mutex_);
   std::list<Seal> submitted_ ABSL_GUARDED_BY(mutex_);
   bool reporting_ ABSL_GUARDED_BY(mutex_) = false;
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
   // Started by the first save.
-  std::thread thread_;
+  Thread thread_;
 };
 
 }  // namespace ptc

@@ -1,11 +1,11 @@
 #include "daemon/store/arena.h"
 
 #include <algorithm>
-#include <chrono>
 #include <tuple>
 
 #include "absl/strings/str_format.h"
 #include "daemon/base/files.h"
+#include "daemon/base/thread.h"
 #include "ptc/byte_size.h"
 #include "ptc/status.h"
 
@@ -42,20 +42,20 @@ absl::StatusOr<std::unique_ptr<Arena>> Arena::Open(const std::filesystem::path& 
     if (entry.path().extension() != ".block") continue;
     PTC_ASSIGN_OR_RETURN(std::unique_ptr<Block> block, Block::Open(entry));
     Block& adopted = *arena->adopted_.emplace_back(arena->Share(std::move(block), -1));
-    const absl::MutexLock guard(&arena->mutex_);
+    const MutexLock guard(&arena->mutex_);
     arena->Charge(adopted.job_uid(), adopted.capacity_bytes());
     arena->with_slack_.insert(&adopted);
   }
-  arena->maintainer_ = std::thread(&Arena::Maintain, arena.get());
+  arena->maintainer_ = Thread(&Arena::Maintain, arena.get());
   return arena;
 }
 
 Arena::~Arena() {
   {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     closing_ = true;
   }
-  if (maintainer_.joinable()) maintainer_.join();
+  maintainer_.Join();
   adopted_.clear();
   Trim(/*all=*/true);
   rmdir(folder_.path().c_str());  // Only if it is empty.
@@ -68,13 +68,13 @@ std::shared_ptr<Block> Arena::Share(std::unique_ptr<Block> block, int user) {
     std::unique_ptr<Block> owned(released);
     // Still labelled, it holds state for the next daemon.
     const bool labelled = owned->HasLabel();
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     in_use_.erase(released);
     with_slack_.erase(released);
     if (!labelled) spares_.push_back({std::move(owned), user});
   };
   std::shared_ptr<Block> shared(block.release(), release);
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   in_use_[shared.get()] = shared;
   return shared;
 }
@@ -118,14 +118,14 @@ absl::StatusOr<std::shared_ptr<Block>> Arena::Take(const std::string& job_uid, i
   int64_t block_bytes = size_bytes;
   std::list<Spare> evicted;
   {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     auto best = BestSpare(job_uid, size_bytes, user);
     // A block that is being touched is ready sooner than a new one, and has claimed its room.
     while (best == spares_.end() && !warmups_.empty() &&
            (IsWarming(job_uid) || used_bytes_ + size_bytes > capacity_bytes_)) {
       const size_t spares = spares_.size();
       const auto progressed = [&] { return warmups_.empty() || spares_.size() != spares; };
-      mutex_.Await(absl::Condition(&progressed));
+      mutex_.Await(progressed);
       best = BestSpare(job_uid, size_bytes, user);
     }
     const int64_t has_bytes = best == spares_.end() ? 0 : best->block->capacity_bytes();
@@ -173,7 +173,7 @@ absl::StatusOr<std::shared_ptr<Block>> Arena::Take(const std::string& job_uid, i
     // The filesystem ran out before the cap did.
     Trim(/*all=*/true);
     {
-      absl::MutexLock lock(&mutex_);
+      MutexLock lock(&mutex_);
       DropSlack("");
       if (size_bytes > Room(job_uid)) return full(Room(job_uid));
       Charge(job_uid, size_bytes);
@@ -184,14 +184,14 @@ absl::StatusOr<std::shared_ptr<Block>> Arena::Take(const std::string& job_uid, i
     return WithContext(fitted.status(), "no room in --shm-dir for " + FormatBytes(size_bytes));
   }
   if ((*fitted)->capacity_bytes() > size_bytes) {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     with_slack_.insert(fitted->get());
   }
   return Share(*std::move(fitted), user);
 }
 
 absl::Status Arena::Shrink(Block& block, int64_t size_bytes) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return Cut(block, WholePages(size_bytes));
 }
 
@@ -219,7 +219,7 @@ absl::StatusOr<std::unique_ptr<Block>> Arena::Fit(std::unique_ptr<Block> block,
       result.ok() ? (*result)->Resize(size_bytes, capacity_bytes) : result.status();
   if (status.ok()) return result;
   if (result.ok()) (*result)->Remove();
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   Charge(job_uid, -capacity_bytes);
   return status;
 }
@@ -227,7 +227,7 @@ absl::StatusOr<std::unique_ptr<Block>> Arena::Fit(std::unique_ptr<Block> block,
 void Arena::Warm(const std::string& job_uid, int64_t size_bytes) {
   if (size_bytes > capacity_bytes_) return;
   size_bytes = WholePages(size_bytes);
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   if (size_bytes > Room(job_uid)) return;
   Charge(job_uid, size_bytes);
   warmups_.push_back({job_uid, size_bytes});
@@ -238,12 +238,12 @@ bool Arena::IsWarming(const std::string& job_uid) const {
 }
 
 bool Arena::Warming(const std::string& job_uid) const {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return IsWarming(job_uid);
 }
 
 void Arena::KeepSpares(const std::string& job_uid, int count) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   if (count == 0) {
     spare_limits_.erase(job_uid);
   } else {
@@ -252,17 +252,17 @@ void Arena::KeepSpares(const std::string& job_uid, int count) {
 }
 
 int64_t Arena::used_bytes() const {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return used_bytes_;
 }
 
 void Arena::LimitJobs(int64_t bytes) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   job_limit_bytes_ = std::min(bytes, capacity_bytes_);
 }
 
 void Arena::LimitJob(const std::string& job_uid, int64_t bytes) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   if (bytes <= 0) {
     job_limits_.erase(job_uid);
   } else {
@@ -271,12 +271,12 @@ void Arena::LimitJob(const std::string& job_uid, int64_t bytes) {
 }
 
 int64_t Arena::quota_bytes(const std::string& job_uid) const {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return Quota(job_uid);
 }
 
 int64_t Arena::used_bytes(const std::string& job_uid) const {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return Used(job_uid);
 }
 
@@ -308,7 +308,7 @@ void Arena::Charge(const std::string& job_uid, int64_t bytes) {
 void Arena::Trim(bool all) {
   std::list<Spare> removed;
   {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     absl::flat_hash_map<std::string, int> allowed;
     if (!all) allowed = spare_limits_;
     for (auto next = spares_.end(); next != spares_.begin();) {
@@ -328,7 +328,7 @@ void Arena::Trim(bool all) {
 void Arena::Repair() {
   std::vector<std::shared_ptr<Block>> deleted;
   {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     for (const auto& [block, reference] : in_use_) {
       // A reference to any other would delay its reuse.
       if (block->Deleted()) deleted.push_back(reference.lock());
@@ -339,28 +339,28 @@ void Arena::Repair() {
 }
 
 void Arena::Maintain() {
-  auto next_repair = std::chrono::steady_clock::now();
+  auto next_repair = Now();
   while (true) {
     std::optional<Warmup> warmup;
     {
-      absl::MutexLock lock(&mutex_);
+      MutexLock lock(&mutex_);
       const auto woken = [this] { return closing_ || !warmups_.empty(); };
-      mutex_.AwaitWithTimeout(absl::Condition(&woken), absl::Milliseconds(200));
+      mutex_.Await(woken, absl::Milliseconds(200));
       if (closing_) return;
       if (!warmups_.empty()) warmup = warmups_.front();
     }
     if (!warmup) {
       Trim(/*all=*/false);
-      if (const auto began = std::chrono::steady_clock::now(); began >= next_repair) {
+      if (const auto began = Now(); began >= next_repair) {
         Repair();
         // A copy that keeps failing for lack of room takes a tenth of the time at most.
-        next_repair = began + 10 * (std::chrono::steady_clock::now() - began);
+        next_repair = began + 10 * (Now() - began);
       }
       continue;
     }
     // After a failure, Take tries again and reports it.
     auto block = Fit(nullptr, warmup->job_uid, warmup->size_bytes, warmup->size_bytes);
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     if (block.ok()) spares_.push_back({*std::move(block)});
     warmups_.pop_front();
   }

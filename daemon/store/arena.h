@@ -6,13 +6,13 @@
 #include <list>
 #include <memory>
 #include <string>
-#include <thread>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
+#include "daemon/base/mutex.h"
+#include "daemon/base/thread.h"
 #include "daemon/store/arena_folder.h"
 #include "daemon/store/block.h"
 
@@ -102,7 +102,7 @@ class Arena {
   ArenaFolder folder_;
   const int64_t capacity_bytes_;
 
-  mutable absl::Mutex mutex_;
+  mutable Mutex mutex_;
   int64_t used_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::flat_hash_map<std::string, int64_t> used_by_job_ ABSL_GUARDED_BY(mutex_);
   int64_t job_limit_bytes_ ABSL_GUARDED_BY(mutex_) = capacity_bytes_;
@@ -117,7 +117,7 @@ class Arena {
   std::deque<Warmup> warmups_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::shared_ptr<Block>> adopted_;
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
-  std::thread maintainer_;
+  Thread maintainer_;
 };
 
 }  // namespace ptc

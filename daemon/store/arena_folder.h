@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <filesystem>
 #include <memory>
 #include <optional>
@@ -8,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "absl/synchronization/mutex.h"
+#include "daemon/base/mutex.h"
 #include "daemon/store/block.h"
 #include "proto/unique_fd.h"
 
@@ -22,7 +21,7 @@ class ArenaFolder {
   struct Deletion {
     std::filesystem::path path;
     // When files were last found missing.
-    std::chrono::steady_clock::time_point time;
+    Instant time;
     // Of the last attempt to make them again.
     absl::Status repair;
   };
@@ -41,7 +40,7 @@ class ArenaFolder {
 
  private:
   const std::filesystem::path path_;
-  mutable absl::Mutex mutex_;
+  mutable Mutex mutex_;
   UniqueFd lock_ ABSL_GUARDED_BY(mutex_);
   std::optional<Deletion> deletion_ ABSL_GUARDED_BY(mutex_);
 };

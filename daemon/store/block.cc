@@ -13,11 +13,9 @@
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/random/random.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
-#include "absl/synchronization/mutex.h"
 #include "daemon/base/files.h"
 #include "daemon/store/truncation_guard.h"
 #include "ptc/status.h"
@@ -26,12 +24,12 @@ namespace ptc {
 namespace {
 
 // Workers cache mappings by id, also across daemon restarts.
-uint64_t NewId() { return absl::Uniform<uint64_t>(absl::BitGen()); }
+uint64_t NewId() { return RandomBits(); }
 
 bool IsOpenElsewhere(const UniqueFd& file) {
   // Ending a lease resets its signal, so two threads must not overlap.
-  static absl::Mutex mutex(absl::kConstInit);
-  absl::MutexLock lock(&mutex);
+  static Mutex mutex;
+  MutexLock lock(&mutex);
   // The kernel grants a write lease only to a file's sole opening, whatever namespaces the others
   // are in. Opening the file meanwhile signals the holder: SIGURG is ignored, and SIGIO would kill.
   if (fcntl(file.get(), F_SETSIG, SIGURG) != 0 || fcntl(file.get(), F_SETLEASE, F_WRLCK) != 0) {
@@ -71,7 +69,7 @@ absl::StatusOr<std::unique_ptr<Block>> Block::Open(const std::filesystem::path& 
   const int64_t size_bytes = lseek(fd.get(), 0, SEEK_END);
   std::unique_ptr<Block> block(new Block(path, std::move(fd), name.first));
   PTC_RETURN_IF_ERROR(block->Map(size_bytes));
-  const absl::MutexLock lock(&block->mutex_);
+  const MutexLock lock(&block->mutex_);
   block->label_ = ReadFile(block->LabelPath());
   return block;
 }
@@ -92,7 +90,7 @@ absl::Status Block::Resize(int64_t size_bytes, int64_t capacity_bytes) {
 }
 
 absl::Status Block::Shrink(int64_t size_bytes) {
-  const absl::MutexLock lock(&mutex_);
+  const MutexLock lock(&mutex_);
   if (size_bytes == capacity_bytes_) return absl::OkStatus();
   if (ftruncate(fd_.get(), size_bytes) != 0) return FileError("shrink", path_);
   size_bytes_ = capacity_bytes_ = size_bytes;
@@ -121,7 +119,7 @@ absl::StatusOr<UniqueFd> Block::Lend(bool writable) const {
   // A lock belongs to one opening of the file, so a duplicate of ours would not do. Unlike
   // the block's own path, this one cannot be deleted.
   const std::string path = absl::StrFormat("/proc/self/fd/%d", fd_.get());
-  const absl::MutexLock lock(&mutex_);
+  const MutexLock lock(&mutex_);
   UniqueFd fd(open(path.c_str(), (writable ? O_RDWR : O_RDONLY) | O_CLOEXEC));
   if (!fd.valid() || flock(fd.get(), LOCK_SH | LOCK_NB) != 0) return FileError("lend", path_);
   return fd;
@@ -134,7 +132,7 @@ bool Block::OnLoan() const {
 }
 
 bool Block::InUseElsewhere() const {
-  const absl::MutexLock lock(&mutex_);
+  const MutexLock lock(&mutex_);
   return IsOpenElsewhere(fd_) || std::ranges::any_of(replaced_files_, IsOpenElsewhere);
 }
 
@@ -143,7 +141,7 @@ std::filesystem::path Block::LabelPath() const {
 }
 
 absl::Status Block::WriteLabel(const std::string& label) const {
-  const absl::MutexLock lock(&mutex_);
+  const MutexLock lock(&mutex_);
   absl::Status status = ReplaceFile(LabelPath(), label);
   if (!status.ok() && !absl::IsNotFound(status)) return status;
   label_ = label;
@@ -151,17 +149,17 @@ absl::Status Block::WriteLabel(const std::string& label) const {
 }
 
 std::optional<std::string> Block::ReadLabel() const {
-  const absl::MutexLock lock(&mutex_);
+  const MutexLock lock(&mutex_);
   return label_;
 }
 
 bool Block::HasLabel() const {
-  const absl::MutexLock lock(&mutex_);
+  const MutexLock lock(&mutex_);
   return label_.has_value();
 }
 
 void Block::RemoveLabel() const {
-  const absl::MutexLock lock(&mutex_);
+  const MutexLock lock(&mutex_);
   label_.reset();
   unlink(LabelPath().c_str());
 }
@@ -172,20 +170,20 @@ bool Block::FileDeleted() const {
 }
 
 bool Block::Deleted() const {
-  const absl::MutexLock lock(&mutex_);
+  const MutexLock lock(&mutex_);
   return FileDeleted() || (label_ && access(LabelPath().c_str(), F_OK) != 0);
 }
 
 absl::Status Block::Restore() {
   if (FileDeleted()) PTC_RETURN_IF_ERROR(RestoreFile());
-  const absl::MutexLock lock(&mutex_);
+  const MutexLock lock(&mutex_);
   return label_ && !FileDeleted() ? ReplaceFile(LabelPath(), *label_) : absl::OkStatus();
 }
 
 // A deleted file cannot be given a name again, so its bytes are copied. With a label they no longer
 // change.
 absl::Status Block::RestoreFile() {
-  if (const absl::MutexLock lock(&mutex_); !label_ || OnLoan()) return absl::OkStatus();
+  if (const MutexLock lock(&mutex_); !label_ || OnLoan()) return absl::OkStatus();
   const std::string draft = path_.string() + ".draft";
   const UniqueFd copy(open(draft.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
   if (!copy.valid()) return FileError("create", draft);
@@ -195,7 +193,7 @@ absl::Status Block::RestoreFile() {
     if (sent < 0 && errno != EINTR) return FileError("write", draft);
     if (sent == 0) break;
   }
-  const absl::MutexLock lock(&mutex_);
+  const MutexLock lock(&mutex_);
   return label_ && !OnLoan() ? SwitchTo(copy, draft) : absl::OkStatus();
 }
 

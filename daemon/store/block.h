@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
+#include "daemon/base/mutex.h"
 #include "proto/unique_fd.h"
 
 namespace ptc {
@@ -95,7 +95,7 @@ class Block {
   std::atomic<int64_t> size_bytes_ = 0;
   std::atomic<int64_t> capacity_bytes_ = 0;
   // Also keeps loans and changes of size apart from a switch of files.
-  mutable absl::Mutex mutex_;
+  mutable Mutex mutex_;
   mutable std::optional<std::string> label_ ABSL_GUARDED_BY(mutex_);
   // Deleted files that workers still had mapped at the switch. They are empty, and are kept only
   // for InUseElsewhere.

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "absl/functional/function_ref.h"
+#include "daemon/base/thread.h"
 
 namespace ptc {
 namespace {
@@ -23,7 +24,7 @@ void ForEachPiece(const Contents& contents, absl::Span<const int> pieces,
   const auto work = [&] {
     for (size_t i = next++; i < pieces.size(); i = next++) visit(i, contents.pieces()[pieces[i]]);
   };
-  std::vector<std::jthread> others;
+  std::vector<Thread> others;
   while (std::ssize(others) + 1 < thread_count) others.emplace_back(work);
   work();
 }
@@ -35,24 +36,25 @@ uint64_t DigestOf(const Block& block, const Contents::Piece& piece) {
 }  // namespace
 
 SharedDigests::Check::Check(SharedDigests& shared) : shared_(shared) {
-  const absl::MutexLock lock(&shared_.mutex_);
+  const MutexLock lock(&shared_.mutex_);
   shared_.checks_.push_back(this);
 }
 
 SharedDigests::Check::~Check() {
-  const absl::MutexLock lock(&shared_.mutex_);
+  const MutexLock lock(&shared_.mutex_);
   std::erase(shared_.checks_, this);
 }
 
 std::shared_future<uint64_t> SharedDigests::Check::Digest(const Block& block,
                                                           const Contents::Piece& piece) {
   const std::pair key(&block, piece.view.offset_bytes);
-  absl::ReleasableMutexLock lock(&shared_.mutex_);
-  if (const auto found = begun_.find(key); found != begun_.end()) return found->second;
   std::promise<uint64_t> promise;
   std::shared_future<uint64_t> digest = promise.get_future();
-  for (Check* check : shared_.checks_) check->begun_.try_emplace(key, digest);
-  lock.Release();
+  {
+    const MutexLock lock(&shared_.mutex_);
+    if (const auto found = begun_.find(key); found != begun_.end()) return found->second;
+    for (Check* check : shared_.checks_) check->begun_.try_emplace(key, digest);
+  }
   promise.set_value(DigestOf(block, piece));
   return digest;
 }

@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/synchronization/mutex.h"
 #include "absl/types/span.h"
 #include "daemon/base/checksum.h"
+#include "daemon/base/mutex.h"
 #include "daemon/store/block.h"
 #include "daemon/store/contents.h"
 
@@ -38,7 +38,7 @@ class SharedDigests {
   };
 
  private:
-  absl::Mutex mutex_;
+  Mutex mutex_;
   std::vector<Check*> checks_ ABSL_GUARDED_BY(mutex_);
 };
 

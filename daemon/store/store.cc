@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
-#include "absl/time/clock.h"
 #include "daemon/base/stored_format.h"
 #include "ptc/status.h"
 
@@ -105,7 +104,7 @@ Located Locate(absl::Span<const StoredPart> parts, const std::string& key, const
 
 absl::Status Store::Add(StoredPart part) {
   if (!part.block->HasLabel()) PTC_RETURN_IF_ERROR(WriteLabel(part));
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   // Readers prefer earlier parts, so the latest rescale's, which may be unchecked, come last.
   std::vector<StoredPart>& parts = snapshots_[part.snapshot].parts;
   const auto place = std::ranges::upper_bound(parts, part.brought_by, {}, &StoredPart::brought_by);
@@ -125,7 +124,7 @@ std::shared_ptr<const std::vector<uint64_t>> Store::Digest(const StoredPart& par
   const std::vector<int> all = part.contents->Select({});
   auto digests =
       std::make_shared<const std::vector<uint64_t>>(DigestPieces(*part.block, *part.contents, all));
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   if (StoredPart* own = Find(part); own != nullptr && own->digests == nullptr) {
     own->digests = digests;
     WriteLabel(*own).IgnoreError();  // Then only the next daemon lacks them.
@@ -154,7 +153,7 @@ bool Store::Compare(const StoredPart& part, absl::Span<const int> pieces,
     corrupt.insert(part.contents->pieces()[pieces[i]].view.offset_bytes);
   }
   if (corrupt.empty()) return true;
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   if (StoredPart* own = Find(part)) {
     const size_t removed = RemovePieces(*own, corrupt);
     snapshots_[part.snapshot].corruptions += removed;
@@ -166,37 +165,37 @@ bool Store::Compare(const StoredPart& part, absl::Span<const int> pieces,
 }
 
 int64_t Store::Corruptions(SnapshotId snapshot) const {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   const auto it = snapshots_.find(snapshot);
   return it == snapshots_.end() ? 0 : it->second.corruptions;
 }
 
 int64_t Store::Corruptions() const {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return corruptions_;
 }
 
 std::vector<SnapshotId> Store::TakeDamaged() {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   return std::exchange(damaged_, {});
 }
 
 std::vector<StoredPart> Store::Parts(SnapshotId snapshot) const {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   const auto it = snapshots_.find(snapshot);
   return it == snapshots_.end() ? std::vector<StoredPart>() : it->second.parts;
 }
 
 std::vector<StoredPart> Store::PartsForPeer(SnapshotId snapshot) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   const auto it = snapshots_.find(snapshot);
   if (it == snapshots_.end()) return {};
-  it->second.last_read = absl::Now();
+  it->second.last_read = Now();
   return it->second.parts;
 }
 
-void Store::Retain(absl::FunctionRef<bool(SnapshotId)> needed, absl::Time now) {
-  absl::MutexLock lock(&mutex_);
+void Store::Retain(absl::FunctionRef<bool(SnapshotId)> needed, Instant now) {
+  MutexLock lock(&mutex_);
   bool spared = false;
   std::erase_if(snapshots_, [&](const auto& entry) {
     const auto& [snapshot, held] = entry;
@@ -208,14 +207,14 @@ void Store::Retain(absl::FunctionRef<bool(SnapshotId)> needed, absl::Time now) {
 }
 
 void Store::ForgetReaders(SnapshotId snapshot) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   if (const auto it = snapshots_.find(snapshot); it != snapshots_.end()) {
-    it->second.last_read = absl::InfinitePast();
+    it->second.last_read = Instant::InfinitePast();
   }
 }
 
 bool Store::Drop(SnapshotId snapshot, absl::FunctionRef<bool(const StoredPart&)> dropped) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   const auto it = snapshots_.find(snapshot);
   if (it == snapshots_.end()) return false;
   const size_t count = std::erase_if(it->second.parts, [&](const StoredPart& part) {
@@ -227,7 +226,7 @@ bool Store::Drop(SnapshotId snapshot, absl::FunctionRef<bool(const StoredPart&)>
 }
 
 std::map<int, int> Store::CountByRank(absl::FunctionRef<bool(SnapshotId)> counted) const {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   std::map<int, int> counts;
   for (const auto& [snapshot, held] : snapshots_) {
     if (!counted(snapshot)) continue;
@@ -239,7 +238,7 @@ std::map<int, int> Store::CountByRank(absl::FunctionRef<bool(SnapshotId)> counte
 }
 
 int64_t Store::SizeBytes(absl::FunctionRef<bool(SnapshotId)> counted) const {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   int64_t total_bytes = 0;
   for (const auto& [snapshot, held] : snapshots_) {
     if (!counted(snapshot)) continue;

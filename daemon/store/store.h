@@ -9,8 +9,8 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+#include "daemon/base/mutex.h"
 #include "daemon/base/snapshot_id.h"
 #include "daemon/store/block.h"
 #include "daemon/store/contents.h"
@@ -87,7 +87,7 @@ class Store {
 
   // Drops the snapshots that are not needed, but for the oldest one that another node is still
   // reading: otherwise a reader that is slower than the saves would never finish.
-  void Retain(absl::FunctionRef<bool(SnapshotId)> needed, absl::Time now);
+  void Retain(absl::FunctionRef<bool(SnapshotId)> needed, Instant now);
 
   // Those who have read it so far have finished.
   void ForgetReaders(SnapshotId snapshot);
@@ -103,7 +103,7 @@ class Store {
  private:
   struct Held {
     std::vector<StoredPart> parts;
-    absl::Time last_read = absl::InfinitePast();
+    Instant last_read;
     int64_t corruptions = 0;
   };
 
@@ -113,7 +113,7 @@ class Store {
   bool Compare(const StoredPart& part, absl::Span<const int> pieces,
                absl::Span<const std::optional<uint64_t>> actual);
 
-  mutable absl::Mutex mutex_;
+  mutable Mutex mutex_;
   std::map<SnapshotId, Held> snapshots_ ABSL_GUARDED_BY(mutex_);
   std::vector<SnapshotId> damaged_ ABSL_GUARDED_BY(mutex_);
   int64_t corruptions_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -5,8 +5,8 @@
 #include <map>
 #include <memory>
 
-#include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+#include "daemon/base/mutex.h"
 #include "daemon/store/store.h"
 
 namespace ptc {
@@ -37,7 +37,7 @@ class Verifier {
 
   Store& store_;
   std::atomic<int64_t> verified_bytes_ = 0;
-  absl::Mutex mutex_;
+  Mutex mutex_;
   std::map<uint64_t, std::shared_ptr<Check>> checks_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -12,8 +12,9 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/cord.h"
 #include "absl/strings/str_format.h"
-#include "absl/time/clock.h"
 #include "daemon/base/fault_point.h"
+#include "daemon/base/mutex.h"
+#include "daemon/base/thread.h"
 #include "daemon/transport/chunk.h"
 #include "ptc/byte_size.h"
 #include "ptc/status.h"
@@ -149,12 +150,12 @@ std::vector<Contents::Piece> ArrivedPieces(const Contents::Piece& whole,
 absl::StatusOr<std::shared_ptr<Block>> TakeBlock(const Fetch& fetch, Arena& arena,
                                                  int64_t size_bytes) {
   // Long enough for a snapshot that another node has just read to be freed.
-  const absl::Time limit = absl::Now() + absl::Seconds(3);
+  const Instant limit = Now() + absl::Seconds(3);
   while (true) {
     auto block = arena.Take(fetch.snapshot.job().uid(), size_bytes);
-    if (!absl::IsResourceExhausted(block.status()) || absl::Now() > limit) return block;
+    if (!absl::IsResourceExhausted(block.status()) || Now() > limit) return block;
     PTC_RETURN_IF_ERROR(fetch.proceed());
-    absl::SleepFor(absl::Milliseconds(50));
+    SleepFor(absl::Milliseconds(50));
   }
 }
 
@@ -171,7 +172,7 @@ class Puller {
       if (FlowMeter* meter = MeterOf(chunk)) meter->Expect(chunk.source, chunk.size_bytes);
       queues[chunk.relayed].push_back(std::move(chunk));
     }
-    std::vector<std::jthread> streams;
+    std::vector<Thread> streams;
     for (const bool relayed : {false, true}) {
       for (size_t left = std::min(MaxStreams(relayed), queues[relayed].size()); left > 0; --left) {
         streams.emplace_back([&, relayed] { RunStream(queues[relayed]); });
@@ -184,7 +185,7 @@ class Puller {
   int64_t nccl_bytes() const { return nccl_bytes_; }
   // The offsets of the slices that have arrived.
   absl::flat_hash_set<int64_t> TakeArrived() {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     return std::move(arrived_);
   }
 
@@ -205,7 +206,7 @@ class Puller {
   }
 
   absl::Status status() const {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     return status_;
   }
 
@@ -214,14 +215,14 @@ class Puller {
       while (!chunk->slices.empty() && status().ok()) {
         absl::Status outcome = fetch_.proceed();
         if (outcome.ok()) outcome = Blame(chunk->source, Pull(*chunk));
-        absl::MutexLock lock(&mutex_);
+        MutexLock lock(&mutex_);
         status_.Update(outcome);
       }
     }
   }
 
   std::optional<Chunk> Next(std::deque<Chunk>& queue) {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     if (!status_.ok() || queue.empty()) return std::nullopt;
     Chunk chunk = std::move(queue.front());
     queue.pop_front();
@@ -237,12 +238,12 @@ class Puller {
         const bool passing =
             absl::IsUnavailable(pulled.status()) || absl::IsDataLoss(pulled.status());
         if (!passing || ++chunk.failures == kAttempts) return pulled.status();
-        absl::SleepFor(chunk.failures == 1 ? absl::Milliseconds(100) : absl::Seconds(1));
+        SleepFor(chunk.failures == 1 ? absl::Milliseconds(100) : absl::Seconds(1));
         return absl::OkStatus();
       }
       if (pulled->count == 0) {
-        absl::MutexLock lock(&mutex_);
-        if (absl::Now() - last_arrival_ < kStallLimit) return absl::OkStatus();
+        MutexLock lock(&mutex_);
+        if (Now() - last_arrival_ < kStallLimit) return absl::OkStatus();
         return absl::UnavailableError(absl::StrFormat("node '%s' has relayed nothing for %s",
                                                       chunk.source,
                                                       absl::FormatDuration(kStallLimit)));
@@ -253,13 +254,13 @@ class Puller {
       if (fetch_.moved_bytes != nullptr) *fetch_.moved_bytes += size_bytes;
       FaultPoint(fetch_.inbox != nullptr ? "move.pull" : "copy.pull");
       if (pulled->over_nccl) nccl_bytes_ += size_bytes;
-      absl::MutexLock lock(&mutex_);
+      MutexLock lock(&mutex_);
       for (const TensorBox& slice : arrived) {
         arrived_.insert(chunk.offset_bytes);
         chunk.offset_bytes += slice.SizeBytes();
       }
       chunk.slices.erase(chunk.slices.begin(), chunk.slices.begin() + pulled->count);
-      last_arrival_ = absl::Now();
+      last_arrival_ = Now();
     }
     return absl::OkStatus();
   }
@@ -268,10 +269,10 @@ class Puller {
   Transport& transport_;
   std::byte* const block_;
   std::atomic<int64_t> nccl_bytes_ = 0;
-  mutable absl::Mutex mutex_;
+  mutable Mutex mutex_;
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_set<int64_t> arrived_ ABSL_GUARDED_BY(mutex_);
-  absl::Time last_arrival_ ABSL_GUARDED_BY(mutex_) = absl::Now();
+  Instant last_arrival_ ABSL_GUARDED_BY(mutex_) = Now();
 };
 
 }  // namespace
@@ -283,7 +284,7 @@ absl::StatusOr<StoredPart> RunFetch(const Fetch& fetch, Transport& transport, Ar
 }
 
 Fetched RunPartialFetch(const Fetch& fetch, Transport& transport, Arena& arena) {
-  const absl::Time start = absl::Now();
+  const Instant start = Now();
   Schedule schedule = MakeSchedule(fetch.items);
   if (fetch.use_gpu) transport.Connect(schedule.sources, schedule.size_bytes);
   absl::StatusOr<std::shared_ptr<Block>> block = TakeBlock(fetch, arena, schedule.size_bytes);
@@ -312,7 +313,7 @@ Fetched RunPartialFetch(const Fetch& fetch, Transport& transport, Arena& arena) 
   spdlog::log(fetch.use_gpu ? spdlog::level::info : spdlog::level::debug,
               "job '{}': received {} in {:.2f} s: {} over NCCL, {} over gRPC",
               fetch.snapshot.job().name(), FormatBytes(schedule.size_bytes),
-              absl::ToDoubleSeconds(absl::Now() - start), FormatBytes(puller.nccl_bytes()),
+              absl::ToDoubleSeconds(Now() - start), FormatBytes(puller.nccl_bytes()),
               FormatBytes(schedule.size_bytes - puller.nccl_bytes()));
   return fetched;
 }

@@ -1,11 +1,10 @@
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <map>
 #include <string>
 
-#include "absl/synchronization/mutex.h"
+#include "daemon/base/mutex.h"
 #include "ptc/v1/peer.pb.h"
 
 namespace ptc {
@@ -25,17 +24,16 @@ class FlowMeter {
   void Describe(v1::PrefetchReply& reply) const;
 
  private:
-  using Clock = std::chrono::steady_clock;
   struct Flow {
     int64_t expected_bytes = 0;
     int64_t moved_bytes = 0;
     int pulls = 0;
     // Without the time since `busy_since`, if there are pulls.
-    Clock::duration busy{};
-    Clock::time_point busy_since;
+    absl::Duration busy{};
+    Instant busy_since;
   };
 
-  mutable absl::Mutex mutex_;
+  mutable Mutex mutex_;
   std::map<std::string, Flow> flows_ ABSL_GUARDED_BY(mutex_);
 };
 

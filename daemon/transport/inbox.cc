@@ -5,7 +5,7 @@
 namespace ptc {
 
 void Inbox::Reset(SnapshotId snapshot, std::shared_ptr<Block> block) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   if (block_ != nullptr) ++ended_;
   snapshot_ = snapshot;
   block_ = std::move(block);
@@ -13,7 +13,7 @@ void Inbox::Reset(SnapshotId snapshot, std::shared_ptr<Block> block) {
 }
 
 void Inbox::Arrived(absl::Span<const TensorBox> slices, int64_t offset_bytes) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   for (const TensorBox& slice : slices) {
     offsets_bytes_[slice] = offset_bytes;
     offset_bytes += slice.SizeBytes();
@@ -25,10 +25,10 @@ bool Inbox::Read(SnapshotId snapshot, const TensorBox& slice, std::byte* target,
   std::shared_ptr<Block> block;
   int64_t offset_bytes = 0;
   {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     const auto arrived = [&] { return snapshot_ == snapshot && offsets_bytes_.contains(slice); };
     const auto settled = [&, ended = ended_] { return arrived() || ended_ != ended; };
-    if (wait > absl::ZeroDuration()) mutex_.AwaitWithTimeout(absl::Condition(&settled), wait);
+    if (wait > absl::ZeroDuration()) mutex_.Await(settled, wait);
     if (!arrived()) return false;
     block = block_;
     offset_bytes = offsets_bytes_.at(slice);

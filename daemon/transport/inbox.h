@@ -4,9 +4,9 @@
 #include <memory>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
+#include "daemon/base/mutex.h"
 #include "daemon/store/store.h"
 
 namespace ptc {
@@ -26,7 +26,7 @@ class Inbox {
             absl::Duration wait) const;
 
  private:
-  mutable absl::Mutex mutex_;
+  mutable Mutex mutex_;
   SnapshotId snapshot_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<Block> block_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<TensorBox, int64_t> offsets_bytes_ ABSL_GUARDED_BY(mutex_);

@@ -1,7 +1,5 @@
 #include "daemon/transport/nccl_transport.h"
 
-#include "absl/random/random.h"
-#include "absl/time/clock.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
 
@@ -57,16 +55,16 @@ NcclTransport::~NcclTransport() { Shutdown(); }
 bool NcclTransport::Connect(absl::Span<const std::string> sources, int64_t size_bytes) {
   if (!insist_ && size_bytes < kWorthwhileBytes) return true;
   bool settled = true;
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   for (const std::string& source : sources) {
     Link& link = links_[source];
     if (link.state == Link::State::kReady && keeper_.Keep(link.id, kReadyTime).ok()) continue;
-    if (absl::Now() < link.failed_at + kRestTime) continue;
+    if (Now() < link.failed_at + kRestTime) continue;
     settled = false;
     if (std::exchange(link.state, Link::State::kOpening) == Link::State::kOpening) continue;
-    link.opener = std::async(std::launch::async, [this, source, &link, earlier = link.id] {
+    link.opener = Thread([this, source, &link, earlier = link.id] {
       const absl::StatusOr<uint64_t> id = Open(source, earlier);
-      absl::MutexLock lock(&mutex_);
+      MutexLock lock(&mutex_);
       if (!id.ok()) return Fail(source, id.status());
       link.id = *id;
       link.state = Link::State::kReady;
@@ -76,7 +74,7 @@ bool NcclTransport::Connect(absl::Span<const std::string> sources, int64_t size_
 }
 
 absl::StatusOr<uint64_t> NcclTransport::Open(const std::string& source, uint64_t earlier) {
-  const uint64_t id = absl::Uniform<uint64_t>(absl::BitGen()) | 1;
+  const uint64_t id = RandomBits() | 1;
   v1::InviteRequest request;
   request.set_link(id);
   if (keeper_.Keep(earlier, kReadyTime).ok()) request.set_earlier_link(earlier);
@@ -101,20 +99,20 @@ void NcclTransport::Fail(const std::string& source, const absl::Status& reason) 
   keeper_.Keep(link.id, absl::ZeroDuration()).IgnoreError();
   link.state = Link::State::kClosed;
   link.id = 0;
-  link.failed_at = absl::Now();
+  link.failed_at = Now();
   if (absl::IsCancelled(reason)) return;
   spdlog::warn("chunks from node '{}' fall back to gRPC: {}", source,
                std::string(reason.message()));
 }
 
 uint64_t NcclTransport::LinkFrom(const std::string& source) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   const auto it = links_.find(source);
   if (it == links_.end()) return 0;
   Link& link = it->second;
   const auto settled = [&] { return link.state != Link::State::kOpening; };
   // Each step of opening has its own limit.
-  if (insist_) mutex_.Await(absl::Condition(&settled));
+  if (insist_) mutex_.Await(settled);
   if (link.state == Link::State::kReady) link.state = Link::State::kUsed;
   return link.state == Link::State::kUsed ? link.id : 0;
 }
@@ -130,7 +128,7 @@ absl::StatusOr<Pulled> NcclTransport::Pull(const ChunkRequest& chunk, std::byte*
   if (status.ok()) return Pulled{.count = packed->count, .over_nccl = true};
   // A source that is busy, or lacks the bytes, has nothing wrong with its link.
   if (!absl::IsResourceExhausted(status) && !absl::IsNotFound(status)) {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     const Link& link = links_[chunk.source];
     if (link.state == Link::State::kUsed && link.id == request.link()) Fail(chunk.source, status);
   }

@@ -1,13 +1,13 @@
 // Chunks over NCCL, with the NcclPeer service for what their two ends must agree on: both ends.
 #pragma once
 
-#include <future>
 #include <map>
 #include <memory>
 #include <string>
 
 #include "absl/functional/function_ref.h"
-#include "absl/synchronization/mutex.h"
+#include "daemon/base/mutex.h"
+#include "daemon/base/thread.h"
 #include "daemon/transport/chunk.h"
 #include "daemon/transport/pump_keeper.h"
 #include "daemon/transport/transport.h"
@@ -51,8 +51,8 @@ class NcclTransport : public Transport {
     enum class State { kClosed, kOpening, kReady, kUsed };
     State state = State::kClosed;
     uint64_t id = 0;
-    absl::Time failed_at = absl::InfinitePast();
-    std::future<void> opener;
+    Instant failed_at;
+    Thread opener;
   };
 
   NcclTransport(const Options& options, PeerClient& peers, Transport& fallback);
@@ -70,7 +70,7 @@ class NcclTransport : public Transport {
   PeerClient& peers_;
   Transport& fallback_;
   PumpKeeper keeper_;
-  absl::Mutex mutex_;
+  Mutex mutex_;
   // Last, since destroying a link waits for its opener.
   std::map<std::string, Link> links_ ABSL_GUARDED_BY(mutex_);
 };

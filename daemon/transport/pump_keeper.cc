@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "absl/time/clock.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
 
@@ -13,19 +12,19 @@ PumpKeeper::PumpKeeper(gpu::Pump::Options options)
 
 PumpKeeper::~PumpKeeper() {
   Shutdown();
-  watcher_.join();
+  watcher_.Join();
 }
 
 absl::StatusOr<std::shared_ptr<gpu::Pump>> PumpKeeper::Add(uint64_t link, absl::Duration time) {
   std::shared_ptr<gpu::Pump> ended;  // Destroying it waits for its process, so not under the lock.
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   if (shut_down_) return absl::CancelledError("this ptcd is shutting down");
   if (pump_ == nullptr || !pump_->status().ok()) {
     ended = std::move(pump_);
     wanted_until_.clear();
     PTC_ASSIGN_OR_RETURN(pump_, gpu::Pump::Start(options_));
   }
-  wanted_until_[link] = absl::Now() + time;
+  wanted_until_[link] = Now() + time;
   return pump_;
 }
 
@@ -36,20 +35,20 @@ absl::Status PumpKeeper::CheckOpen(uint64_t link) const {
 }
 
 absl::StatusOr<std::shared_ptr<gpu::Pump>> PumpKeeper::Find(uint64_t link) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   PTC_RETURN_IF_ERROR(CheckOpen(link));
   return pump_;
 }
 
 absl::StatusOr<std::shared_ptr<gpu::Pump>> PumpKeeper::Keep(uint64_t link, absl::Duration time) {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   PTC_RETURN_IF_ERROR(CheckOpen(link));
-  wanted_until_[link] = absl::Now() + time;
+  wanted_until_[link] = Now() + time;
   return pump_;
 }
 
 void PumpKeeper::Shutdown() {
-  absl::MutexLock lock(&mutex_);
+  MutexLock lock(&mutex_);
   shut_down_ = true;
   if (pump_ != nullptr) pump_->Abort(absl::CancelledError("this ptcd is shutting down"));
 }
@@ -57,12 +56,12 @@ void PumpKeeper::Shutdown() {
 void PumpKeeper::Watch() {
   while (true) {
     std::shared_ptr<gpu::Pump> ended;
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     const auto running = [this] { return shut_down_ || pump_ != nullptr; };
-    mutex_.Await(absl::Condition(&running));
-    if (mutex_.AwaitWithTimeout(absl::Condition(&shut_down_), absl::Milliseconds(100))) return;
+    mutex_.Await(running);
+    if (mutex_.Await([&] { return shut_down_; }, absl::Milliseconds(100))) return;
     if (pump_ == nullptr) continue;
-    const auto wanted = [now = absl::Now()](const auto& link) { return now < link.second; };
+    const auto wanted = [now = Now()](const auto& link) { return now < link.second; };
     const bool in_use = pump_.use_count() > 1 || pump_->Busy();
     if (pump_->status().ok() && (in_use || std::ranges::any_of(wanted_until_, wanted))) continue;
     if (const absl::Status status = pump_->status(); !status.ok()) {

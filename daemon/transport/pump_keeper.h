@@ -3,11 +3,11 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <thread>
 
 #include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+#include "daemon/base/mutex.h"
+#include "daemon/base/thread.h"
 #include "gpu/pump.h"
 
 namespace ptc {
@@ -34,12 +34,12 @@ class PumpKeeper {
   void Watch();
 
   const gpu::Pump::Options options_;
-  absl::Mutex mutex_;
+  Mutex mutex_;
   std::shared_ptr<gpu::Pump> pump_ ABSL_GUARDED_BY(mutex_);
   // The links of `pump_`.
-  std::map<uint64_t, absl::Time> wanted_until_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint64_t, Instant> wanted_until_ ABSL_GUARDED_BY(mutex_);
   bool shut_down_ ABSL_GUARDED_BY(mutex_) = false;
-  std::thread watcher_;
+  Thread watcher_;
 };
 
 }  // namespace ptc

@@ -2,13 +2,12 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
-#include <thread>
 #include <vector>
 
+#include "daemon/base/thread.h"
 #include "daemon/transport/chunk.h"
 #include "ptc/status.h"
 
@@ -16,7 +15,6 @@ namespace ptc {
 
 absl::StatusOr<v1::TestSourceReply> CheckSpeed(Transport& transport,
                                                const v1::TestSourceRequest& request) {
-  using Clock = std::chrono::steady_clock;
   constexpr double kMaxPulls = 100'000;
   constexpr double kMaxSeconds = 5;
   PTC_ASSIGN_OR_RETURN(const std::vector<TensorBox> slices, SlicesOf(request.chunk()));
@@ -26,18 +24,17 @@ absl::StatusOr<v1::TestSourceReply> CheckSpeed(Transport& transport,
     return absl::InvalidArgumentError("a speed check needs a sample and a speed");
   }
   const double pulls = std::min(std::ceil(pulls_per_second), kMaxPulls);
-  const auto deadline =
-      Clock::now() + std::chrono::duration<double>(std::min(pulls / pulls_per_second, kMaxSeconds));
+  const Instant deadline = Now() + absl::Seconds(std::min(pulls / pulls_per_second, kMaxSeconds));
 
   std::atomic<int> left = static_cast<int>(pulls);
   std::atomic<bool> failed = false;
-  const auto hopeless = [&] { return failed || Clock::now() > deadline; };
+  const auto hopeless = [&] { return failed || Now() > deadline; };
   const ChunkRequest chunk{.source = request.source(),
                            .snapshot = request.chunk().snapshot(),
                            .slices = slices,
                            .use_gpu = true,
                            .abandoned = hopeless};
-  std::vector<std::jthread> streams;
+  std::vector<Thread> streams;
   while (std::ssize(streams) < std::min<int>(kDirectStreams, static_cast<int>(pulls))) {
     streams.emplace_back([&] {
       std::vector<std::byte> scratch(size_bytes);

@@ -5,8 +5,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
-#include "absl/synchronization/mutex.h"
-#include "absl/time/clock.h"
+#include "daemon/base/mutex.h"
 #include "grpcpp/create_channel.h"
 #include "grpcpp/generic/generic_stub.h"
 #include "grpcpp/support/proto_buffer_reader.h"
@@ -43,7 +42,7 @@ class PendingCall {
   bool Await(absl::Duration time) {
     void* tag = nullptr;
     bool ok = false;
-    return queue_.AsyncNext(&tag, &ok, absl::ToChronoTime(absl::Now() + time)) ==
+    return queue_.AsyncNext(&tag, &ok, absl::ToChronoTime(Now() + time)) ==
            grpc::CompletionQueue::GOT_EVENT;
   }
 
@@ -109,7 +108,7 @@ class PeerClient::Channels {
   }
 
   void Shutdown() {
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     shut_down_ = true;
     for (grpc::ClientContext* call : calls_) call->TryCancel();
   }
@@ -134,7 +133,7 @@ class PeerClient::Channels {
 
   absl::StatusOr<std::shared_ptr<Peer>> Connect(const std::string& node) {
     {
-      absl::MutexLock lock(&mutex_);
+      MutexLock lock(&mutex_);
       if (const auto it = nodes_.find(node); it != nodes_.end()) return it->second;
     }
     PTC_ASSIGN_OR_RETURN(const std::string address, address_of_(node));
@@ -149,7 +148,7 @@ class PeerClient::Channels {
     }
     for (int i = 0; i < kChannelsPerNode; ++i)
       peer->stubs[i] = v1::Peer::NewStub(peer->channels[i]);
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     return nodes_.try_emplace(node, std::move(peer)).first->second;
   }
 
@@ -157,17 +156,17 @@ class PeerClient::Channels {
                       absl::FunctionRef<grpc::Status(Peer&, grpc::ClientContext&)> call) {
     PTC_ASSIGN_OR_RETURN(const std::shared_ptr<Peer> peer, Connect(node));
     grpc::ClientContext context;
-    context.set_deadline(absl::ToChronoTime(absl::Now() + time));
+    context.set_deadline(absl::ToChronoTime(Now() + time));
     if (!token_.empty()) context.AddMetadata(kTokenHeader, "Bearer " + token_);
     context.AddMetadata(kNodeHeader, node);
     {
-      absl::MutexLock lock(&mutex_);
+      MutexLock lock(&mutex_);
       if (shut_down_) return absl::CancelledError("this ptcd is shutting down");
       calls_.insert(&context);
     }
     const grpc::Status status = call(*peer, context);
 
-    absl::MutexLock lock(&mutex_);
+    MutexLock lock(&mutex_);
     calls_.erase(&context);
     const auto code = static_cast<absl::StatusCode>(status.error_code());
     if (code == absl::StatusCode::kUnavailable || code == absl::StatusCode::kDeadlineExceeded ||
@@ -184,7 +183,7 @@ class PeerClient::Channels {
   const std::string token_;
   const std::shared_ptr<grpc::ChannelCredentials> credentials_;
   std::atomic<unsigned> turn_ = 0;
-  absl::Mutex mutex_;
+  Mutex mutex_;
   absl::flat_hash_map<std::string, std::shared_ptr<Peer>> nodes_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_set<grpc::ClientContext*> calls_ ABSL_GUARDED_BY(mutex_);
   bool shut_down_ ABSL_GUARDED_BY(mutex_) = false;

@@ -4,8 +4,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/time/clock.h"
 #include "daemon/base/fault_point.h"
+#include "daemon/base/runtime.h"
 #include "daemon/node/monitor.h"
 #include "daemon/node/pin.h"
 #include "daemon/record/queries.h"
@@ -261,8 +261,8 @@ void Attachment::Resume(const v1::worker::Resume& resume) {
   resumed_ = true;
   if (resume.has_saved_step()) NoteSave(resume.saved_step());
   if (!resume.has_passed_step()) return;
-  const int64_t operation = job_->gate().Resumed(generation_, *rank_, resume.passed_step(),
-                                                 resume.stopped(), absl::Now());
+  const int64_t operation =
+      job_->gate().Resumed(generation_, *rank_, resume.passed_step(), resume.stopped(), Now());
   if (resume.stopped()) stop_ = {operation, resume.passed_step()};
 }
 
@@ -349,7 +349,7 @@ absl::StatusOr<bool> Attachment::ShouldStop(int64_t step, const CallContext& cal
   const auto pass = [&](const v1::JobRecord& record) -> std::optional<absl::Status> {
     // After a restart, the gate knows nothing of a generation that has ended.
     if (!stop_ || stop_->step != step) {
-      const std::optional<int64_t> due = job_->gate().Pass(generation_, *rank_, step, absl::Now());
+      const std::optional<int64_t> due = job_->gate().Pass(generation_, *rank_, step, Now());
       if (!due) return std::nullopt;
       if (*due != 0) stop_ = {*due, step};
     }
@@ -386,10 +386,10 @@ absl::Status Attachment::Flush(const CallContext& call_context) {
 }
 
 std::vector<std::string> Attachment::TakeWarnings() {
-  const auto now = std::chrono::steady_clock::now();
+  const auto now = Now();
   JobView::Record record = job_->view().record();
   // Steps may be short, and the work grows with the job's ranks.
-  if (record == warned_of_ && now - warned_at_ < std::chrono::milliseconds(250)) return {};
+  if (record == warned_of_ && now - warned_at_ < absl::Milliseconds(250)) return {};
   warned_of_ = std::move(record);
   warned_at_ = now;
   return warnings_.Fresh(jobs_.node().monitor->OfJob(*job_), now);

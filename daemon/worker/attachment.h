@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -11,6 +10,7 @@
 #include "daemon/node/conditions.h"
 #include "daemon/node/job_table.h"
 #include "daemon/snapshot/part_layout.h"
+#include "ptc/instant.h"
 #include "ptc/layout/mesh.h"
 #include "ptc/manifest/part.h"
 #include "ptc/v1/worker.pb.h"
@@ -129,7 +129,7 @@ class Attachment {
   std::optional<Stop> stop_;
   WarningFilter warnings_;
   // When it last looked for conditions, and the record then.
-  std::chrono::steady_clock::time_point warned_at_;
+  Instant warned_at_;
   JobView::Record warned_of_;
 };
 

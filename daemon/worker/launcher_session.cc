@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
+#include "daemon/base/runtime.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/record/orders.h"
 #include "daemon/record/queries.h"
@@ -58,7 +59,7 @@ absl::Status LauncherSession::Begin(const pb::Follow& call) {
     return status;
   }
   job_ = *std::move(job);
-  if (fresh && HasEnded(*job_->view().record())) end_due_ = absl::Now() + absl::Seconds(5);
+  if (fresh && HasEnded(*job_->view().record())) end_due_ = Now() + absl::Seconds(5);
   return absl::OkStatus();
 }
 
@@ -123,12 +124,11 @@ absl::StatusOr<pb::Orders> LauncherSession::Follow(const pb::Follow& call,
     if (std::exchange(orders_from_, record) != record) {
       orders_ = OrdersFor(*record, jobs_.node().name);
     }
-    if (!orders_.has_end()) end_due_ = absl::InfinitePast();
+    if (!orders_.has_end()) end_due_ = Instant::InfinitePast();
     pb::Orders orders = orders_;
-    if (absl::Now() < end_due_) orders.clear_end();
+    if (Now() < end_due_) orders.clear_end();
     if (orders.SerializeAsString() != known || !call_context.Check("orders").ok()) return orders;
-    view.AwaitChange(record,
-                     std::min(call_context.deadline - absl::Now(), absl::Milliseconds(100)));
+    view.AwaitChange(record, std::min(call_context.deadline - Now(), absl::Milliseconds(100)));
   }
 }
 

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "daemon/node/job_table.h"
+#include "ptc/instant.h"
 #include "ptc/v1/worker.pb.h"
 
 namespace ptc {
@@ -33,7 +34,7 @@ class LauncherSession {
   JobTable& jobs_;
   std::shared_ptr<LocalJob> job_;
   // Until then, a job that had ended may be started again by the launchers of its own nodes.
-  absl::Time end_due_ = absl::InfinitePast();
+  Instant end_due_;
   // Where ranks meet in the generation of the launcher's last offer.
   std::string rendezvous_host_;
   int64_t offered_generation_ = 0;

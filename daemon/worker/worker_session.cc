@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "absl/strings/str_format.h"
-#include "absl/time/clock.h"
+#include "daemon/base/runtime.h"
 #include "daemon/node/conditions.h"
 #include "daemon/worker/attach.h"
 #include "daemon/worker/job_access.h"
@@ -80,9 +80,9 @@ class Session {
     // A call that is held up gives way to a warning, which probably tells why.
     const bool interruptible =
         request.can_repeat() && (request.has_reserve() || request.has_wait());
-    const absl::Time held_up = absl::Now() + absl::Seconds(1);
+    const Instant held_up = Now() + absl::Seconds(1);
     const auto ended = [&] {
-      return call_context.abandoned() || (interruptible && absl::Now() >= held_up && gather());
+      return call_context.abandoned() || (interruptible && Now() >= held_up && gather());
     };
     const absl::Status status = Dispatch(request, {call_context.deadline, ended}, reply, loans);
     if (absl::IsCancelled(status) && !warnings.empty()) {
@@ -314,16 +314,15 @@ void ServeWorker(Connection& connection, const absl::StatusOr<Caller>& caller, J
   while (true) {
     pb::Request request;
     // An attached worker may train for any time between two calls.
-    const absl::Time limit =
-        session.attached() ? absl::InfiniteFuture() : absl::Now() + kGreetingTime;
+    const Instant limit = session.attached() ? Instant::InfiniteFuture() : Now() + kGreetingTime;
     if (!connection.Receive(request, limit).ok()) return;
     const double seconds = std::isnan(request.timeout_seconds()) ? 0 : request.timeout_seconds();
-    const CallContext call_context{absl::Now() + absl::Seconds(seconds),
+    const CallContext call_context{Now() + absl::Seconds(seconds),
                                    [&] { return connection.Closed(); }};
     pb::Reply reply;
     std::vector<UniqueFd> loans;
     session.Answer(request, call_context, reply, loans);
-    if (!connection.Send(reply, loans, absl::Now() + kSendTime).ok()) return;
+    if (!connection.Send(reply, loans, Now() + kSendTime).ok()) return;
   }
 }
 

@@ -12,7 +12,7 @@ namespace {
 
 using absl::StatusCode;
 
-constexpr absl::Time kNow = absl::UnixEpoch();
+constexpr Instant kNow(absl::Hours(1));
 
 class AgreementTest : public testing::Test {
  protected:

@@ -34,7 +34,7 @@ class SlowSourceTest : public testing::Test {
     flow.set_moved_bytes(moved_bytes);
     flow.set_remaining_bytes(kStateBytes - moved_bytes);
     flow.set_busy_seconds(4);
-    return SlowSourceDetector(planned, known_slow).Observe(flows, std::chrono::seconds(4));
+    return SlowSourceDetector(planned, known_slow).Observe(flows, absl::Seconds(4));
   }
 
   RescalePlan planned;

@@ -1,6 +1,5 @@
 #include "daemon/node/conditions.h"
 
-#include <chrono>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -15,13 +14,13 @@
 namespace ptc {
 namespace {
 
-using std::chrono::seconds;
+using absl::Seconds;
 using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::IsEmpty;
 using testing::SizeIs;
 
-constexpr Lag::Time kStart{std::chrono::hours(1)};
+constexpr Instant kStart(absl::Hours(1));
 
 // On the nodes a and b, with step 5 saved and not yet copied.
 v1::JobRecord SavedJob() {
@@ -88,10 +87,10 @@ TEST(ConditionsTest, ABacklogIsBlamedOnItsRealCause) {
 }
 
 TEST(ConditionsTest, RanksMayReachOneSaveFurtherApartThanSeveral) {
-  EXPECT_FALSE(IsOverdue({.steps = 1, .since = kStart}, kStart + seconds(29)));
-  EXPECT_TRUE(IsOverdue({.steps = 1, .since = kStart}, kStart + seconds(30)));
-  EXPECT_FALSE(IsOverdue({.steps = 200, .since = kStart}, kStart + seconds(9)));
-  EXPECT_TRUE(IsOverdue({.steps = 3, .since = kStart}, kStart + seconds(10)));
+  EXPECT_FALSE(IsOverdue({.steps = 1, .since = kStart}, kStart + Seconds(29)));
+  EXPECT_TRUE(IsOverdue({.steps = 1, .since = kStart}, kStart + Seconds(30)));
+  EXPECT_FALSE(IsOverdue({.steps = 200, .since = kStart}, kStart + Seconds(9)));
+  EXPECT_TRUE(IsOverdue({.steps = 3, .since = kStart}, kStart + Seconds(10)));
 }
 
 TEST(ConditionsTest, OnlyAMarkThatIsBehindCanLag) {
@@ -132,24 +131,24 @@ TEST(ConditionsTest, ALauncherIsMissedOnlyByAJobThatRunsUnderLaunchers) {
 }
 
 TEST(LagTest, AMarkThatKeepsMovingDoesNotLagThoughItNeverCatchesUp) {
-  Lag lag(seconds(60));
+  Lag lag(Seconds(60));
   for (int step = 0; step < 100; ++step) {
-    EXPECT_FALSE(lag.TooLong(kStart + step * seconds(20)));
-    lag.Update(/*behind=*/true, step, kStart + step * seconds(20));
+    EXPECT_FALSE(lag.TooLong(kStart + step * Seconds(20)));
+    lag.Update(/*behind=*/true, step, kStart + step * Seconds(20));
   }
-  EXPECT_TRUE(lag.TooLong(kStart + 99 * seconds(20) + seconds(60)));
+  EXPECT_TRUE(lag.TooLong(kStart + 99 * Seconds(20) + Seconds(60)));
 }
 
 TEST(LagTest, TheLimitFollowsTheLastWaitWithinBounds) {
-  Lag lag(seconds(60));
+  Lag lag(Seconds(60));
   lag.Update(/*behind=*/true, 1, kStart);
-  lag.Update(/*behind=*/true, 2, kStart + seconds(100));
-  EXPECT_FALSE(lag.TooLong(kStart + seconds(299)));
-  EXPECT_TRUE(lag.TooLong(kStart + seconds(300)));
-  lag.Update(/*behind=*/true, 3, kStart + seconds(10000));
-  EXPECT_TRUE(lag.TooLong(kStart + seconds(10600)));
-  lag.Update(/*behind=*/false, 4, kStart + seconds(10600));
-  EXPECT_FALSE(lag.TooLong(kStart + seconds(99999)));
+  lag.Update(/*behind=*/true, 2, kStart + Seconds(100));
+  EXPECT_FALSE(lag.TooLong(kStart + Seconds(299)));
+  EXPECT_TRUE(lag.TooLong(kStart + Seconds(300)));
+  lag.Update(/*behind=*/true, 3, kStart + Seconds(10000));
+  EXPECT_TRUE(lag.TooLong(kStart + Seconds(10600)));
+  lag.Update(/*behind=*/false, 4, kStart + Seconds(10600));
+  EXPECT_FALSE(lag.TooLong(kStart + Seconds(99999)));
 }
 
 TEST(WarningFilterTest, TellsOfAConditionOnceThoughItsCauseChangesOrItFlickers) {
@@ -160,11 +159,11 @@ TEST(WarningFilterTest, TellsOfAConditionOnceThoughItsCauseChangesOrItFlickers) 
   };
   WarningFilter filter;
   EXPECT_THAT(filter.Fresh(refused(6), kStart), ElementsAre(HasSubstr("step 6 did not commit")));
-  EXPECT_THAT(filter.Fresh(refused(7), kStart + seconds(600)), IsEmpty());
-  EXPECT_THAT(filter.Fresh({}, kStart + seconds(601)), IsEmpty());
-  EXPECT_THAT(filter.Fresh(refused(9), kStart + seconds(602)), IsEmpty());
-  EXPECT_THAT(filter.Fresh({}, kStart + seconds(603)), IsEmpty());
-  EXPECT_THAT(filter.Fresh(refused(99), kStart + seconds(663)), SizeIs(1));
+  EXPECT_THAT(filter.Fresh(refused(7), kStart + Seconds(600)), IsEmpty());
+  EXPECT_THAT(filter.Fresh({}, kStart + Seconds(601)), IsEmpty());
+  EXPECT_THAT(filter.Fresh(refused(9), kStart + Seconds(602)), IsEmpty());
+  EXPECT_THAT(filter.Fresh({}, kStart + Seconds(603)), IsEmpty());
+  EXPECT_THAT(filter.Fresh(refused(99), kStart + Seconds(663)), SizeIs(1));
 }
 
 }  // namespace

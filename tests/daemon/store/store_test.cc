@@ -254,7 +254,7 @@ TEST_F(StoreTest, LocateCopiesWhatIsThereAndNamesTheRest) {
 TEST_F(StoreTest, OfTheSnapshotsThatPeersAreReadingOnlyTheOldestIsSpared) {
   Store store;
   for (const int64_t step : {1, 2, 3}) ASSERT_OK(store.Add(Square({1, step})));
-  const absl::Time now = absl::Now();
+  const Instant now = Now();
   store.PartsForPeer({1, 2});
   store.PartsForPeer({1, 3});
   store.Retain([](SnapshotId) { return false; }, now);

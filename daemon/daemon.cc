@@ -22,6 +22,7 @@
 #include "daemon/store/arena.h"
 #include "daemon/transport/grpc_transport.h"
 #include "daemon/transport/nccl_transport.h"
+#include "daemon/wire/peer_client.h"
 #include "daemon/worker/worker_session.h"
 #include "proto/address.h"
 #include "ptc/byte_size.h"
@@ -241,7 +242,8 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options, Pa
   LocalSocket::Handlers handlers{
       .worker =
           [&parts, mount = dataset_options.mount.string()](Connection& connection, uid_t uid) {
-            ServeWorker(connection, parts.roles->OfUser(uid), *parts.jobs, mount);
+            ServeWorker(connection,
+                        *WorkerSession::Begin(parts.roles->OfUser(uid), *parts.jobs, mount));
           },
       .grpc = std::bind_front(&GrpcServer::Adopt, parts.server.get())};
   PTC_ASSIGN_OR_RETURN(parts.socket, LocalSocket::Listen(socket, roles, std::move(handlers)));

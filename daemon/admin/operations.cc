@@ -10,7 +10,7 @@
 #include "daemon/node/pause_estimate.h"
 #include "daemon/record/queries.h"
 #include "daemon/record/retention.h"
-#include "daemon/wire/peer_client.h"
+#include "daemon/wire/peers.h"
 #include "proto/plan_message.h"
 #include "ptc/status.h"
 
@@ -117,7 +117,8 @@ bool HasWorkers(const Node& node, const v1::JobRecord& job) {
   if (nodes.empty() || AwaitsRestart(job) || !node.membership.CheckAlive(nodes).ok()) return false;
   v1::WorkersRequest request;
   *request.mutable_job() = RefOf(job);
-  return node.peers.Call(nodes[0], request).value_or(v1::WorkersReply()).attached() > 0;
+  return node.peers.Call(nodes[0], rpc::kWorkers, request).value_or(v1::WorkersReply()).attached() >
+         0;
 }
 
 absl::StatusOr<v1::Operation> DryRun(const Node& node, const JobView& view,

@@ -32,7 +32,7 @@ void FaultPoint(const char* name) {
   const std::string held = stem + ".held";
   std::ofstream(stem + ".hits", std::ios::app).put('.');
   std::rename((stem + ".armed").c_str(), held.c_str());  // Fails unless the point is armed.
-  while (access(held.c_str(), F_OK) == 0) SleepFor(absl::Milliseconds(10));
+  while (access(held.c_str(), F_OK) == 0) Sleep(absl::Milliseconds(10));
 }
 
 }  // namespace ptc

@@ -23,7 +23,7 @@ class SystemThread : public Runtime::Started {
 class SystemRuntime final : public Runtime {
  public:
   Instant Now() override { return SteadyNow(); }
-  void SleepFor(absl::Duration time) override { absl::SleepFor(time); }
+  void Sleep(absl::Duration time) override { absl::SleepFor(time); }
   uint64_t RandomBits() override {
     uint64_t bits = 0;
     if (getentropy(&bits, sizeof(bits)) != 0) std::abort();

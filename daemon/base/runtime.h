@@ -27,7 +27,7 @@ class Runtime {
   static void Replace(Runtime* runtime);
 
   virtual Instant Now() = 0;
-  virtual void SleepFor(absl::Duration time) = 0;
+  virtual void Sleep(absl::Duration time) = 0;
   // The operating system's are fit for a secret.
   virtual uint64_t RandomBits() = 0;
 
@@ -52,7 +52,7 @@ class Runtime {
 };
 
 inline Instant Now() { return Runtime::Get().Now(); }
-inline void SleepFor(absl::Duration time) { Runtime::Get().SleepFor(time); }
+inline void Sleep(absl::Duration time) { Runtime::Get().Sleep(time); }
 inline uint64_t RandomBits() { return Runtime::Get().RandomBits(); }
 
 }  // namespace ptc

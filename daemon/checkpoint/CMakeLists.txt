@@ -9,4 +9,4 @@ add_library(ptc_checkpoint STATIC
   snapshot_reader.cc state_file.cc state_tree.cc user_files.cc write_part.cc)
 target_link_libraries(ptc_checkpoint
   PUBLIC ptc_checkpoint_peer_proto ptc_checkpoint_proto ptc_admin ptc_safetensors
-  PRIVATE ptc_checkpoint_peer_grpc PkgConfig::RE2 spdlog::spdlog)
+  PRIVATE PkgConfig::RE2 spdlog::spdlog)

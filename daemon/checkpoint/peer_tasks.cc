@@ -1,17 +1,11 @@
 #include "daemon/checkpoint/peer_tasks.h"
 
 #include "daemon/base/checksum.h"
-#include "daemon/base/mutex.h"
 #include "daemon/base/thread.h"
-#include "daemon/wire/peer_client.h"
-#include "grpcpp/channel.h"
 #include "ptc/status.h"
-#include "ptc/v1/checkpoint_peer.grpc.pb.h"
 
 namespace ptc::checkpoint {
 namespace {
-
-using Stub = v1::CheckpointPeer::Stub;
 
 constexpr absl::Duration kTaskTime = absl::Hours(24);
 constexpr absl::Duration kMaxSilence = absl::Seconds(20);
@@ -19,65 +13,45 @@ constexpr absl::Duration kMaxSilence = absl::Seconds(20);
 constexpr absl::Duration kMaxStandstill = absl::Minutes(10);
 constexpr absl::Duration kReadTime = absl::Minutes(1);
 
-// Cancels a stream that is no longer worth waiting for.
-class Watchdog {
- public:
-  Watchdog(grpc::ClientContext& context, const CallContext& call_context, absl::Status& verdict)
-      : thread_([&, this] {
-          while (verdict.ok() && !ended_.Wait(absl::Milliseconds(50))) {
-            verdict = Judge(call_context);
-            if (!verdict.ok()) context.TryCancel();
-          }
-        }) {}
-  ~Watchdog() { ended_.Notify(); }
-
-  void Heard(bool advanced) {
-    heard_ = absl::GetCurrentTimeNanos();
-    if (advanced) advanced_ = heard_.load();
+// Fails once a task is no longer worth waiting for.
+absl::Status JudgeTask(Instant heard, Instant advanced, const CallContext& call_context) {
+  if (Now() > heard + kMaxSilence) {
+    return absl::UnavailableError("it has not answered for " + absl::FormatDuration(kMaxSilence));
   }
-
- private:
-  absl::Status Judge(const CallContext& call_context) const {
-    if (Now() > absl::FromUnixNanos(heard_) + kMaxSilence) {
-      return absl::UnavailableError("it has not answered for " + absl::FormatDuration(kMaxSilence));
-    }
-    if (Now() > absl::FromUnixNanos(advanced_) + kMaxStandstill) {
-      return absl::UnavailableError("its disk has made no progress for " +
-                                    absl::FormatDuration(kMaxStandstill));
-    }
-    return call_context.Check("its files");
+  if (Now() > advanced + kMaxStandstill) {
+    return absl::UnavailableError("its disk has made no progress for " +
+                                  absl::FormatDuration(kMaxStandstill));
   }
+  return call_context.Check("its files");
+}
 
-  std::atomic<int64_t> heard_ = absl::GetCurrentTimeNanos();
-  std::atomic<int64_t> advanced_ = heard_.load();
-  Notification ended_;
-  Thread thread_;
-};
-
-template <typename Request, typename Method>
-absl::StatusOr<v1::TaskProgress> RunTask(const Node& node, const std::string& peer, Method method,
-                                         const Request& request, const CallContext& call_context,
-                                         Progress& progress) {
+absl::StatusOr<v1::TaskProgress> RunTask(const Node& node, const std::string& peer,
+                                         const char* path, const Peers::Message& request,
+                                         const CallContext& call_context, Progress& progress) {
   v1::TaskProgress last;
-  absl::Status verdict;
-  const auto call = [&](const std::shared_ptr<grpc::Channel>& channel,
-                        grpc::ClientContext& context) {
-    Watchdog watchdog(context, call_context, verdict);
-    Stub stub(channel);
-    const auto stream = (stub.*method)(&context, request);
-    for (v1::TaskProgress message; stream->Read(&message); last.Swap(&message)) {
-      watchdog.Heard(message.done_bytes() > last.done_bytes());
-      progress.done_bytes += message.done_bytes() - last.done_bytes();
-    }
-    return stream->Finish();
+  Instant heard = Now();
+  Instant advanced = heard;
+  const auto take = [&](auto& input) {
+    const int64_t before_bytes = last.done_bytes();
+    if (!last.ParseFromCodedStream(&input)) return false;
+    heard = Now();
+    if (last.done_bytes() > before_bytes) advanced = heard;
+    progress.done_bytes += last.done_bytes() - before_bytes;
+    return true;
   };
-  const absl::Status status = node.peers.Invoke(peer, kTaskTime, call);
+  absl::Status verdict;
+  const auto abandoned = [&] {
+    verdict.Update(JudgeTask(heard, advanced, call_context));
+    return !verdict.ok();
+  };
+  const absl::Status status =
+      node.peers.Stream(peer, path, request, take, {.time = kTaskTime, .abandoned = abandoned});
   if (status.ok()) return last;
   return verdict.ok() ? status : WithContext(verdict, "node '" + peer + "'");
 }
 
-template <typename Request, typename Method>
-absl::StatusOr<TaskResults> RunAll(const Node& node, Method method,
+template <typename Request>
+absl::StatusOr<TaskResults> RunAll(const Node& node, Rpc<Request, v1::TaskProgress> method,
                                    const std::map<std::string, Request>& tasks,
                                    const CallContext& call_context, Progress& progress) {
   std::atomic<bool> failed = false;
@@ -91,7 +65,7 @@ absl::StatusOr<TaskResults> RunAll(const Node& node, Method method,
     threads.reserve(tasks.size());
     for (const auto& task : tasks) {
       threads.emplace_back([&, result = &results[task.first]] {
-        auto last = RunTask(node, task.first, method, task.second, until_failure, progress);
+        auto last = RunTask(node, task.first, method.path, task.second, until_failure, progress);
         if (last.ok()) {
           *result = *std::move(last);
         } else if (!failed.exchange(true)) {
@@ -109,23 +83,19 @@ absl::StatusOr<TaskResults> RunAll(const Node& node, Method method,
 absl::StatusOr<TaskResults> RunTasks(const Node& node,
                                      const std::map<std::string, v1::FillRequest>& tasks,
                                      const CallContext& call_context, Progress& progress) {
-  return RunAll(node, &Stub::Fill, tasks, call_context, progress);
+  return RunAll(node, rpc::kFill, tasks, call_context, progress);
 }
 
 absl::StatusOr<TaskResults> RunTasks(const Node& node,
                                      const std::map<std::string, v1::WritePartRequest>& tasks,
                                      const CallContext& call_context, Progress& progress) {
-  return RunAll(node, &Stub::WritePart, tasks, call_context, progress);
+  return RunAll(node, rpc::kWritePart, tasks, call_context, progress);
 }
 
 absl::Status ReadRemoteFile(const Node& node, const std::string& origin,
                             const v1::ReadFileRequest& request, absl::Span<char> out) {
-  v1::ReadFileReply reply;
-  PTC_RETURN_IF_ERROR(node.peers.Invoke(
-      origin, kReadTime,
-      [&](const std::shared_ptr<grpc::Channel>& channel, grpc::ClientContext& context) {
-        return Stub(channel).ReadFile(&context, request, &reply);
-      }));
+  PTC_ASSIGN_OR_RETURN(const v1::ReadFileReply reply,
+                       node.peers.Call(origin, rpc::kReadFile, request, {.time = kReadTime}));
   const std::string& data = reply.data();
   if (data.size() != out.size() || Checksum(data.data(), data.size()) != reply.checksum()) {
     // Not DataLoss, which would blame the file.

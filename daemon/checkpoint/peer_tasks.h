@@ -8,7 +8,16 @@
 #include "absl/status/statusor.h"
 #include "daemon/checkpoint/work.h"
 #include "daemon/node/job_table.h"
+#include "daemon/wire/peers.h"
 #include "ptc/v1/checkpoint_peer.pb.h"
+
+namespace ptc::rpc {
+inline constexpr Rpc<v1::FillRequest, v1::TaskProgress> kFill{"/ptc.v1.CheckpointPeer/Fill"};
+inline constexpr Rpc<v1::WritePartRequest, v1::TaskProgress> kWritePart{
+    "/ptc.v1.CheckpointPeer/WritePart"};
+inline constexpr Rpc<v1::ReadFileRequest, v1::ReadFileReply> kReadFile{
+    "/ptc.v1.CheckpointPeer/ReadFile"};
+}  // namespace ptc::rpc
 
 namespace ptc::checkpoint {
 

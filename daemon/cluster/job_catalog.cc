@@ -41,7 +41,7 @@ absl::StatusOr<T> RetryOnConflict(absl::FunctionRef<absl::StatusOr<std::optional
   for (int i = 0; i < kAttempts; ++i) {
     PTC_ASSIGN_OR_RETURN(std::optional<T> result, attempt());
     if (result) return *std::move(result);
-    SleepFor(absl::Microseconds(RandomBits() % (500 * i + 1)));
+    Sleep(absl::Microseconds(RandomBits() % (500 * i + 1)));
   }
   return absl::UnavailableError("the catalog is too busy; nothing changed, so try again");
 }

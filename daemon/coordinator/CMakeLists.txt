@@ -2,6 +2,7 @@ add_library(ptc_coordinator STATIC
   committer.cc
   job_supervisor.cc
   move_phase.cc
+  peer_handler.cc
   planning.cc
   protection.cc
   recovery.cc

@@ -12,7 +12,7 @@
 #include "daemon/record/retention.h"
 #include "daemon/snapshot/inventory.h"
 #include "daemon/snapshot/source_check.h"
-#include "daemon/wire/peer_client.h"
+#include "daemon/wire/peers.h"
 #include "ptc/plan/copy_plan.h"
 #include "ptc/status.h"
 
@@ -38,7 +38,7 @@ absl::StatusOr<RescalePlan> MovePhase::PlanPatiently(const v1::SnapshotRecord* s
     absl::StatusOr<RescalePlan> planned = planning_.From(*job_->view().record(), snapshot);
     if (!absl::IsUnavailable(planned.status()) || Now() > limit) return planned;
     PTC_RETURN_IF_ERROR(options_.proceed());
-    SleepFor(absl::Milliseconds(250));
+    Sleep(absl::Milliseconds(250));
   }
 }
 
@@ -118,11 +118,9 @@ absl::Status MovePhase::Deliver(TransferAttempt& transfer, std::string& slow) {
     const auto suspicion = detector.Observe(transfer.flows(), reported - began);
     if (!suspicion) return absl::OkStatus();
     // If the receiver has failed, the transfer will find that out.
-    v1::TestSourceReply reply;
-    const absl::Status asked =
-        node_.peers.CallWatched(suspicion->receiver, "/ptc.v1.Peer/TestSource", suspicion->test,
-                                [&](auto& input) { return reply.ParseFromCodedStream(&input); });
-    if (!asked.ok() || !reply.fast_enough()) return absl::OkStatus();
+    const auto reply =
+        node_.peers.Call(suspicion->receiver, rpc::kTestSource, suspicion->test, {.watched = true});
+    if (!reply.ok() || !reply->fast_enough()) return absl::OkStatus();
     slow = suspicion->source;
     return absl::UnavailableError(
         absl::StrFormat("node '%s' is slow: node '%s' sends the same bytes over %d times as fast",

@@ -10,7 +10,7 @@
 #include "daemon/record/queries.h"
 #include "daemon/record/retention.h"
 #include "daemon/snapshot/inventory.h"
-#include "daemon/wire/peer_client.h"
+#include "daemon/wire/peers.h"
 #include "ptc/plan/copy_plan.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
@@ -25,9 +25,11 @@ void AwaitReports(const Node& node, const v1::JobRecord& job) {
   v1::WorkersRequest request;
   *request.mutable_job() = RefOf(job);
   FanOut(nodes.size(), [&](size_t i) {
-    while (node.peers.Call(nodes[i], request).value_or(v1::WorkersReply()).reporting() &&
+    while (node.peers.Call(nodes[i], rpc::kWorkers, request)
+               .value_or(v1::WorkersReply())
+               .reporting() &&
            Now() < limit) {
-      SleepFor(absl::Milliseconds(20));
+      Sleep(absl::Milliseconds(20));
     }
   });
 }

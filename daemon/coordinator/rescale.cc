@@ -8,7 +8,7 @@
 #include "daemon/cluster/membership.h"
 #include "daemon/coordinator/unattached.h"
 #include "daemon/record/queries.h"
-#include "daemon/wire/peer_client.h"
+#include "daemon/wire/peers.h"
 #include "proto/plan_message.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
@@ -177,12 +177,12 @@ bool Rescale::AwaitReadiness(const Plan& forecast) const {
   while (CheckRunning().ok() && !AwaitsRestart(*job_->view().record())) {
     FanOut(requests.size(), [&](size_t i) {
       if (ready[i] != 0) return;
-      const auto reply = node_.peers.Call(forecast.nodes[i].name, requests[i]);
+      const auto reply = node_.peers.Call(forecast.nodes[i].name, rpc::kPrepare, requests[i]);
       ready[i] = static_cast<char>(reply.ok() && reply->ready());
       if ((!reply.ok() || reply->no_launcher()) && Now() > launchers_due) hopeless = true;
     });
     if (hopeless || std::ranges::count(ready, 0) == 0 || Now() > limit) break;
-    SleepFor(kPollTime);
+    Sleep(kPollTime);
   }
   return !hopeless;
 }
@@ -198,11 +198,7 @@ absl::StatusOr<WorkerSummary> Rescale::AskWorkers(bool hold) {
   std::vector<absl::StatusOr<v1::WorkersReply>> replies(nodes.size());
   const Instant asked = Now();
   FanOut(nodes.size(), [&](size_t i) {
-    v1::WorkersReply reply;
-    const absl::Status status =
-        node_.peers.CallWatched(nodes[i], "/ptc.v1.Peer/Workers", request,
-                                [&](auto& input) { return reply.ParseFromCodedStream(&input); });
-    replies[i] = status.ok() ? absl::StatusOr<v1::WorkersReply>(reply) : status;
+    replies[i] = node_.peers.Call(nodes[i], rpc::kWorkers, request, {.watched = true});
   });
 
   WorkerSummary summary;

@@ -5,7 +5,7 @@
 #include "daemon/base/runtime.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/record/queries.h"
-#include "daemon/wire/peer_client.h"
+#include "daemon/wire/peers.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
 
@@ -21,7 +21,8 @@ absl::Status CheckLaunchers(const Node& node, const v1::JobRecord& job,
   v1::WorkersRequest request;
   *request.mutable_job() = RefOf(job);
   std::vector<absl::StatusOr<v1::WorkersReply>> replies(nodes.size());
-  FanOut(nodes.size(), [&](size_t i) { replies[i] = node.peers.Call(nodes[i], request); });
+  FanOut(nodes.size(),
+         [&](size_t i) { replies[i] = node.peers.Call(nodes[i], rpc::kWorkers, request); });
   for (size_t i = 0; i < nodes.size(); ++i) {
     if (replies[i].ok() && replies[i]->no_launcher()) {
       return absl::FailedPreconditionError(
@@ -44,7 +45,7 @@ absl::Status CheckUsable(const Node& node, const v1::JobRecord& job,
   while (true) {
     absl::Status status = CheckLaunchers(node, job, NodesOf(ranks));
     if (!absl::IsFailedPrecondition(status) || Now() > limit) return status;
-    SleepFor(absl::Milliseconds(100));
+    Sleep(absl::Milliseconds(100));
   }
 }
 

@@ -8,7 +8,7 @@
 #include "daemon/base/runtime.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/snapshot/inventory.h"
-#include "daemon/wire/peer_client.h"
+#include "daemon/wire/peers.h"
 #include "ptc/status.h"
 
 namespace ptc {
@@ -52,16 +52,15 @@ TransferAttempt::TransferAttempt(const Node& node, const v1::PrefetchRequest& pu
 }
 
 void TransferAttempt::Ask(Recipient& recipient) const {
-  v1::PrefetchReply reply;
-  recipient.status =
-      node_.peers.CallWatched(recipient.node, "/ptc.v1.Peer/Prefetch", recipient.request,
-                              [&](auto& input) { return reply.ParseFromCodedStream(&input); });
+  absl::StatusOr<v1::PrefetchReply> reply =
+      node_.peers.Call(recipient.node, rpc::kPrefetch, recipient.request, {.watched = true});
+  recipient.status = reply.status();
   if (!recipient.status.ok()) return;
   recipient.request.clear_transfers();
   if (recipient.request.discard()) {
     recipient.progress.set_retained(true);  // The reply is empty.
   } else {
-    recipient.progress = std::move(reply);
+    recipient.progress = *std::move(reply);
   }
   recipient.last_answer = Now();
 }
@@ -74,7 +73,7 @@ absl::Status TransferAttempt::Judge(const Recipient& recipient) const {
   if (Now() > recipient.last_answer + kSilenceLimit) {
     return absl::UnavailableError(status.message());
   }
-  SleepFor(absl::Milliseconds(50));
+  Sleep(absl::Milliseconds(50));
   return node_.membership.CheckAlive({recipient.node});
 }
 

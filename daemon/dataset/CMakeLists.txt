@@ -13,9 +13,8 @@ add_library(ptc_dataset STATIC
   buffer_pool.cc corpus.cc data_roots.cc datasets.cc generation_tree.cc index_file.cc
   index_keeper.cc indexer.cc job_tree.cc listed_paths.cc local_file.cc part_reader.cc partition.cc
   peer_reader.cc read_ahead.cc source_files.cc)
-target_link_libraries(ptc_dataset PUBLIC ptc_access ptc_core ptc_formats ptc_fuse
-  PRIVATE ptc_base nlohmann_json::nlohmann_json PkgConfig::RE2 PkgConfig::XXHASH spdlog::spdlog)
+target_link_libraries(ptc_dataset PUBLIC ptc_access ptc_base ptc_formats ptc_fuse
+  PRIVATE nlohmann_json::nlohmann_json PkgConfig::RE2 PkgConfig::XXHASH spdlog::spdlog)
 
 add_library(ptc_dataset_peers STATIC grpc_peers.cc)
-target_link_libraries(ptc_dataset_peers PUBLIC ptc_cluster ptc_dataset ptc_peer_client
-  PRIVATE ptc_dataset_grpc)
+target_link_libraries(ptc_dataset_peers PUBLIC ptc_cluster ptc_dataset ptc_peer_client)

@@ -1,13 +1,11 @@
 #include "daemon/dataset/grpc_peers.h"
 
-#include "grpcpp/channel.h"
 #include "ptc/status.h"
-#include "ptc/v1/dataset_peer.grpc.pb.h"
 
 namespace ptc {
 namespace {
 
-constexpr absl::Duration kCallTime = absl::Seconds(15);
+constexpr Rpc<v1::DatasetReadRequest, v1::DatasetReadReply> kRead{"/ptc.v1.DatasetPeer/Read"};
 
 class GrpcPeers : public DatasetPeers {
  public:
@@ -22,11 +20,7 @@ class GrpcPeers : public DatasetPeers {
 
   absl::StatusOr<v1::DatasetReadReply> Ask(const std::string& node,
                                            const v1::DatasetReadRequest& request) override {
-    v1::DatasetReadReply reply;
-    PTC_RETURN_IF_ERROR(client_.Invoke(node, kCallTime, [&](const auto& channel, auto& context) {
-      return v1::DatasetPeer::NewStub(channel)->Read(&context, request, &reply);
-    }));
-    return reply;
+    return client_.Call(node, kRead, request);
   }
 
   void Shutdown() override { client_.Shutdown(); }

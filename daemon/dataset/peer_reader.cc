@@ -63,7 +63,7 @@ absl::Status PeerReader::AskInTurn(absl::FunctionRef<absl::Status(const std::str
       return failure;
     }
     if (!silent || Now() > deadline) break;
-    SleepFor(kRetryPause);
+    Sleep(kRetryPause);
   }
   return failure;
 }

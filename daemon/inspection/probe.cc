@@ -4,10 +4,7 @@
 #include "daemon/cluster/membership.h"
 #include "daemon/node/monitor.h"
 #include "daemon/store/arena.h"
-#include "daemon/wire/peer_client.h"
-#include "grpcpp/channel.h"
-#include "ptc/status.h"
-#include "ptc/v1/inspection.grpc.pb.h"
+#include "daemon/wire/peers.h"
 
 namespace ptc {
 
@@ -21,12 +18,8 @@ v1::ProbeReply ServeProbe(const Node& node, const v1::ProbeRequest& request) {
 absl::StatusOr<v1::ProbeReply> Probe(const Node& node, const std::string& peer, int ballast_bytes) {
   v1::ProbeRequest request;
   request.set_ballast_bytes(ballast_bytes);
-  v1::ProbeReply reply;
-  PTC_RETURN_IF_ERROR(
-      node.peers.Invoke(peer, absl::Seconds(3), [&](const auto& channel, auto& context) {
-        return v1::Inspection::NewStub(channel)->Probe(&context, request, &reply);
-      }));
-  return reply;
+  constexpr Rpc<v1::ProbeRequest, v1::ProbeReply> kProbe{"/ptc.v1.Inspection/Probe"};
+  return node.peers.Call(peer, kProbe, request, {.time = absl::Seconds(3)});
 }
 
 v1::UsageReply GetUsage(const Node& node) {

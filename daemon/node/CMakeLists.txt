@@ -12,4 +12,4 @@ add_library(ptc_node STATIC
   stop_gate.cc
 )
 target_link_libraries(ptc_node PUBLIC ptc_dataset ptc_snapshot
-  PRIVATE ptc_peer_grpc spdlog::spdlog)
+  PRIVATE spdlog::spdlog)

@@ -7,9 +7,7 @@
 #include "daemon/cluster/membership.h"
 #include "daemon/record/retention.h"
 #include "daemon/store/arena.h"
-#include "daemon/wire/peer_client.h"
-#include "grpcpp/channel.h"
-#include "ptc/v1/peer.grpc.pb.h"
+#include "daemon/wire/peers.h"
 
 namespace ptc {
 namespace {
@@ -127,10 +125,8 @@ Monitor::Reports Monitor::AskPeers(const std::vector<std::shared_ptr<LocalJob>>&
                                                                             uids_by_peer.end());
   std::vector<v1::ConditionsReply> replies(peers.size());
   FanOut(peers.size(), [&](size_t i) {
-    const auto ask = [&](const auto& channel, grpc::ClientContext& context) {
-      return v1::Peer::NewStub(channel)->Conditions(&context, {}, &replies[i]);
-    };
-    node.peers.Invoke(peers[i].first, kAnswerTime, ask).IgnoreError();
+    replies[i] = node.peers.Call(peers[i].first, rpc::kConditions, {}, {.time = kAnswerTime})
+                     .value_or(v1::ConditionsReply());
   });
 
   Reports reports;

@@ -1,4 +1,4 @@
-#include "daemon/base/fault_point.h"
+#include "daemon/coordinator/peer_handler.h"
 #include "daemon/rpc/services.h"
 #include "daemon/transport/grpc_transport.h"
 #include "grpcpp/impl/codegen/proto_utils.h"
@@ -16,7 +16,7 @@ class ChunkService : public grpc::Service {
     using Handler =
         grpc::internal::RpcMethodHandler<ChunkService, v1::ReadRequest, grpc::ByteBuffer>;
     AddMethod(new grpc::internal::RpcServiceMethod(
-        kReadChunkMethod, grpc::internal::RpcMethod::NORMAL_RPC,
+        rpc::kReadChunk.path, grpc::internal::RpcMethod::NORMAL_RPC,
         new Handler(std::mem_fn(&ChunkService::Read), this)));
   }
 
@@ -24,12 +24,7 @@ class ChunkService : public grpc::Service {
   grpc::Status Read(grpc::ServerContext* context, const v1::ReadRequest* request,
                     grpc::ByteBuffer* reply) {
     return gate_.Run(*context, [&]() -> absl::Status {
-      PTC_ASSIGN_OR_RETURN(
-          const std::shared_ptr<LocalJob> job,
-          jobs_.Find(request->snapshot().job(), [](const v1::JobRecord&) { return true; }));
-      const bool moving =
-          job->view().record()->rescale().operation().state() == v1::Operation::MOVING;
-      FaultPoint(moving ? "move.serve" : "copy.serve");
+      PTC_ASSIGN_OR_RETURN(const auto job, FindJobOfChunk(jobs_, *request));
       return ServeChunk(job->store(), job->receiver().inbox(), *request, *reply);
     });
   }

@@ -132,7 +132,7 @@ void LocalSocket::Accept() {
         shutdown(copy.get(), SHUT_WR);
         turned_away[turn++ % turned_away.size()] = std::move(copy);
       } else {
-        SleepFor(absl::Milliseconds(100));
+        Sleep(absl::Milliseconds(100));
       }
       continue;
     }

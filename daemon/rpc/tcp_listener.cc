@@ -132,7 +132,7 @@ void TcpListener::Accept(const std::stop_token& stop) const {
     UniqueFd socket(accept4(listener_.get(), reinterpret_cast<sockaddr*>(&address), &size,
                             SOCK_CLOEXEC | SOCK_NONBLOCK));
     if (!socket.valid()) {
-      SleepFor(absl::Milliseconds(1));  // There may be no descriptors.
+      Sleep(absl::Milliseconds(1));  // There may be no descriptors.
     } else if (const std::string host = HostOf(address, size);
                connections.Add(socket.get(), host)) {
       SetOption(socket, IPPROTO_TCP, TCP_NODELAY, 1);

@@ -7,7 +7,7 @@
 #include "daemon/base/runtime.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/record/queries.h"
-#include "daemon/wire/peer_client.h"
+#include "daemon/wire/peers.h"
 #include "ptc/byte_size.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
@@ -35,17 +35,18 @@ absl::StatusOr<Holdings> Ask(const Node& node, const std::string& holder,
 
 uint64_t NewVerificationId() { return RandomBits() | 1; }
 
-absl::Status AskOnce(const Node& node, const std::string& holder,
-                     const v1::InventoryRequest& request, v1::InventoryReply& reply) {
+absl::StatusOr<v1::InventoryReply> AskOnce(const Node& node, const std::string& holder,
+                                           const v1::InventoryRequest& request) {
   const auto ask = [&] {
-    return node.peers.CallWatched(holder, "/ptc.v1.Peer/Inventory", request,
-                                  [&](auto& input) { return reply.ParseFromCodedStream(&input); });
+    return node.peers.Call(holder, rpc::kInventory, request, {.watched = true});
   };
-  absl::Status status = ask();
+  absl::StatusOr<v1::InventoryReply> reply = ask();
   // The connection may have been to a daemon that has restarted since.
-  if (absl::IsUnavailable(status)) status = ask();
+  if (absl::IsUnavailable(reply.status())) reply = ask();
   // To the caller DeadlineExceeded would mean that its own time is up.
-  return absl::IsDeadlineExceeded(status) ? absl::UnavailableError(status.message()) : status;
+  if (absl::IsDeadlineExceeded(reply.status()))
+    return absl::UnavailableError(reply.status().message());
+  return reply;
 }
 
 }  // namespace
@@ -106,21 +107,20 @@ absl::StatusOr<v1::InventoryReply> AskInventory(const Node& node, const std::str
   constexpr auto kStallLimit = absl::Seconds(60);
   constexpr auto kLogInterval = absl::Seconds(10);
   if (request.verify()) request.set_verification_id(NewVerificationId());
-  v1::InventoryReply reply;
-  PTC_RETURN_IF_ERROR(AskOnce(node, holder, request, reply));
+  PTC_ASSIGN_OR_RETURN(v1::InventoryReply reply, AskOnce(node, holder, request));
   Instant progressed = Now();
   Instant logged = progressed;
   while (reply.verifying()) {
     PTC_RETURN_IF_ERROR(proceed());
-    v1::InventoryReply next;
-    const absl::Status status = AskOnce(node, holder, request, next);
+    absl::StatusOr<v1::InventoryReply> next = AskOnce(node, holder, request);
+    const absl::Status status = next.status();
     const Instant now = Now();
     if (status.ok()) {
-      if (!next.verifying() || next.verified_bytes() != reply.verified_bytes()) progressed = now;
-      reply = std::move(next);
+      if (!next->verifying() || next->verified_bytes() != reply.verified_bytes()) progressed = now;
+      reply = *std::move(next);
     } else if (absl::IsUnavailable(status) && node.membership.live_nodes()->contains(holder)) {
       // The check goes on there. To give up now would have the caller begin another.
-      SleepFor(absl::Milliseconds(250));
+      Sleep(absl::Milliseconds(250));
     } else {
       return status;
     }

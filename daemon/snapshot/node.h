@@ -9,7 +9,7 @@ class DurableSource;
 class JobCatalog;
 class Membership;
 class Monitor;
-class PeerClient;
+class Peers;
 class Transport;
 
 // What the code for jobs uses of its daemon. All of it outlives the jobs.
@@ -18,7 +18,7 @@ struct Node {
   Membership& membership;
   JobCatalog& catalog;
   Arena& arena;
-  PeerClient& peers;
+  Peers& peers;
   Transport& transport;
   // Set before the node joins the cluster.
   DurableSource* durable = nullptr;

@@ -5,7 +5,7 @@
 
 #include "daemon/base/checksum.h"
 #include "daemon/base/fan_out.h"
-#include "daemon/wire/peer_client.h"
+#include "daemon/wire/peers.h"
 #include "ptc/status.h"
 
 namespace ptc {
@@ -61,7 +61,8 @@ absl::StatusOr<std::vector<uint64_t>> DigestProbes(const Node& node,
         ToProto(wanted.box, *probe.mutable_bounds());
         elements += Volume(wanted.box);
       }
-      PTC_ASSIGN_OR_RETURN(const v1::DigestReply reply, node.peers.Call(holder, request));
+      PTC_ASSIGN_OR_RETURN(const v1::DigestReply reply,
+                           node.peers.Call(holder, rpc::kDigest, request));
       if (reply.digests_size() != request.probes_size()) {
         return absl::InternalError("digests are missing");
       }

@@ -22,7 +22,7 @@ bool AwaitSoleUse(const std::shared_ptr<Block>& block) {
   for (int tries = 0; tries < 500; ++tries) {
     // Releasing a copy, unlike reading the count, orders the others' reads before what follows.
     if (std::shared_ptr<Block>(block).use_count() == 2) return true;
-    SleepFor(absl::Milliseconds(10));
+    Sleep(absl::Milliseconds(10));
   }
   return false;
 }

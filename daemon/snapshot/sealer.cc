@@ -7,7 +7,7 @@
 #include "daemon/base/thread.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/record/queries.h"
-#include "daemon/wire/peer_client.h"
+#include "daemon/wire/peers.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
 
@@ -109,7 +109,7 @@ void Sealer::UpdateBacklog(const v1::JobRecord& job, const std::list<Seal>& seal
     } else if (now >= next_inquiry_) {
       v1::ReportRequest inquiry = EmptyReport(job, coordinator_.term);
       inquiry.set_overdue_step(next->oldest.step);
-      next->answer = node_.peers.Call(coordinator_.node, inquiry);
+      next->answer = node_.peers.Call(coordinator_.node, rpc::kReport, inquiry);
       next_inquiry_ = now + std::min(now - next->since, kLongestPause);
     }
   }
@@ -135,14 +135,15 @@ absl::Status Sealer::Report(const v1::JobRecord& job, std::list<Seal>& seals) {
   if (sent.empty()) return absl::OkStatus();
 
   FaultPoint("save.report");
-  PTC_ASSIGN_OR_RETURN(const v1::ReportReply reply, node_.peers.Call(coordinator.node, request));
+  PTC_ASSIGN_OR_RETURN(const v1::ReportReply reply,
+                       node_.peers.Call(coordinator.node, rpc::kReport, request));
   if (reply.need_layouts()) {
     absl::flat_hash_set<std::string> included;
     for (int i = 0; i < sent.size(); ++i) {
       if (!included.insert(sent[i]->layout_hash).second) continue;
       request.mutable_seals(i)->set_layout(*sent[i]->part.layout);
     }
-    PTC_RETURN_IF_ERROR(node_.peers.Call(coordinator.node, request).status());
+    PTC_RETURN_IF_ERROR(node_.peers.Call(coordinator.node, rpc::kReport, request).status());
   }
   for (Seal* seal : sent) seal->term = coordinator.term;
   return absl::OkStatus();

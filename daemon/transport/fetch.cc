@@ -155,7 +155,7 @@ absl::StatusOr<std::shared_ptr<Block>> TakeBlock(const Fetch& fetch, Arena& aren
     auto block = arena.Take(fetch.snapshot.job().uid(), size_bytes);
     if (!absl::IsResourceExhausted(block.status()) || Now() > limit) return block;
     PTC_RETURN_IF_ERROR(fetch.proceed());
-    SleepFor(absl::Milliseconds(50));
+    Sleep(absl::Milliseconds(50));
   }
 }
 
@@ -238,7 +238,7 @@ class Puller {
         const bool passing =
             absl::IsUnavailable(pulled.status()) || absl::IsDataLoss(pulled.status());
         if (!passing || ++chunk.failures == kAttempts) return pulled.status();
-        SleepFor(chunk.failures == 1 ? absl::Milliseconds(100) : absl::Seconds(1));
+        Sleep(chunk.failures == 1 ? absl::Milliseconds(100) : absl::Seconds(1));
         return absl::OkStatus();
       }
       if (pulled->count == 0) {

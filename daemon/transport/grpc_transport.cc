@@ -67,8 +67,9 @@ absl::StatusOr<Pulled> GrpcTransport::Pull(const ChunkRequest& chunk, std::byte*
   const auto parse = [&](auto& input) {
     return ParseReply(input, target, SizeBytes(chunk.slices, chunk.slices.size()), packed);
   };
-  PTC_RETURN_IF_ERROR(peers_.CallWatched(chunk.source, kReadChunkMethod, AskForChunk(chunk), parse,
-                                         kChunkTime, chunk.abandoned));
+  PTC_RETURN_IF_ERROR(
+      peers_.Send(chunk.source, rpc::kReadChunk.path, AskForChunk(chunk), parse,
+                  {.time = kChunkTime, .watched = true, .abandoned = chunk.abandoned}));
   PTC_RETURN_IF_ERROR(CheckChunk(chunk, packed, target));
   return Pulled{.count = packed.count};
 }

@@ -4,7 +4,7 @@
 #include "daemon/store/store.h"
 #include "daemon/transport/inbox.h"
 #include "daemon/transport/transport.h"
-#include "daemon/wire/peer_client.h"
+#include "daemon/wire/peers.h"
 
 namespace grpc {
 class ByteBuffer;
@@ -12,16 +12,14 @@ class ByteBuffer;
 
 namespace ptc {
 
-inline constexpr char kReadChunkMethod[] = "/ptc.v1.Chunks/Read";
-
 class GrpcTransport : public Transport {
  public:
-  explicit GrpcTransport(PeerClient& peers) : peers_(peers) {}
+  explicit GrpcTransport(Peers& peers) : peers_(peers) {}
 
   absl::StatusOr<Pulled> Pull(const ChunkRequest& chunk, std::byte* target) override;
 
  private:
-  PeerClient& peers_;
+  Peers& peers_;
 };
 
 // Packs the chunk that `request` asks for straight into an encoded ReadReply. Fails with NotFound

@@ -27,27 +27,21 @@ absl::Duration TimeAfter(const v1::OfferRequest& request) {
   return request.has_read() ? kIdleTime : kReadyTime;
 }
 
-template <typename Reply>
-absl::StatusOr<Reply> Call(PeerClient& peers, const std::string& node, const std::string& method,
-                           const google::protobuf::MessageLite& request) {
-  Reply reply;
-  PTC_RETURN_IF_ERROR(
-      peers.CallWatched(node, "/ptc.v1.NcclPeer/" + method, request,
-                        [&](auto& input) { return reply.ParseFromCodedStream(&input); }));
-  return reply;
-}
+constexpr Rpc<v1::InviteRequest, v1::InviteReply> kInvite{"/ptc.v1.NcclPeer/Invite"};
+constexpr Rpc<v1::OfferRequest, v1::OfferReply> kOffer{"/ptc.v1.NcclPeer/Offer"};
+constexpr Rpc<v1::SendRequest, v1::SendReply> kSend{"/ptc.v1.NcclPeer/Send"};
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<NcclTransport>> NcclTransport::Start(const Options& options,
-                                                                    PeerClient& peers,
+                                                                    Peers& peers,
                                                                     Transport& fallback) {
   PTC_ASSIGN_OR_RETURN(const std::string found, gpu::Pump::Check(PumpOptions(options)));
   spdlog::info("rescales will use {}", found);
   return std::unique_ptr<NcclTransport>(new NcclTransport(options, peers, fallback));
 }
 
-NcclTransport::NcclTransport(const Options& options, PeerClient& peers, Transport& fallback)
+NcclTransport::NcclTransport(const Options& options, Peers& peers, Transport& fallback)
     : insist_(options.insist), peers_(peers), fallback_(fallback), keeper_(PumpOptions(options)) {}
 
 NcclTransport::~NcclTransport() { Shutdown(); }
@@ -80,7 +74,7 @@ absl::StatusOr<uint64_t> NcclTransport::Open(const std::string& source, uint64_t
   if (keeper_.Keep(earlier, kReadyTime).ok()) request.set_earlier_link(earlier);
   // Before the call, so that CUDA starts at both ends at once. Holding it keeps it running.
   PTC_ASSIGN_OR_RETURN(const auto pump, keeper_.Add(id, absl::ZeroDuration()));
-  const auto reply = Call<v1::InviteReply>(peers_, source, "Invite", request);
+  const auto reply = peers_.Call(source, kInvite, request, {.watched = true});
   if (absl::IsUnimplemented(reply.status())) return absl::UnimplementedError("it uses no NCCL");
   PTC_RETURN_IF_ERROR(reply.status());
   if (reply->invitation().empty()) return earlier;
@@ -140,14 +134,14 @@ absl::StatusOr<PackedChunk> NcclTransport::Carry(const std::string& source,
                                                  const v1::OfferRequest& request,
                                                  int64_t room_bytes, std::byte* target) {
   PTC_ASSIGN_OR_RETURN(const auto pump, keeper_.Keep(request.link(), TimeAfter(request)));
-  PTC_ASSIGN_OR_RETURN(const auto offer, Call<v1::OfferReply>(peers_, source, "Offer", request));
+  PTC_ASSIGN_OR_RETURN(const auto offer, peers_.Call(source, kOffer, request, {.watched = true}));
   if (offer.size_bytes() > room_bytes) return absl::DataLossError("an offered chunk is too large");
   const auto send = [&](int64_t turn) {
     v1::SendRequest send_request;
     send_request.set_link(request.link());
     send_request.set_ticket(offer.ticket());
     send_request.set_turn(turn);
-    return Call<v1::SendReply>(peers_, source, "Send", send_request).status();
+    return peers_.Call(source, kSend, send_request, {.watched = true}).status();
   };
   if (offer.size_bytes() != 0) {
     PTC_RETURN_IF_ERROR(pump->Receive(

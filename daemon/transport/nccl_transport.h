@@ -11,7 +11,7 @@
 #include "daemon/transport/chunk.h"
 #include "daemon/transport/pump_keeper.h"
 #include "daemon/transport/transport.h"
-#include "daemon/wire/peer_client.h"
+#include "daemon/wire/peers.h"
 #include "ptc/v1/nccl_peer.pb.h"
 
 namespace ptc {
@@ -29,8 +29,7 @@ class NcclTransport : public Transport {
   };
 
   // Fails, with the reason, if this node cannot use NCCL. Leaves nothing on the GPU.
-  static absl::StatusOr<std::unique_ptr<NcclTransport>> Start(const Options& options,
-                                                              PeerClient& peers,
+  static absl::StatusOr<std::unique_ptr<NcclTransport>> Start(const Options& options, Peers& peers,
                                                               Transport& fallback);
   ~NcclTransport() override;
   // Ends the waits for NCCL, now and later.
@@ -55,7 +54,7 @@ class NcclTransport : public Transport {
     Thread opener;
   };
 
-  NcclTransport(const Options& options, PeerClient& peers, Transport& fallback);
+  NcclTransport(const Options& options, Peers& peers, Transport& fallback);
 
   // Returns the id of the link, which is `earlier` if both ends still have that.
   absl::StatusOr<uint64_t> Open(const std::string& source, uint64_t earlier);
@@ -67,7 +66,7 @@ class NcclTransport : public Transport {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const bool insist_;
-  PeerClient& peers_;
+  Peers& peers_;
   Transport& fallback_;
   PumpKeeper keeper_;
   Mutex mutex_;

@@ -1,5 +1,5 @@
 add_library(ptc_peer_client STATIC
   peer_client.cc
 )
-target_link_libraries(ptc_peer_client PUBLIC ptc_absl ptc_daemon_proto
-  PRIVATE ptc_peer_grpc ptc_tls)
+target_link_libraries(ptc_peer_client PUBLIC ptc_base ptc_daemon_proto
+  PRIVATE ptc_tls PkgConfig::GRPC)

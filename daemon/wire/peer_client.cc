@@ -11,48 +11,62 @@
 #include "grpcpp/support/proto_buffer_reader.h"
 #include "proto/tls.h"
 #include "ptc/status.h"
-#include "ptc/v1/peer.grpc.pb.h"
 
 namespace ptc {
 namespace {
 
-constexpr absl::Duration kCallTime = absl::Seconds(15);
 // Each is a TCP connection of its own.
 constexpr int kChannelsPerNode = 2;
 // A watched call checks on its node this often, and gives it this long to answer.
 constexpr absl::Duration kCheckInterval = absl::Seconds(1);
 constexpr absl::Duration kCheckTime = absl::Seconds(3);
 
-using Stub = v1::Peer::Stub;
+// A stream asks this often whether it has been abandoned.
+constexpr absl::Duration kStreamInterval = absl::Milliseconds(50);
+
 using Channel = std::shared_ptr<grpc::Channel>;
 
-// A call that the calling thread drives, so that it can stop waiting.
-class PendingCall {
- public:
-  PendingCall(const Channel& channel, grpc::ClientContext& context, const std::string& method,
-              const std::string& request) {
-    const grpc::Slice slice(request);
-    call_ = grpc::GenericStub(channel).PrepareUnaryCall(&context, method,
-                                                        grpc::ByteBuffer(&slice, 1), &queue_);
-    call_->StartCall();
-    call_->Finish(&reply, &status, this);
-  }
+gpr_timespec After(absl::Duration time) {
+  return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
+                      gpr_time_from_millis(absl::ToInt64Milliseconds(time), GPR_TIMESPAN));
+}
 
-  // Whether it has ended. It must have before this is destroyed.
-  bool Await(absl::Duration time) {
-    void* tag = nullptr;
-    bool ok = false;
-    return queue_.AsyncNext(&tag, &ok, absl::ToChronoTime(Now() + time)) ==
-           grpc::CompletionQueue::GOT_EVENT;
-  }
+grpc::ByteBuffer Serialize(const Peers::Message& message) {
+  const grpc::Slice slice(message.SerializeAsString());
+  return {&slice, 1};
+}
 
-  grpc::ByteBuffer reply;
+bool Parse(grpc::ByteBuffer& reply, Peers::Parser parse) {
+  grpc::ProtoBufferReader reader(&reply);
+  google::protobuf::io::CodedInputStream input(&reader);
+  return parse(input);
+}
+
+absl::Status Damaged() { return absl::UnavailableError("a reply was damaged on its way"); }
+
+// Waits for the one operation that is under way in `queue`, and returns whether it succeeded.
+// The calling thread drives its calls so that it can stop waiting.
+bool Complete(grpc::CompletionQueue& queue, absl::Duration interval,
+              absl::FunctionRef<void()> meanwhile) {
+  void* tag = nullptr;
+  bool ok = false;
+  while (queue.AsyncNext(&tag, &ok, After(interval)) != grpc::CompletionQueue::GOT_EVENT) {
+    meanwhile();
+  }
+  return ok;
+}
+
+grpc::Status CallUnary(const Channel& channel, grpc::ClientContext& context, const char* path,
+                       const grpc::ByteBuffer& request, grpc::ByteBuffer& reply,
+                       absl::FunctionRef<void()> while_overdue) {
+  grpc::CompletionQueue queue;
   grpc::Status status;
-
- private:
-  grpc::CompletionQueue queue_;
-  std::unique_ptr<grpc::GenericClientAsyncResponseReader> call_;
-};
+  const auto call = grpc::GenericStub(channel).PrepareUnaryCall(&context, path, request, &queue);
+  call->StartCall();
+  call->Finish(&reply, &status, &queue);
+  Complete(queue, kCheckInterval, while_overdue);
+  return status;
+}
 
 }  // namespace
 
@@ -63,48 +77,49 @@ class PeerClient::Channels {
         token_(std::move(token)),
         credentials_(ChannelCredentialsFrom(tls_dir)) {}
 
-  template <typename Request, typename Reply>
-  absl::StatusOr<Reply> Call(const std::string& node,
-                             grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
-                                                          Reply*),
-                             const Request& request) {
-    Reply reply;
-    const auto call = [&](Peer& peer, grpc::ClientContext& context) {
-      return (*peer.stubs[turn_++ % kChannelsPerNode].*method)(&context, request, &reply);
-    };
-    PTC_RETURN_IF_ERROR(WithContext(Invoke(node, kCallTime, call), "node '" + node + "'"));
-    return reply;
-  }
-
-  absl::Status CallWatched(const std::string& node, const std::string& method,
-                           const std::string& request, Parser parse, absl::Duration time,
-                           const std::function<bool()>& abandoned) {
+  absl::Status Send(const std::string& node, const char* path, const Message& request, Parser parse,
+                    const CallLimits& limits) {
     bool frozen = false;
     grpc::ByteBuffer reply;
-    absl::Status status = Invoke(node, time, [&](Peer& peer, grpc::ClientContext& context) {
-      PendingCall call(peer.channels[turn_++ % kChannelsPerNode], context, method, request);
-      while (!call.Await(kCheckInterval)) {
-        const bool wanted = !abandoned || !abandoned();
-        frozen = frozen || (wanted && IsFrozen(node));
+    absl::Status status = Invoke(node, limits.time, [&](Peer& peer, grpc::ClientContext& context) {
+      return CallUnary(Choose(peer), context, path, Serialize(request), reply, [&] {
+        const bool wanted = !limits.abandoned || !limits.abandoned();
+        frozen = frozen || (wanted && limits.watched && IsFrozen(node));
         if (frozen || !wanted) context.TryCancel();
-      }
-      reply.Swap(&call.reply);
-      return call.status;
+      });
     });
     if (frozen && absl::IsUnavailable(status)) {
       return absl::DeadlineExceededError("it has not answered for " +
                                          absl::FormatDuration(kCheckInterval + kCheckTime));
     }
-    if (!status.ok()) return status;
-    grpc::ProtoBufferReader reader(&reply);
-    google::protobuf::io::CodedInputStream input(&reader);
-    return parse(input) ? absl::OkStatus() : absl::DataLossError("a reply was damaged on its way");
+    return !status.ok() || Parse(reply, parse) ? status : Damaged();
   }
 
-  absl::Status InvokeAny(const std::string& node, absl::Duration time, Caller call) {
-    return Invoke(node, time, [&](Peer& peer, grpc::ClientContext& context) {
-      return call(peer.channels[turn_++ % kChannelsPerNode], context);
+  absl::Status Stream(const std::string& node, const char* path, const Message& request,
+                      Parser parse, const CallLimits& limits) {
+    bool damaged = false;
+    absl::Status status = Invoke(node, limits.time, [&](Peer& peer, grpc::ClientContext& context) {
+      grpc::CompletionQueue queue;
+      const auto complete = [&] {
+        return Complete(queue, kStreamInterval, [&] {
+          if (limits.abandoned && limits.abandoned()) context.TryCancel();
+        });
+      };
+      const auto call = grpc::GenericStub(Choose(peer)).PrepareCall(&context, path, &queue);
+      call->StartCall(&queue);
+      if (complete()) {
+        call->WriteLast(Serialize(request), {}, &queue);
+        complete();  // If it has failed, so will the first read.
+        for (grpc::ByteBuffer reply; call->Read(&reply, &queue), complete();) {
+          damaged = damaged || !Parse(reply, parse);
+        }
+      }
+      grpc::Status outcome;
+      call->Finish(&outcome, &queue);
+      complete();
+      return outcome;
     });
+    return damaged ? Damaged() : status;
   }
 
   void Shutdown() {
@@ -114,19 +129,21 @@ class PeerClient::Channels {
   }
 
  private:
-  struct Peer {
-    // The last is for checks, which must not queue behind chunks. It connects when first used.
-    std::array<Channel, kChannelsPerNode + 1> channels;
-    std::array<std::unique_ptr<Stub>, kChannelsPerNode> stubs;
-  };
+  // The last channel is for checks, which must not queue behind chunks. It connects when first
+  // used.
+  using Peer = std::array<Channel, kChannelsPerNode + 1>;
+
+  const Channel& Choose(const Peer& peer) { return peer[turn_++ % kChannelsPerNode]; }
 
   bool IsFrozen(const std::string& node) {
     bool frozen = false;
     Invoke(node, kCheckTime, [&](Peer& peer, grpc::ClientContext& context) {
-      PendingCall call(peer.channels.back(), context, "/grpc.health.v1.Health/Check", "");
-      call.Await(absl::InfiniteDuration());
-      frozen = call.status.error_code() == grpc::StatusCode::DEADLINE_EXCEEDED;
-      return call.status;
+      const grpc::Slice empty;
+      grpc::ByteBuffer reply;
+      grpc::Status status = CallUnary(peer.back(), context, "/grpc.health.v1.Health/Check",
+                                      {&empty, 1}, reply, [] {});
+      frozen = status.error_code() == grpc::StatusCode::DEADLINE_EXCEEDED;
+      return status;
     }).IgnoreError();
     return frozen;
   }
@@ -143,11 +160,9 @@ class PeerClient::Channels {
     arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
     arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
     auto peer = std::make_shared<Peer>();
-    for (Channel& channel : peer->channels) {
+    for (Channel& channel : *peer) {
       channel = grpc::CreateCustomChannel(address, credentials_, arguments);
     }
-    for (int i = 0; i < kChannelsPerNode; ++i)
-      peer->stubs[i] = v1::Peer::NewStub(peer->channels[i]);
     MutexLock lock(&mutex_);
     return nodes_.try_emplace(node, std::move(peer)).first->second;
   }
@@ -156,7 +171,7 @@ class PeerClient::Channels {
                       absl::FunctionRef<grpc::Status(Peer&, grpc::ClientContext&)> call) {
     PTC_ASSIGN_OR_RETURN(const std::shared_ptr<Peer> peer, Connect(node));
     grpc::ClientContext context;
-    context.set_deadline(absl::ToChronoTime(Now() + time));
+    context.set_deadline(After(time));
     if (!token_.empty()) context.AddMetadata(kTokenHeader, "Bearer " + token_);
     context.AddMetadata(kNodeHeader, node);
     {
@@ -196,51 +211,14 @@ PeerClient::~PeerClient() = default;
 
 void PeerClient::Shutdown() { channels_->Shutdown(); }
 
-absl::Status PeerClient::Invoke(const std::string& node, absl::Duration time, Caller call) {
-  return WithContext(channels_->InvokeAny(node, time, call), "node '" + node + "'");
+absl::Status PeerClient::Send(const std::string& node, const char* path, const Message& request,
+                              Parser parse, const CallLimits& limits) {
+  return WithContext(channels_->Send(node, path, request, parse, limits), "node '" + node + "'");
 }
 
-absl::Status PeerClient::CallWatched(const std::string& node, const std::string& method,
-                                     const google::protobuf::MessageLite& request, Parser parse) {
-  return CallWatched(node, method, request, parse, kCallTime, nullptr);
-}
-
-absl::Status PeerClient::CallWatched(const std::string& node, const std::string& method,
-                                     const google::protobuf::MessageLite& request, Parser parse,
-                                     absl::Duration time, const std::function<bool()>& abandoned) {
-  return WithContext(
-      channels_->CallWatched(node, method, request.SerializeAsString(), parse, time, abandoned),
-      "node '" + node + "'");
-}
-
-absl::StatusOr<v1::ReportReply> PeerClient::Call(const std::string& node,
-                                                 const v1::ReportRequest& request) {
-  return channels_->Call(node, &Stub::Report, request);
-}
-
-absl::StatusOr<v1::DigestReply> PeerClient::Call(const std::string& node,
-                                                 const v1::DigestRequest& request) {
-  return channels_->Call(node, &Stub::Digest, request);
-}
-
-absl::StatusOr<v1::InventoryReply> PeerClient::Call(const std::string& node,
-                                                    const v1::InventoryRequest& request) {
-  return channels_->Call(node, &Stub::Inventory, request);
-}
-
-absl::StatusOr<v1::PrepareReply> PeerClient::Call(const std::string& node,
-                                                  const v1::PrepareRequest& request) {
-  return channels_->Call(node, &Stub::Prepare, request);
-}
-
-absl::StatusOr<v1::WorkersReply> PeerClient::Call(const std::string& node,
-                                                  const v1::WorkersRequest& request) {
-  return channels_->Call(node, &Stub::Workers, request);
-}
-
-absl::StatusOr<v1::PrefetchReply> PeerClient::Call(const std::string& node,
-                                                   const v1::PrefetchRequest& request) {
-  return channels_->Call(node, &Stub::Prefetch, request);
+absl::Status PeerClient::Stream(const std::string& node, const char* path, const Message& request,
+                                Parser parse, const CallLimits& limits) {
+  return WithContext(channels_->Stream(node, path, request, parse, limits), "node '" + node + "'");
 }
 
 }  // namespace ptc

@@ -63,15 +63,13 @@ absl::Status CheckProtocol(int version) {
                       version, kWorkerProtocolVersion));
 }
 
-// Translates between one worker's messages and its attachment.
-class Session {
+class Session : public WorkerSession {
  public:
-  Session(const absl::StatusOr<Caller>& caller, JobTable& jobs, const std::string& mount)
-      : caller_(caller), jobs_(jobs), mount_(mount), launcher_(jobs) {}
+  Session(absl::StatusOr<Caller> caller, JobTable& jobs, std::string mount)
+      : caller_(std::move(caller)), jobs_(jobs), mount_(std::move(mount)), launcher_(jobs) {}
 
-  // Fills `reply`, and `loans` with the descriptors that go with it.
   void Answer(const pb::Request& request, const CallContext& call_context, pb::Reply& reply,
-              std::vector<UniqueFd>& loans) {
+              std::vector<UniqueFd>& loans) override {
     std::vector<std::string> warnings;
     const auto gather = [&] {
       if (warnings.empty() && attachment_ != nullptr) warnings = attachment_->TakeWarnings();
@@ -100,7 +98,7 @@ class Session {
     for (std::string& text : warnings) reply.add_warnings(std::move(text));
   }
 
-  bool attached() const { return attachment_ != nullptr || early_; }
+  bool attached() const override { return attachment_ != nullptr || early_; }
 
  private:
   // A call names its job, or is on the one that the connection has attached to.
@@ -297,9 +295,9 @@ class Session {
     return absl::OkStatus();
   }
 
-  const absl::StatusOr<Caller>& caller_;
+  const absl::StatusOr<Caller> caller_;
   JobTable& jobs_;
-  const std::string& mount_;
+  const std::string mount_;
   std::unique_ptr<Attachment> attachment_;
   // An early attach, which the next call completes.
   std::optional<pb::Attach> early_;
@@ -308,9 +306,12 @@ class Session {
 
 }  // namespace
 
-void ServeWorker(Connection& connection, const absl::StatusOr<Caller>& caller, JobTable& jobs,
-                 const std::string& mount) {
-  Session session(caller, jobs, mount);
+std::unique_ptr<WorkerSession> WorkerSession::Begin(absl::StatusOr<Caller> caller, JobTable& jobs,
+                                                    std::string mount) {
+  return std::make_unique<Session>(std::move(caller), jobs, std::move(mount));
+}
+
+void ServeWorker(Connection& connection, WorkerSession& session) {
   while (true) {
     pb::Request request;
     // An attached worker may train for any time between two calls.

@@ -1,4 +1,5 @@
-"""Checks that each C++ file includes only from the folders that its own may use.
+"""Checks that each C++ file includes only from the folders that its own may use,
+and that code which is simulated takes time, threads and chance from the runtime.
 
 Usage: check_layers.py FILE..., with paths from the repository's root.
 """
@@ -41,6 +42,16 @@ MAY_USE: dict[str, list[str]] = {
     "tests": ["client", "daemon"],
 }
 
+# The folders that tests/sim runs, and what would get past daemon/base/runtime.h in them.
+SIMULATED = {
+    f"daemon/{name}"
+    for name in "admin checkpoint cluster coordinator node record snapshot store transport worker".split()
+}
+UNSIMULATED = re.compile(
+    r"absl::(Now|SleepFor|Mutex|Notification|BitGen)\b"
+    r"|std::(j?thread\b(?!::)|this_thread|async|random_device|chrono::\w+_clock)"
+)
+
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
 
 
@@ -64,6 +75,8 @@ def violations(path: str, text: str) -> Iterator[str]:
         return
     usable = usable_by(layer)
     for number, line in enumerate(text.splitlines(), start=1):
+        if layer in SIMULATED and (name := UNSIMULATED.search(line)):
+            yield f"{path}:{number}: {name[0]} cannot be simulated; see daemon/base/runtime.h"
         include = INCLUDE.match(line)
         if include is None:
             continue

@@ -32,3 +32,18 @@ def test_a_folder_may_use_what_its_dependencies_use():
 @pytest.mark.parametrize("path", ["daemon/new/a.cc", "ptc/new/a.cc", "new/a.cc"])
 def test_a_new_folder_must_be_listed(path):
     assert "not listed" in next(violations(path, ""))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "const absl::Time limit = absl::Now();",
+        "std::jthread helper(work);",
+        "auto now = std::chrono::steady_clock::now();",
+        "absl::Mutex mutex_;",
+    ],
+)
+def test_simulated_code_may_not_go_past_the_runtime(line):
+    (message,) = violations("daemon/coordinator/a.cc", line)
+    assert "daemon/base/runtime.h" in message
+    assert list(violations("daemon/catalog/a.cc", line)) == []

@@ -3,6 +3,7 @@ add_subdirectory(dataset)
 
 ptc_add_test(daemon_test
   SOURCES
+    base/mutex_test.cc
     coordinator/agreement_test.cc
     coordinator/slow_source_test.cc
     record/job_edit_test.cc

@@ -1,0 +1,185 @@
+#include "tests/sim/checker.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "daemon/cluster/job_keys.h"
+#include "daemon/record/invariants.h"
+#include "daemon/record/queries.h"
+#include "daemon/record/retention.h"
+
+namespace ptc::sim {
+namespace {
+
+// After a fault, how long daemons may still be acting on it.
+constexpr absl::Duration kAftermath = absl::Seconds(20);
+
+Elements Lookup(const Holdings& holdings, SnapshotId snapshot) {
+  const auto found = holdings.find(snapshot);
+  return found == holdings.end() ? Elements() : found->second;
+}
+
+Elements InMemory(const Cluster::Member& member, SnapshotId snapshot) {
+  return Lookup(member.machine->holdings(), snapshot);
+}
+
+Elements InMemoryOrWiped(const Cluster::Member& member, SnapshotId snapshot) {
+  return InMemory(member, snapshot) | Lookup(member.machine->wiped(), snapshot);
+}
+
+std::string Describe(const v1::SnapshotRecord& snapshot) {
+  return absl::StrFormat("step %d of generation %d", snapshot.step(), snapshot.generation());
+}
+
+// How many copies the job's safest snapshot has.
+int MostCopies(const v1::JobRecord& job) {
+  int copies = 0;
+  for (const v1::SnapshotRecord& kept : job.snapshots()) copies = std::max(copies, kept.copies());
+  return copies;
+}
+
+}  // namespace
+
+void Checker::AfterWrite(const Catalog::Transaction& transaction) {
+  ++world_.counts["checked: writes"];
+  const std::string key = std::string(kJobsPrefix) + kJob;
+  if (std::ranges::count(transaction.deletes, key, &Catalog::Delete::key) > 0) {
+    if (record_.started()) world_.Fail("the job was deleted after it had started");
+    record_.Clear();
+    durable_.reset();
+  }
+  const auto put = std::ranges::find(transaction.puts, key, &Catalog::Put::key);
+  if (put != transaction.puts.end()) {
+    const v1::JobRecord before = std::exchange(record_, {});
+    record_.ParseFromString(put->value);
+    spdlog::debug("the record is now {}", record_.ShortDebugString());
+    NoteEvents(before);
+    if (!before.uid().empty()) {
+      const absl::Status status = CheckInvariants(before, record_);
+      if (!status.ok()) world_.Fail(std::string(status.message()));
+      CheckProtectionIsKept(before);
+      CheckGoesBackNoFurther(before);
+      CheckNoStepWasLost(before);
+    }
+  }
+  CheckNothingWasFreed();
+}
+
+void Checker::NoteEvents(const v1::JobRecord& before) {
+  if (record_.rescale().number() != before.rescale().number()) rescale_began_ = Now();
+  const v1::SnapshotRecord* latest = FindSnapshot(record_);
+  const int64_t generation = record_.generation().number();
+  if (generation != before.generation().number()) {
+    starts_[generation] = latest != nullptr ? std::optional(IdOf(*latest)) : std::nullopt;
+    ++world_.counts[!before.has_rescale()         ? "job: restarts"
+                    : before.rescale().recovery() ? "job: recoveries"
+                                                  : "job: rescales"];
+    CheckStart();
+  } else if (latest != nullptr && latest->generation() == generation &&
+             committed_.insert(IdOf(*latest)).second) {
+    ++world_.counts["job: commits"];
+    if (!IsCopyable(*latest)) unequal_.insert(IdOf(*latest));
+  }
+  const SnapshotId durable{record_.durable().generation(), record_.durable().step()};
+  if (record_.durable().has_step() && !unequal_.contains(durable)) durable_ = durable;
+}
+
+bool Checker::IsCovered(const v1::SnapshotRecord& snapshot, const std::string& except,
+                        const Source& source) {
+  Elements elements;
+  for (const std::string& holder : snapshot.holders()) {
+    if (holder != except) elements |= source(cluster_.members().at(holder), IdOf(snapshot));
+  }
+  return elements.all();
+}
+
+// A generation starts from a snapshot that has committed, or from the one in the folder.
+void Checker::CheckStart() {
+  const v1::SnapshotRecord* start = FindSnapshot(record_);
+  if (start == nullptr) {
+    if (restored_step_ && !RankNodes(record_).empty()) world_.Fail("a restored job starts afresh");
+  } else if (!committed_.contains(IdOf(*start)) &&
+             (!restored_step_ || start->step() < *restored_step_)) {
+    world_.Fail("a generation starts from " + Describe(*start) + ", which never committed");
+  }
+}
+
+// What the record counts on is where it says, unless a wipe has taken it.
+void Checker::CheckNothingWasFreed() {
+  for (const v1::SnapshotRecord& kept : record_.snapshots()) {
+    if (!IsCovered(kept, "", InMemoryOrWiped)) {
+      world_.Fail("the holders of " + Describe(kept) + " do not have all of it");
+    }
+    for (const std::string& holder : kept.holders()) {
+      if (kept.copies() < 2 || IsCovered(kept, holder, InMemoryOrWiped)) continue;
+      world_.Fail(Describe(kept) + " counts as copied, but some of it is only on " + holder);
+    }
+  }
+}
+
+// A snapshot is dropped only for one that is as safe.
+void Checker::CheckProtectionIsKept(const v1::JobRecord& before) {
+  if (before.generation().number() != record_.generation().number()) return;
+  for (const v1::SnapshotRecord& was : before.snapshots()) {
+    if (std::ranges::count(record_.snapshots(), IdOf(was), IdOf) > 0) continue;
+    if (MostCopies(record_) < std::min(was.copies(), WantedCopies(record_))) {
+      world_.Fail(Describe(was) + " was dropped before a newer one was as safe");
+    }
+  }
+}
+
+// A generation starts from the newest snapshot that it can.
+void Checker::CheckGoesBackNoFurther(const v1::JobRecord& before) {
+  const v1::SnapshotRecord* start = FindSnapshot(record_);
+  if (start == nullptr || before.snapshots().empty()) return;
+  if (IdOf(*start) >= IdOf(*FindSnapshot(before))) return;
+  ++world_.counts["job: fallbacks"];
+  const auto within_reach = [&](const Cluster::Member& member, SnapshotId snapshot) {
+    const bool steady = member.troubled_until + kAftermath < rescale_began_;
+    return steady ? InMemory(member, snapshot) : Elements();
+  };
+  for (const v1::SnapshotRecord& was : before.snapshots()) {
+    if (IdOf(was) > IdOf(*start) && IsCopyable(was) && IsCovered(was, "", within_reach)) {
+      world_.Fail("the job went back to " + Describe(*start) + ", but had " + Describe(was));
+    }
+  }
+}
+
+// Workers that are training on sound machines save before a rescale.
+void Checker::CheckNoStepWasLost(const v1::JobRecord& before) {
+  const int64_t generation = before.generation().number();
+  if (generation == record_.generation().number() || !before.has_rescale() ||
+      before.rescale().recovery() || !training_.collectives.contains(generation)) {
+    return;
+  }
+  const Collective& collective = *training_.collectives.at(generation);
+  if (collective.intact_since().value_or(Now()) >= rescale_began_ || AwaitsRestart(before)) return;
+  for (const auto& [name, member] : cluster_.members()) {
+    if (member.troubled_until + kAftermath >= rescale_began_) return;
+  }
+  ++world_.counts["checked: rescales of a sound job"];
+  if (record_.generation().start_step() < collective.step()) {
+    world_.Fail(absl::StrFormat("a rescale went on from step %d, but the workers had made step %d",
+                                record_.generation().start_step(), collective.step()));
+  }
+}
+
+void Checker::AfterLoad(int64_t generation, std::optional<SnapshotId> loaded) {
+  ++world_.counts["checked: loads"];
+  const std::optional<SnapshotId> start = starts_.at(generation);
+  // What an earlier job has saved has a generation of that job.
+  if (loaded && start && !committed_.contains(*start)) loaded->generation = start->generation;
+  if (loaded != start) {
+    world_.Fail(absl::StrFormat("a rank of generation %d did not load its start", generation));
+  }
+}
+
+bool Checker::CanDoWithout(const std::string& machine) {
+  return record_.snapshots().empty() || durable_ ||
+         std::ranges::any_of(record_.snapshots(), [&](const v1::SnapshotRecord& kept) {
+           return IsCopyable(kept) && IsCovered(kept, machine, InMemory);
+         });
+}
+
+}  // namespace ptc::sim

@@ -1,0 +1,185 @@
+#include "tests/sim/simulation.h"
+
+#include <unistd.h>
+
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+#include <deque>
+#include <optional>
+
+#include "absl/strings/str_format.h"
+#include "daemon/record/queries.h"
+#include "daemon/record/retention.h"
+#include "spdlog/details/null_mutex.h"
+#include "spdlog/sinks/base_sink.h"
+#include "tests/sim/faults.h"
+
+namespace ptc::sim {
+namespace {
+
+// Far more than any timeout of the daemons and the workers.
+constexpr absl::Duration kPatience = absl::Minutes(15);
+
+// Gives each line its simulated time and machine.
+class Sink : public spdlog::sinks::base_sink<spdlog::details::null_mutex> {
+ public:
+  explicit Sink(const Scheduler& scheduler) : scheduler_(scheduler) {}
+
+ private:
+  void sink_it_(const spdlog::details::log_msg& message) override {
+    absl::FPrintF(stderr, "%10.4f %2s %s\n", absl::ToDoubleSeconds(scheduler_.elapsed()),
+                  scheduler_.process().machine,
+                  std::string(message.payload.begin(), message.payload.end()));
+  }
+  void flush_() override {}
+
+  const Scheduler& scheduler_;
+};
+
+// One cluster, from its start to its end, with one job.
+struct Episode {
+  int strikes = 0;
+  bool durable = false;
+  // If set, the job is created from the durable folder, which has this step or a later one.
+  std::optional<int64_t> restored_step;
+  bool unequal_replicas = false;
+};
+
+// Calls that are on their way outlive an episode, and need these.
+struct Infrastructure {
+  explicit Infrastructure(World& world) : network(world) {}
+
+  Network network;
+  MemoryCatalog catalog;
+};
+
+v1::CreateJobRequest ChooseJob(World& world, Cluster& cluster, const Episode& episode) {
+  const Allocation allocation = ChooseAllocation(world.scheduler, cluster);
+  v1::CreateJobRequest request;
+  request.set_job(kJob);
+  request.set_spec(kSpec);
+  request.set_devices(allocation.devices);
+  request.set_mesh(allocation.mesh);
+  v1::JobPolicy& policy = *request.mutable_policy();
+  if (world.scheduler.Chance(0.5)) policy.set_on_node_loss(v1::JobPolicy::SHRINK);
+  if (episode.durable) policy.set_durable_dir(world.dir / "durable");
+  if (episode.restored_step) request.set_from_dir(policy.durable_dir());
+  return request;
+}
+
+// Asks again and again, as a user would, until the job has started.
+void CreateJob(Cluster& cluster, const v1::CreateJobRequest& request, const Checker& checker,
+               const Notification& ended) {
+  do {
+    if (checker.record().started()) return;
+    if (!RankNodes(checker.record()).empty()) continue;
+    const absl::Status status = cluster.CallAnyDaemon([&](Daemon& daemon) {
+      return daemon.checkpoints().CreateJob(request, {geteuid()}, {Now() + kPatience}).status();
+    });
+    spdlog::info("job create has ended: {}", status.ToString());
+  } while (!ended.Wait(absl::Seconds(1)));
+}
+
+// Whether the job has committed a snapshot after `old`, has made it as safe as it can, and needs no
+// machines but its own.
+bool HasProgressed(const v1::JobRecord& job, SnapshotId old) {
+  const auto is_new = [&](SnapshotId id) { return id > old; };
+  const auto is_protected = [&](const v1::SnapshotRecord& kept) {
+    return is_new(IdOf(kept)) && kept.copies() >= WantedCopies(job);
+  };
+  return !job.has_rescale() && std::ranges::any_of(job.snapshots(), is_protected) &&
+         NeededNodes(job).size() == RankNodes(job).size() &&
+         (job.policy().durable_dir().empty() ||
+          is_new({job.durable().generation(), job.durable().step()}));
+}
+
+void AwaitProgress(World& world, Checker& checker) {
+  const v1::JobRecord& job = checker.record();
+  const SnapshotId old = job.snapshots().empty() ? SnapshotId() : IdOf(*FindSnapshot(job));
+  const Instant limit = Now() + kPatience;
+  while (world.failure.empty() && !HasProgressed(job, old)) {
+    bool lost = false;
+    world.scheduler.WithoutPreemption([&] { lost = !checker.CanDoWithout(""); });
+    if (Now() > limit && lost) {
+      // The record had only just come to count on a machine when that was wiped.
+      ++world.counts["job: lost to a wipe"];
+      return;
+    }
+    if (Now() > limit) world.Fail("the job makes no progress: " + job.ShortDebugString());
+    Sleep(absl::Milliseconds(500));
+  }
+}
+
+// Returns the job's durable step.
+int64_t RunEpisode(World& world, Infrastructure& infrastructure, const Episode& episode) {
+  auto& [network, catalog] = infrastructure;
+  Scheduler& scheduler = world.scheduler;
+  scheduler.set_deadline(Now() + episode.strikes * absl::Minutes(1) + 2 * kPatience);
+  Training training{.step_time = scheduler.Between(absl::Milliseconds(200), absl::Seconds(1)),
+                    .save_steps = 1 + scheduler.Below(5),
+                    .unequal_steps = episode.unequal_replicas ? 7 : 0,
+                    .early = scheduler.Chance(0.5)};
+  Cluster cluster(world, network, catalog, training, 2 + scheduler.Below(4));
+  Checker checker(world, cluster, training, episode.restored_step);
+  catalog.set_observer(std::bind_front(&Checker::AfterWrite, &checker));
+  training.on_load = std::bind_front(&Checker::AfterLoad, &checker);
+
+  Sleep(absl::Seconds(1));
+  Notification ended;
+  Thread user([&] {
+    const v1::CreateJobRequest request = ChooseJob(world, cluster, episode);
+    Sleep(absl::Seconds(1));
+    CreateJob(cluster, request, checker, ended);
+  });
+  {
+    Faults faults(world, network, cluster, checker);
+    if (episode.restored_step)
+      faults.StrikeAt(scheduler.Chance(0.5) ? "restore.fill" : "restore.commit");
+    for (int i = 0; i < episode.strikes && world.failure.empty(); ++i) faults.StrikeNext();
+  }
+  for (const auto& [name, member] : cluster.members()) Sleep(member.troubled_until - Now());
+  spdlog::warn("the faults have ended");
+  AwaitProgress(world, checker);
+
+  ended.Notify();
+  user.Join();
+  catalog.set_observer(nullptr);
+  training.on_load = [](auto&&...) {};
+  return checker.record().durable().step();
+}
+
+void RunEpisodes(World& world, std::deque<Infrastructure>& infrastructures, int strikes) {
+  Scheduler& scheduler = world.scheduler;
+  const auto run = [&](const Episode& episode) {
+    return RunEpisode(world, infrastructures.emplace_back(world), episode);
+  };
+  scheduler.set_preemption(std::array{0.0, 0.002, 0.02}[scheduler.Below(3)]);
+  Episode episode{.strikes = strikes, .durable = scheduler.Chance(0.25)};
+  episode.unequal_replicas = scheduler.Chance(episode.durable ? 0.5 : 0.2);
+  if (episode.durable && scheduler.Chance(0.3)) episode.restored_step = run({.durable = true});
+  run(episode);
+}
+
+}  // namespace
+
+Outcome Simulate(const Options& options) {
+  std::string dir = "/dev/shm/ptc-sim-XXXXXX";
+  if (mkdtemp(dir.data()) == nullptr) return {"cannot make a folder in /dev/shm"};
+  World world{Scheduler(options.seed), dir};
+  const std::shared_ptr<spdlog::logger> usual_logger = spdlog::default_logger();
+  spdlog::set_default_logger(
+      std::make_shared<spdlog::logger>("sim", std::make_shared<Sink>(world.scheduler)));
+  spdlog::set_level(options.log_level);
+
+  std::deque<Infrastructure> infrastructures;
+  const bool ended =
+      world.scheduler.Run([&] { RunEpisodes(world, infrastructures, options.strikes); });
+  if (!ended && world.failure.empty()) world.failure = "some threads never end";
+
+  spdlog::set_default_logger(usual_logger);
+  std::filesystem::remove_all(dir);
+  return {world.failure, world.counts, world.scheduler.elapsed(), world.scheduler.fingerprint()};
+}
+
+}  // namespace ptc::sim

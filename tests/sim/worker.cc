@@ -1,0 +1,216 @@
+#include "tests/sim/worker.h"
+
+#include <unistd.h>
+
+#include <set>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "ptc/geometry/strided_copy.h"
+#include "ptc/status.h"
+
+namespace ptc::sim {
+namespace {
+
+namespace pb = v1::worker;
+
+constexpr absl::Duration kTimeout = absl::Minutes(10);
+constexpr absl::Duration kReconnectTime = absl::Seconds(30);
+
+absl::Status Killed() { return absl::CancelledError("it was killed"); }
+
+std::shared_ptr<Collective> JoinCollective(Training& training, const pb::Orders::Launch& launch) {
+  std::shared_ptr<Collective>& collective = training.collectives[launch.generation()];
+  if (collective == nullptr) collective = std::make_shared<Collective>(launch.world_size());
+  return collective;
+}
+
+// Runs the copies of one array of a load.
+std::vector<Value> Fill(const pb::Fill& fill, const Pipe::Answer& answer, int count) {
+  std::vector<Value> values(count, {.element = -1});
+  for (const pb::Copy& asked : fill.copies()) {
+    std::vector<std::byte> block(answer.reply.loaded().blocks(asked.block()).size_bytes());
+    if (pread(answer.loans[asked.block()].get(), block.data(), block.size(), 0) < 0) continue;
+    Copy copy;
+    copy.source_offset_bytes = asked.source_offset_bytes();
+    copy.target_offset_bytes = asked.target_offset_bytes();
+    copy.run_bytes = asked.run_bytes();
+    copy.counts.assign(asked.counts().begin(), asked.counts().end());
+    copy.source_strides_bytes.assign(asked.source_strides_bytes().begin(),
+                                     asked.source_strides_bytes().end());
+    copy.target_strides_bytes.assign(asked.target_strides_bytes().begin(),
+                                     asked.target_strides_bytes().end());
+    RunCopy(copy, block.data(), reinterpret_cast<std::byte*>(values.data()));
+  }
+  return values;
+}
+
+}  // namespace
+
+Worker::Worker(World& world, Machine& machine, Training& training, const pb::Orders::Launch& launch,
+               int rank)
+    : world_(world),
+      machine_(machine),
+      training_(training),
+      generation_(launch.generation()),
+      collective_(JoinCollective(training, launch)) {
+  pb::Attach& attach = *attach_.mutable_attach();
+  attach.set_protocol_version(kWorkerProtocolVersion);
+  attach.set_job(kJob);
+  attach.set_rank(rank);
+  attach.set_generation(generation_);
+  attach.set_early(training.early);
+  thread_ = Thread(&Worker::Run, this);
+}
+
+void Worker::Kill() {
+  world_.scheduler.WithoutPreemption([this] {
+    killed_.Notify();
+    collective_->Leave();
+    if (pipe_ != nullptr) pipe_->Close();
+    if (abandoned_ != nullptr) abandoned_->Close();
+  });
+}
+
+void Worker::Run() {
+  const absl::Status status = Train();
+  spdlog::info("rank {} of generation {} exits: {}", rank(), generation_, status.ToString());
+  Kill();
+  exit_ = status;
+}
+
+absl::Status Worker::Train() {
+  Scheduler& scheduler = world_.scheduler;
+  if (killed_.Wait(scheduler.Between(absl::Milliseconds(100), absl::Seconds(1)))) return Killed();
+  PTC_RETURN_IF_ERROR(Attach());
+  PTC_ASSIGN_OR_RETURN(int64_t step, Load());
+  while (true) {
+    if (killed_.Wait(scheduler.Between(training_.step_time / 2, training_.step_time))) {
+      return Killed();
+    }
+    if (!collective_->Meet(rank(), ++step)) return absl::UnavailableError("another rank has gone");
+    if (step % training_.save_steps == 0) PTC_RETURN_IF_ERROR(Save(step));
+    PTC_ASSIGN_OR_RETURN(const bool stop, ShouldStop(step));
+    if (!stop) continue;
+    PTC_RETURN_IF_ERROR(Save(step));
+    Request request;
+    request.mutable_leave();
+    PTC_ASSIGN_OR_RETURN(const Pipe::Answer ended, Call(request));
+    if (ended.reply.answer()) return absl::OkStatus();
+  }
+}
+
+absl::Status Worker::Attach() {
+  pipe_ = machine_.Connect();
+  if (pipe_ == nullptr) return absl::UnavailableError("no daemon runs");
+  PTC_ASSIGN_OR_RETURN(const Pipe::Answer answer, pipe_->Ask(attach_, kTimeout));
+  const pb::Attached& attached = answer.reply.attached();
+  attach_.mutable_attach()->mutable_resume()->set_job_uid(attached.job_uid());
+  const auto tp = std::ranges::find(attached.axes(), "tp", &pb::Axis::name);
+  arrays_ = ArraysOf(tp->size(), tp->index());
+  return absl::OkStatus();
+}
+
+absl::Status Worker::Rejoin() {
+  pipe_ = machine_.Connect();
+  if (pipe_ == nullptr) return absl::UnavailableError("no daemon runs");
+  PTC_RETURN_IF_ERROR(pipe_->Ask(attach_, kTimeout).status());
+  if (abandoned_ != nullptr) std::exchange(abandoned_, nullptr)->Close();
+  return absl::OkStatus();
+}
+
+absl::Status Worker::RetryAcrossRestart(absl::FunctionRef<absl::Status()> action) {
+  if (std::exchange(reconnect_, false)) abandoned_ = std::exchange(pipe_, nullptr);
+  const auto connected = [this] { return pipe_ != nullptr && !pipe_->closed(); };
+  for (Instant limit = Instant::InfiniteFuture(); !killed_.HasBeenNotified();) {
+    absl::Status status = connected() ? absl::OkStatus() : Rejoin();
+    if (status.ok()) status = action();
+    limit = std::min(limit, Now() + kReconnectTime);
+    if (status.ok() || connected() || Now() >= limit) return status;
+    Sleep(absl::Milliseconds(50));
+  }
+  return Killed();
+}
+
+absl::StatusOr<Pipe::Answer> Worker::Call(const Request& request) {
+  absl::StatusOr<Pipe::Answer> answer;
+  PTC_RETURN_IF_ERROR(RetryAcrossRestart([&] {
+    answer = pipe_->Ask(request, kTimeout);
+    return answer.status();
+  }));
+  return answer;
+}
+
+void Worker::NameArrays(google::protobuf::RepeatedPtrField<pb::Array>& field) const {
+  for (const LocalArray& array : arrays_) {
+    pb::Array& named = *field.Add();
+    named.set_name(array.name);
+    named.set_dtype("I64");
+    named.add_shape(array.count);
+  }
+}
+
+absl::StatusOr<int64_t> Worker::Load() {
+  Request request;
+  NameArrays(*request.mutable_load()->mutable_arrays());
+  PTC_ASSIGN_OR_RETURN(const Pipe::Answer answer, Call(request));
+  const pb::Loaded& loaded = answer.reply.loaded();
+  if (!loaded.has_step()) {
+    training_.on_load(generation_, std::nullopt);
+    return 0;
+  }
+  std::set<SnapshotId> sources;
+  for (int i = 0; i < std::ssize(arrays_); ++i) {
+    int element = arrays_[i].first;
+    for (const Value& value : Fill(loaded.fills(i), answer, arrays_[i].count)) {
+      sources.insert(value.snapshot());
+      if (value.element != element++ || value.step != loaded.step() || sources.size() > 1) {
+        world_.Fail(absl::StrFormat("rank %d of generation %d has loaded wrong bytes of step %d",
+                                    rank(), generation_, loaded.step()));
+      }
+    }
+  }
+  training_.on_load(generation_, *sources.begin());
+  return loaded.step();
+}
+
+absl::Status Worker::Save(int64_t step) {
+  const bool unequal = training_.unequal_steps != 0 && step % training_.unequal_steps == 0;
+  const auto save_once = [&]() -> absl::Status {
+    Request request;
+    request.mutable_reserve()->set_step(step);
+    NameArrays(*request.mutable_reserve()->mutable_arrays());
+    PTC_ASSIGN_OR_RETURN(Pipe::Answer answer, pipe_->Ask(request, kTimeout));
+    if (!answer.reply.reserved().has_block()) return absl::OkStatus();
+    for (int i = 0; i < std::ssize(arrays_); ++i) {
+      std::vector<Value> values;
+      for (int element = arrays_[i].first; std::ssize(values) < arrays_[i].count; ++element) {
+        values.push_back({static_cast<int32_t>(step), static_cast<int16_t>(generation_),
+                          static_cast<int8_t>(element),
+                          static_cast<int8_t>(unequal && element >= kRows ? rank() : 0)});
+      }
+      if (pwrite(answer.loans[0].get(), values.data(), values.size() * sizeof(Value),
+                 answer.reply.reserved().offsets_bytes(i)) < 0) {
+        world_.Fail("a worker cannot write to the block that it was lent");
+      }
+    }
+    answer.loans.clear();
+    request.mutable_seal();
+    return pipe_->Ask(request, kTimeout).status();
+  };
+  PTC_RETURN_IF_ERROR(RetryAcrossRestart(save_once));
+  attach_.mutable_attach()->mutable_resume()->set_saved_step(step);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> Worker::ShouldStop(int64_t step) {
+  Request request;
+  request.mutable_should_stop()->set_step(step);
+  PTC_ASSIGN_OR_RETURN(const Pipe::Answer answer, Call(request));
+  pb::Resume& resume = *attach_.mutable_attach()->mutable_resume();
+  resume.set_passed_step(step);
+  resume.set_stopped(answer.reply.answer());
+  return answer.reply.answer();
+}
+
+}  // namespace ptc::sim

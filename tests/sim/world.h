@@ -1,0 +1,31 @@
+// What all parts of one simulation share.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+
+#include "spdlog/spdlog.h"
+#include "tests/sim/scheduler.h"
+
+namespace ptc::sim {
+
+// How often each kind of thing has happened, by name.
+using Counts = std::map<std::string, int64_t>;
+
+struct World {
+  // Keeps the first, which ends the run.
+  void Fail(const std::string& what) {
+    spdlog::critical("{}", what);
+    if (failure.empty()) failure = what;
+  }
+
+  Scheduler scheduler;
+  // Holds the arenas and the durable folder, as real files.
+  std::filesystem::path dir;
+  Counts counts;
+  std::string failure;
+};
+
+}  // namespace ptc::sim

@@ -264,7 +264,7 @@ absl::StatusOr<v1::Operation> SchedulerClient::AwaitFirstStep(const std::string&
   const auto reader = channel_->stub->WatchOperation(&context, request);
   v1::Operation last;
   for (v1::Operation operation; reader->Read(&operation);) last = operation;
-  const absl::Status status = channel_->Translate(reader->Finish(), context);
+  absl::Status status = channel_->Translate(reader->Finish(), context);
   if (!status.ok() && last.workers_failure().empty()) return status;
   return last;
 }

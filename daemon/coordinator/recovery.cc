@@ -41,6 +41,26 @@ bool HasFallback(const Node& node, const JobView& view, const v1::JobRecord& job
                      [&](const auto& older) { return CheckWhole(node, view, older).ok(); });
 }
 
+// Fails as CheckWhole does unless the same ranks could load the snapshot again. Where replicas
+// differ, no rank's bytes can stand in for another's, so every node must have all that it saved.
+absl::Status CheckRestartable(const Node& node, const JobView& view,
+                              const v1::SnapshotRecord& snapshot) {
+  PTC_RETURN_IF_ERROR(CheckWhole(node, view, snapshot));
+  if (IsCopyable(snapshot)) return absl::OkStatus();
+  PTC_ASSIGN_OR_RETURN(const auto manifest, view.manifest(snapshot));
+  v1::InventoryRequest question;
+  *question.mutable_snapshot() = RefOf(*view.record(), snapshot);
+  const std::vector<std::string> holders(snapshot.holders().begin(), snapshot.holders().end());
+  const Inventory inventory = TakeInventory(node, holders, TotalsOnly(question), *manifest);
+  for (const auto& [holder, totals] : inventory.totals) {
+    if (totals.saved_bytes() == 0 || totals.corruptions() > 0) {
+      return absl::DataLossError("node '" + holder + "' has lost its ranks' own replicas");
+    }
+  }
+  if (inventory.silent.empty()) return absl::OkStatus();
+  return absl::UnavailableError(inventory.silent.begin()->second);
+}
+
 absl::Status BeginRecovery(LocalJob& job, const v1::JobRecord& seen, int64_t term,
                            const v1::RescaleRequest& request, const std::string& why) {
   const auto begin = [&](JobCatalog::Edit& edit) {
@@ -102,7 +122,7 @@ absl::StatusOr<bool> RestartJob(const Node& node, LocalJob& job, int64_t term, b
   const std::string& crash = seen->generation().launch().crash();
 
   if (const v1::SnapshotRecord* latest = FindSnapshot(*seen); latest != nullptr && may_fall_back) {
-    const absl::Status whole = CheckWhole(node, job.view(), *latest);
+    const absl::Status whole = CheckRestartable(node, job.view(), *latest);
     if (!absl::IsDataLoss(whole)) PTC_RETURN_IF_ERROR(whole);
     if (!whole.ok() && HasFallback(node, job.view(), *seen)) {
       PTC_ASSIGN_OR_RETURN(auto request, FitDevices(job.view(), *seen, [](auto&) { return true; }));

@@ -12,6 +12,7 @@ from tests.cluster.model_job import (
     SPEC,
     STATE_BYTES,
     Ranks,
+    assert_same,
     await_protected,
     flip_byte,
     labelled_blocks,
@@ -328,6 +329,24 @@ def test_a_drained_node_of_a_suspended_job_leaves_all_copies_behind():
         cluster.ctl("node", "drain", "n0")
         assert show(cluster)["protected_step"] == 1
         assert holders(cluster, "embed") == [{"n1", "n2"}] * 37
+
+
+@pytest.mark.parametrize("rebooted", [False, True])
+def test_a_restart_goes_past_unequal_replicas_only_if_a_rank_has_lost_its_own(rebooted):
+    with Cluster(nodes=2) as cluster:
+        protected_job(cluster, "dp=2", "n0:0,n1:0")
+        with Ranks(cluster) as ranks:
+            for job in ranks:
+                job.save(2, shards(job, 2 + job.rank))
+            ranks[0].wait(2)
+        if rebooted:
+            lose(cluster, "n1")
+            cluster.start("n1")
+        with Ranks(cluster) as ranks:
+            for job in ranks:
+                step, state = job.load()
+                assert step == (1 if rebooted else 2)
+                assert_same(state, shards(job, 1 if rebooted else 2 + job.rank))
 
 
 def test_a_job_shrinks_past_a_snapshot_whose_replicas_differ():

@@ -113,7 +113,7 @@ absl::StatusOr<v1::InventoryReply> AskInventory(const Node& node, const std::str
   while (reply.verifying()) {
     PTC_RETURN_IF_ERROR(proceed());
     absl::StatusOr<v1::InventoryReply> next = AskOnce(node, holder, request);
-    const absl::Status status = next.status();
+    absl::Status status = next.status();
     const Instant now = Now();
     if (status.ok()) {
       if (!next->verifying() || next->verified_bytes() != reply.verified_bytes()) progressed = now;

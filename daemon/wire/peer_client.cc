@@ -100,11 +100,10 @@ class PeerClient::Channels {
     bool damaged = false;
     absl::Status status = Invoke(node, limits.time, [&](Peer& peer, grpc::ClientContext& context) {
       grpc::CompletionQueue queue;
-      const auto complete = [&] {
-        return Complete(queue, kStreamInterval, [&] {
-          if (limits.abandoned && limits.abandoned()) context.TryCancel();
-        });
+      const auto heed = [&] {
+        if (limits.abandoned && limits.abandoned()) context.TryCancel();
       };
+      const auto complete = [&] { return Complete(queue, kStreamInterval, heed); };
       const auto call = grpc::GenericStub(Choose(peer)).PrepareCall(&context, path, &queue);
       call->StartCall(&queue);
       if (complete()) {
@@ -112,6 +111,7 @@ class PeerClient::Channels {
         complete();  // If it has failed, so will the first read.
         for (grpc::ByteBuffer reply; call->Read(&reply, &queue), complete();) {
           damaged = damaged || !Parse(reply, parse);
+          heed();
         }
       }
       grpc::Status outcome;

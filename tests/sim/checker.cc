@@ -32,13 +32,6 @@ std::string Describe(const v1::SnapshotRecord& snapshot) {
   return absl::StrFormat("step %d of generation %d", snapshot.step(), snapshot.generation());
 }
 
-// How many copies the job's safest snapshot has.
-int MostCopies(const v1::JobRecord& job) {
-  int copies = 0;
-  for (const v1::SnapshotRecord& kept : job.snapshots()) copies = std::max(copies, kept.copies());
-  return copies;
-}
-
 }  // namespace
 
 void Checker::AfterWrite(const Catalog::Transaction& transaction) {
@@ -123,7 +116,11 @@ void Checker::CheckProtectionIsKept(const v1::JobRecord& before) {
   if (before.generation().number() != record_.generation().number()) return;
   for (const v1::SnapshotRecord& was : before.snapshots()) {
     if (std::ranges::count(record_.snapshots(), IdOf(was), IdOf) > 0) continue;
-    if (MostCopies(record_) < std::min(was.copies(), WantedCopies(record_))) {
+    const auto replaces = [&](const v1::SnapshotRecord& kept) {
+      return IdOf(kept) > IdOf(was) &&
+             kept.copies() >= std::min(was.copies(), WantedCopies(record_));
+    };
+    if (std::ranges::none_of(record_.snapshots(), replaces)) {
       world_.Fail(Describe(was) + " was dropped before a newer one was as safe");
     }
   }
@@ -180,6 +177,15 @@ bool Checker::CanDoWithout(const std::string& machine) {
          std::ranges::any_of(record_.snapshots(), [&](const v1::SnapshotRecord& kept) {
            return IsCopyable(kept) && IsCovered(kept, machine, InMemory);
          });
+}
+
+bool Checker::WasWipedOut() {
+  const auto was_hit = [&](const v1::SnapshotRecord& kept) {
+    return std::ranges::any_of(kept.holders(), [&](const std::string& holder) {
+      return cluster_.members().at(holder).machine->wiped().contains(IdOf(kept));
+    });
+  };
+  return !CanDoWithout("") && std::ranges::all_of(record_.snapshots(), was_hit);
 }
 
 }  // namespace ptc::sim

@@ -25,6 +25,8 @@ class Checker {
   const v1::JobRecord& record() const { return record_; }
   // Whether the job could go on if the memory of that machine, or with "" of none, were lost.
   bool CanDoWithout(const std::string& machine);
+  // Whether it cannot go on, since reboots have hit every snapshot that it keeps.
+  bool WasWipedOut();
 
  private:
   using Source = std::function<Elements(const Cluster::Member&, SnapshotId)>;

@@ -30,7 +30,7 @@ struct Value {
   int32_t step = 0;
   int16_t generation = 0;
   int8_t element = 0;
-  // Differs between the ranks only for a bias, in a step that is saved with unequal replicas.
+  // 0, but one more than the rank for a bias in a step that is saved with unequal replicas.
   int8_t replica = 0;
 
   SnapshotId snapshot() const { return {generation, step}; }

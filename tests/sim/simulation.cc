@@ -100,7 +100,7 @@ void AwaitProgress(World& world, Checker& checker) {
   const Instant limit = Now() + kPatience;
   while (world.failure.empty() && !HasProgressed(job, old)) {
     bool lost = false;
-    world.scheduler.WithoutPreemption([&] { lost = !checker.CanDoWithout(""); });
+    world.scheduler.WithoutPreemption([&] { lost = checker.WasWipedOut(); });
     if (Now() > limit && lost) {
       // The record had only just come to count on a machine when that was wiped.
       ++world.counts["job: lost to a wipe"];

@@ -12,6 +12,7 @@ TEST(SimulationTest, EveryCheckHoldsForTheFirstSeeds) {
     EXPECT_EQ(outcome.failure, "") << "replay it with: ptc_sim -v --seed " << seed;
     for (const auto& [name, count] : outcome.counts) counts[name] += count;
   }
+  EXPECT_LE(counts["job: lost to a wipe"], 1);
   // A simulation in which nothing happens would pass too.
   for (const char* name :
        {"checked: loads", "checked: rescales of a sound job", "job: commits", "job: fallbacks",

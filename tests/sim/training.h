@@ -19,6 +19,7 @@ class Collective {
  public:
   explicit Collective(int size) : reached_(size, -1) {}
 
+  int size() const { return static_cast<int>(reached_.size()); }
   // Waits until all ranks have come to `step`. False if one has gone, or is a minute late.
   bool Meet(int rank, int64_t step);
   void Leave();

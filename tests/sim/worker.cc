@@ -164,7 +164,8 @@ absl::StatusOr<int64_t> Worker::Load() {
     int element = arrays_[i].first;
     for (const Value& value : Fill(loaded.fills(i), answer, arrays_[i].count)) {
       sources.insert(value.snapshot());
-      if (value.element != element++ || value.step != loaded.step() || sources.size() > 1) {
+      const bool own = value.replica == 0 || value.replica == rank() + 1;
+      if (!own || value.element != element++ || value.step != loaded.step() || sources.size() > 1) {
         world_.Fail(absl::StrFormat("rank %d of generation %d has loaded wrong bytes of step %d",
                                     rank(), generation_, loaded.step()));
       }
@@ -175,7 +176,8 @@ absl::StatusOr<int64_t> Worker::Load() {
 }
 
 absl::Status Worker::Save(int64_t step) {
-  const bool unequal = training_.unequal_steps != 0 && step % training_.unequal_steps == 0;
+  const bool unequal = collective_->size() > 1 && training_.unequal_steps != 0 &&
+                       step % training_.unequal_steps == 0;
   const auto save_once = [&]() -> absl::Status {
     Request request;
     request.mutable_reserve()->set_step(step);
@@ -187,7 +189,7 @@ absl::Status Worker::Save(int64_t step) {
       for (int element = arrays_[i].first; std::ssize(values) < arrays_[i].count; ++element) {
         values.push_back({static_cast<int32_t>(step), static_cast<int16_t>(generation_),
                           static_cast<int8_t>(element),
-                          static_cast<int8_t>(unequal && element >= kRows ? rank() : 0)});
+                          static_cast<int8_t>(unequal && element >= kRows ? rank() + 1 : 0)});
       }
       if (pwrite(answer.loans[0].get(), values.data(), values.size() * sizeof(Value),
                  answer.reply.reserved().offsets_bytes(i)) < 0) {

@@ -85,6 +85,7 @@ def test_the_demo_passes():
     assert_passes([ROOT / "scripts/demo.sh"])
 
 
+@pytest.mark.stress
 def test_the_demo_passes_on_etcd_with_the_users_text(tmp_path):
     text = tmp_path / "squares"
     text.write_text("\n".join(f"{n} squared is {n * n}" if n % 9 else "" for n in range(1, 99)))

@@ -43,10 +43,9 @@ MAY_USE: dict[str, list[str]] = {
 }
 
 # The folders that tests/sim runs, and what would get past daemon/base/runtime.h in them.
-SIMULATED = {
-    f"daemon/{name}"
-    for name in "admin checkpoint cluster coordinator node record snapshot store transport worker".split()
-}
+SIMULATED = re.compile(
+    "daemon/(admin|checkpoint|cluster|coordinator|node|record|snapshot|store|transport|worker)"
+)
 UNSIMULATED = re.compile(
     r"absl::(Now|SleepFor|Mutex|Notification|BitGen)\b"
     r"|std::(j?thread\b(?!::)|this_thread|async|random_device|chrono::\w+_clock)"
@@ -75,7 +74,7 @@ def violations(path: str, text: str) -> Iterator[str]:
         return
     usable = usable_by(layer)
     for number, line in enumerate(text.splitlines(), start=1):
-        if layer in SIMULATED and (name := UNSIMULATED.search(line)):
+        if SIMULATED.fullmatch(layer) and (name := UNSIMULATED.search(line)):
             yield f"{path}:{number}: {name[0]} cannot be simulated; see daemon/base/runtime.h"
         include = INCLUDE.match(line)
         if include is None:

@@ -1,6 +1,8 @@
 #include "daemon/transport/chunk.h"
 
 #include <algorithm>
+#include <functional>
+#include <iterator>
 
 #include "absl/strings/str_format.h"
 #include "daemon/base/checksum.h"
@@ -59,7 +61,10 @@ absl::StatusOr<PackedChunk> PackChunk(Store& store, const Inbox& inbox,
     std::erase_if(parts, settled);
   } else {
     // The first part that has a byte is the one that is read.
-    std::ranges::stable_partition(parts, settled);
+    std::vector<StoredPart> unsettled;
+    std::ranges::remove_copy_if(parts, std::back_inserter(unsettled), settled);
+    std::erase_if(parts, std::not_fn(settled));
+    std::ranges::move(unsettled, std::back_inserter(parts));
   }
   std::byte* const bytes = room(SizeBytes(slices, slices.size()));
   PackedChunk packed;

@@ -109,7 +109,7 @@ absl::StatusOr<Catalog::Changes> MemoryCatalog::Watch(const std::string& prefix,
 
 template <typename Request>
 std::invoke_result_t<Request, MemoryCatalog&> CatalogClient::Call(const char* count,
-                                                                  Request request) {
+                                                                  const Request& request) {
   constexpr absl::Duration kTimeout = absl::Seconds(4);
   const auto fail_after = [](absl::Duration time) {
     Sleep(time);

@@ -78,7 +78,7 @@ class CatalogClient : public Catalog {
  private:
   // `request` owns all that it uses. `count` names what it counts as.
   template <typename Request>
-  std::invoke_result_t<Request, MemoryCatalog&> Call(const char* count, Request request);
+  std::invoke_result_t<Request, MemoryCatalog&> Call(const char* count, const Request& request);
 
   World& world_;
   Network& network_;

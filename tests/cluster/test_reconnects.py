@@ -109,6 +109,8 @@ def test_a_daemon_may_restart_at_the_end_of_a_long_preparation(cluster):
             cluster.stop("n0")
         time.sleep(3)  # The rescale gives up its preparation after 2 s, and finds n0 dead.
         cluster.start("n0")
+        # One thread calls for both ranks, and n1 holds its own until n0 has heard from the other.
+        ranks.reverse()
         stop_and_save(cluster, ranks, result, 2)
 
 

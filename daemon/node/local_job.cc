@@ -29,6 +29,15 @@ std::set<SnapshotId> BeingCopied(const v1::JobRecord& job) {
   return snapshots;
 }
 
+// Whether another process still has mapped what was fetched for its load.
+bool AreExtrasMapped(const Store& store, const v1::JobRecord& job) {
+  return std::ranges::any_of(job.snapshots(), [&](const v1::SnapshotRecord& kept) {
+    return std::ranges::any_of(store.Parts(IdOf(kept)), [&](const StoredPart& part) {
+      return part.extra_under == kept.placed_by() && part.block->InUseElsewhere();
+    });
+  });
+}
+
 }  // namespace
 
 LocalJob::LocalJob(const Node& node, const JobCatalog::Stored& stored,
@@ -192,8 +201,10 @@ void LocalJob::FreeUnneeded(const v1::JobRecord* job) {
   for (const v1::PinRecord& pin : job->pins()) {
     if (held_pins_.contains(pin.id())) read_here.insert(IdOf(pin.snapshot()));
   }
-  // A worker that outlived the last daemon is known only by the blocks that it has mapped.
-  const bool in_use = users_ > 0 || (MayHaveEarlierWorkers(*job) && ExpectsEarlierWorker(*job));
+  // A worker that outlives a daemon is known to the next only by the blocks that it has mapped. So
+  // those stay while this one shuts down, and until the worker has called the next.
+  const bool in_use = users_ > 0 || AreExtrasMapped(store_, *job) ||
+                      (MayHaveEarlierWorkers(*job) && ExpectsEarlierWorker(*job));
   const auto keep = [&](SnapshotId id) {
     return read_here.contains(id) || MustKeep(*job, node_.name, id, in_use);
   };

@@ -100,7 +100,7 @@ def test_the_way_back_is_tried_three_times(faults):
                 cluster.start(coordinator)
         if faults == 1:
             run.train()
-            assert show(cluster)["devices"] == "n0:0"
+            assert [rank["node"] for rank in show(cluster)["ranks"]] == ["n0"]
         else:
             assert run.launchers["n1"].wait(60) == 9
             assert "3 rescales to there have failed" in show(cluster)["failure"]

@@ -351,8 +351,9 @@ absl::StatusOr<std::string> BuiltinSpec(absl::string_view name_and_options) {
     return absl::InvalidArgumentError(absl::StrCat(preset->name, " has no experts"));
   }
   sizes.fused_mlp = options.mlp.has_value();
-  if (sizes.fused_mlp && !(options.mlp == "stacked" && sizes.experts > 0) &&
-      !(options.mlp == "swiglu" && preset->family == MegatronGpt)) {
+  const bool mlp_fits = (options.mlp == "stacked" && sizes.experts > 0) ||
+                        (options.mlp == "swiglu" && preset->family == MegatronGpt);
+  if (sizes.fused_mlp && !mlp_fits) {
     return absl::InvalidArgumentError(
         "mlp must be stacked, for a model with experts, or swiglu, for megatron-gpt");
   }

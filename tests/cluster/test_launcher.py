@@ -67,7 +67,11 @@ def children_of_two_shells(then):
         cluster.create_job("job", "dp=2", "n0:0-1")
         notes = cluster.dir / "children"
         notes.touch()
-        script = f"trap '' TERM HUP IO; sleep 600 & echo $! >> {notes}; {then}"
+        script = (
+            f"trap '' TERM HUP IO; sleep 600 & echo $! >> {notes}; "
+            # A rank that fails ends the other, which must have started its child by then.
+            f"until (($(wc -l < {notes}) == 2)); do sleep 0.02; done; {then}"
+        )
         with Launchers(cluster, "job", ["bash", "-c", script]) as launchers:
             wait_until(lambda: notes.read_text().count("\n") == 2, "both children")
             children = [int(line) for line in notes.read_text().split()]

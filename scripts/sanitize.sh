@@ -4,6 +4,8 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
+# Clang instruments this code in about half of GCC's time.
+export CXX=${CXX:-clang++-22}
 build=$PWD/build/${1:-}
 link=
 case "${1:-}" in
@@ -13,10 +15,12 @@ case "${1:-}" in
     tests=.
     ;;
   tsan)
-    flags="-fsanitize=thread -Wno-tsan"
+    flags="-fsanitize=thread"
+    # These start no threads, and are slow here.
+    export GTEST_FILTER='-JobEditTest.*'
     tests='fuse|daemon|catalog|dataset|client'
     mkdir -p "$build"
-    c++ -std=c++20 -DNDEBUG -g1 -c tests/tsan/absl_annotations.cc -o "$build/annotations.o"
+    "$CXX" -std=c++20 -DNDEBUG -g1 -c tests/tsan/absl_annotations.cc -o "$build/annotations.o"
     link="-rdynamic $build/annotations.o -Wl,--no-as-needed -labsl_synchronization"
     ;;
   *) echo "usage: scripts/sanitize.sh asan|tsan" >&2; exit 2 ;;
@@ -32,7 +36,9 @@ rm -f "$build"/report.*
 export ASAN_OPTIONS=log_path=$build/report UBSAN_OPTIONS=log_path=$build/report
 export TSAN_OPTIONS="log_path=$build/report suppressions=$PWD/tests/tsan/suppressions.txt"
 status=0
-ctest --test-dir "$build" --output-on-failure --no-tests=error -R "$tests" || status=1
+ctest --test-dir "$build" --output-on-failure --no-tests=error -R "$tests" -E sim_test || status=1
+# The test's own seeds would take too long without optimization.
+if [[ $1 == asan ]]; then "$build/tests/bin/ptc_sim" --count 10 || status=1; fi
 PTC_BUILD_DIR=$build build/venv/bin/python -m pytest \
   tests/cluster/test_{copies,launcher,rescale,snapshots}.py || status=1
 if compgen -G "$build/report.*"; then

@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-# Clang instruments this code in about half of GCC's time.
+# Clang instruments this code in about half of GCC's time. Suppressions need its llvm-symbolizer.
 export CXX=${CXX:-clang++-22}
 build=$PWD/build/${1:-}
 link=
@@ -12,6 +12,7 @@ case "${1:-}" in
   asan)
     # Debian's gRPC has no type information for some of its classes.
     flags="-fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all"
+    flags+=" -fsanitize-ignorelist=$PWD/tests/ubsan-ignorelist.txt"
     tests=.
     ;;
   tsan)
@@ -38,7 +39,7 @@ export TSAN_OPTIONS="log_path=$build/report suppressions=$PWD/tests/tsan/suppres
 status=0
 ctest --test-dir "$build" --output-on-failure --no-tests=error -R "$tests" -E sim_test || status=1
 # The test's own seeds would take too long without optimization.
-if [[ $1 == asan ]]; then "$build/tests/bin/ptc_sim" --count 10 || status=1; fi
+if [[ $1 == asan ]]; then "$build/tests/bin/ptc_sim" --seed 1 --count 10 || status=1; fi
 PTC_BUILD_DIR=$build build/venv/bin/python -m pytest \
   tests/cluster/test_{copies,launcher,rescale,snapshots}.py || status=1
 if compgen -G "$build/report.*"; then

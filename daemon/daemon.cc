@@ -10,12 +10,12 @@
 #include "daemon/checkpoint/checkpoints.h"
 #include "daemon/cluster/journal.h"
 #include "daemon/cluster/membership.h"
-#include "daemon/coordinator/job_supervisor.h"
-#include "daemon/coordinator/rescaler.h"
+#include "daemon/coordinator/coordinator.h"
 #include "daemon/dataset/grpc_peers.h"
 #include "daemon/inspection/metrics.h"
 #include "daemon/node/monitor.h"
 #include "daemon/node/mounted_jobs.h"
+#include "daemon/node/reporter.h"
 #include "daemon/node/scrubber.h"
 #include "daemon/rpc/grpc_server.h"
 #include "daemon/rpc/local_socket.h"
@@ -104,6 +104,7 @@ std::invoke_result_t<Step> AwaitRoom(Daemon::Pause pause, Step step) {
 struct Daemon::Parts {
   std::optional<Roles> roles;
   UniqueFd dir_lock;
+  Signal changes;
   std::unique_ptr<Catalog> catalog;
   std::unique_ptr<Membership> membership;
   std::unique_ptr<Arena> arena;
@@ -121,8 +122,8 @@ struct Daemon::Parts {
   std::unique_ptr<Datasets> datasets;
   std::unique_ptr<GrpcServer> server;
   std::unique_ptr<MetricsServer> metrics;
-  std::optional<Rescaler> rescaler;
-  std::optional<JobSupervisor> supervisor;
+  std::optional<JobLoop> reporters;
+  std::optional<JobLoop> coordinators;
   std::optional<Scrubber> scrubber;
   std::unique_ptr<LocalSocket> socket;
 };
@@ -152,8 +153,9 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options, Pa
   if (options.catalog.starts_with("etcd:") && options.etcd_tls_dir.empty()) {
     spdlog::warn("without --etcd-tls-dir, whoever reaches etcd can change any job and its owner");
   }
-  PTC_ASSIGN_OR_RETURN(parts.membership,
-                       AwaitRoom(pause, [&] { return Membership::Open(*parts.catalog); }));
+  PTC_ASSIGN_OR_RETURN(parts.membership, AwaitRoom(pause, [&] {
+                         return Membership::Open(*parts.catalog, parts.changes);
+                       }));
   const v1::ClusterRecord& cluster = parts.membership->cluster();
   PTC_ASSIGN_OR_RETURN(const std::string token,
                        AwaitRoom(pause, [&] { return LoadToken(options); }));
@@ -187,13 +189,12 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options, Pa
     spdlog::info("rescales will use gRPC, not NCCL: {}", std::string(setup.nccl.message()));
   }
   Transport& transport = parts.nccl ? static_cast<Transport&>(*parts.nccl) : *parts.transport;
-  parts.node.emplace(Node{options.node, *parts.membership, *parts.job_catalog, *parts.arena,
-                          *parts.peers, transport});
+  parts.node.emplace(Node{options.node, parts.changes, *parts.membership, *parts.job_catalog,
+                          *parts.arena, *parts.peers, transport});
   PTC_ASSIGN_OR_RETURN(parts.jobs, JobTable::Start(*parts.node));
   parts.node->monitor = &parts.monitor.emplace(*parts.jobs, *parts.catalog);
 
-  parts.checkpoints.emplace(*parts.node, *parts.jobs,
-                            dataset::DataRoots(options.data_roots, options.mount));
+  parts.checkpoints.emplace(*parts.jobs, dataset::DataRoots(options.data_roots, options.mount));
 
   parts.mounted_jobs.emplace(*parts.jobs);
   Datasets::Options dataset_options{.index_dir = options.dir / "indexes",
@@ -231,8 +232,8 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Options& options, Pa
   self.set_job_memory_bytes(options.job_memory_bytes);
   PTC_ASSIGN_OR_RETURN(*self.mutable_identity(), ReadOrMakeIdentity(options.dir / "identity"));
   PTC_RETURN_IF_ERROR(AwaitRoom(pause, [&] { return parts.membership->Join(self); }));
-  parts.rescaler.emplace(*parts.jobs);
-  parts.supervisor.emplace(*parts.jobs);
+  parts.reporters.emplace(*parts.jobs, Reporters());
+  parts.coordinators.emplace(*parts.jobs, Coordinators(parts.checkpoints->durable_source()));
   if (options.scrub_bytes_per_second > 0) {
     parts.scrubber.emplace(*parts.jobs, options.scrub_bytes_per_second);
   }

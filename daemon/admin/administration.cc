@@ -6,6 +6,7 @@
 #include "daemon/dataset/listed_paths.h"
 #include "daemon/node/monitor.h"
 #include "daemon/record/queries.h"
+#include "daemon/record/ranks.h"
 #include "daemon/record/retention.h"
 #include "proto/plan_message.h"
 #include "ptc/status.h"
@@ -20,8 +21,8 @@ absl::StatusOr<v1::Job> Show(const v1::JobRecord& record, const LiveNodes& live_
   job.set_owner_uid(record.owner_uid());
   job.set_generation(record.generation().number());
   job.set_mesh(record.generation().mesh());
-  PTC_ASSIGN_OR_RETURN(const auto ranks, ParseDevices(record.generation().devices()));
-  ToProto(ranks, *job.mutable_ranks());
+  const std::shared_ptr<const Ranks> ranks = RanksOf(record);
+  ToProto(ranks->devices, *job.mutable_ranks());
   if (record.has_rescale()) {
     job.set_state(v1::Job::RESCALING);
     job.set_next_generation(record.rescale().generation());
@@ -29,7 +30,7 @@ absl::StatusOr<v1::Job> Show(const v1::JobRecord& record, const LiveNodes& live_
   } else if (HasEnded(record)) {
     job.set_state(record.generation().launch().failed() ? v1::Job::FAILED : v1::Job::FINISHED);
     job.set_failure(record.generation().launch().crash());
-  } else if (ranks.empty()) {
+  } else if (ranks->devices.empty()) {
     job.set_state(v1::Job::SUSPENDED);
   } else {
     job.set_state(record.started() ? v1::Job::RUNNING : v1::Job::CREATED);
@@ -39,9 +40,8 @@ absl::StatusOr<v1::Job> Show(const v1::JobRecord& record, const LiveNodes& live_
   if (record.durable().has_step()) job.set_durable_step(record.durable().step());
   *job.mutable_policy() = record.policy();
   job.set_recovery(record.generation().recovery());
-  const std::vector<std::string> working = HasEnded(record) ? decltype(working)() : NodesOf(ranks);
   for (const std::string& node : NeededNodes(record)) {
-    if (std::ranges::count(working, node) == 0) job.add_holding_nodes(node);
+    if (HasEnded(record) || ranks->On(node).empty()) job.add_holding_nodes(node);
     if (!live_nodes.contains(node)) job.add_dead_nodes(node);
   }
   *job.mutable_datasets() = record.datasets();

@@ -5,6 +5,7 @@
 #include "daemon/cluster/membership.h"
 #include "daemon/coordinator/recovery.h"
 #include "daemon/record/queries.h"
+#include "daemon/record/ranks.h"
 #include "daemon/record/retention.h"
 #include "ptc/status.h"
 
@@ -21,9 +22,8 @@ struct Departure {
 };
 
 bool NeedsOrWants(const v1::JobRecord& job, const std::string& node) {
-  const auto wanted = ParseDevices(job.rescale().request().devices());
   return NeededNodes(job).contains(node) ||
-         (wanted.ok() && std::ranges::count(*wanted, node, &Device::node) > 0);
+         !RanksOf(job.rescale().request().devices())->On(node).empty();
 }
 
 absl::StatusOr<Departure> PlanDeparture(JobTable& jobs, std::shared_ptr<LocalJob> job,
@@ -32,13 +32,12 @@ absl::StatusOr<Departure> PlanDeparture(JobTable& jobs, std::shared_ptr<LocalJob
   const JobView::Record record = job->view().record();
   Departure departure{std::move(job)};
   const JobView& view = departure.job->view();
-  if (std::ranges::count(HomeNodes(*record), node) == 0) return departure;
+  if (!IsHome(*record, node)) return departure;
 
   if (HasEnded(*record) || RankNodes(*record).empty()) {
     departure.covered = *FindSnapshot(*record);
-    const absl::Status whole = CheckWhole(jobs.node(), view, *departure.covered, node);
-    if (!absl::IsDataLoss(whole)) PTC_RETURN_IF_ERROR(whole);
-    if (whole.ok()) return departure;
+    PTC_ASSIGN_OR_RETURN(const auto loss, FindLoss(jobs.node(), view, *departure.covered, node));
+    if (!loss) return departure;
     return absl::FailedPreconditionError(absl::StrFormat(
         "node '%s' has the last copy of some state of job '%s'; rescale that job onto other "
         "devices, or delete it",
@@ -64,7 +63,7 @@ absl::Status AwaitRelease(const LocalJob& job, const std::string& node,
       if (resting && NeedsCopying(record) && record.unprotected().empty()) return std::nullopt;
       return absl::OkStatus();
     }
-    if (std::ranges::count(HomeNodes(record), node) == 0) return std::nullopt;
+    if (!IsHome(record, node)) return std::nullopt;
     return absl::FailedPreconditionError("job '" + record.name() + "' is on the node again");
   };
   absl::Status status = job.view().Await(call_context, "copies of the node's state", released);

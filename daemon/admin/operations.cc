@@ -50,9 +50,8 @@ void MarkFree(const v1::JobRecord& job, v1::Operation& operation) {
 
 // Whether one of its nodes is on the way to being free. A home node stays needed.
 bool IsReleasing(const v1::JobRecord& job, const v1::Operation& operation) {
-  const std::vector<std::string> home = HomeNodes(job);
   return std::ranges::any_of(operation.releases(), [&](const v1::Release& release) {
-    return !release.free() && std::ranges::count(home, release.node()) == 0;
+    return !release.free() && !IsHome(job, release.node());
   });
 }
 
@@ -62,6 +61,20 @@ absl::StatusOr<v1::Operation> Read(JobCatalog& catalog, const v1::JobRecord& job
   if (!past) return NoSuchOperation(OperationId(job, number));
   MarkFree(job, *past);
   return *std::move(past);
+}
+
+// Adds how far the transfer has got, if the operation is moving and its coordinator answers.
+void AddProgress(Peers& peers, const v1::JobRecord& job, v1::Operation& operation) {
+  const v1::RescaleRecord& rescale = job.rescale();
+  if (operation.state() != v1::Operation::MOVING || rescale.coordinator().empty()) return;
+  v1::ProgressRequest request;
+  *request.mutable_job() = RefOf(job);
+  request.set_operation(rescale.number());
+  auto reply =
+      peers.Call(rescale.coordinator(), rpc::kProgress, request, {.time = absl::Seconds(1)});
+  if (!reply.ok() || !reply->has_plan()) return;
+  *operation.mutable_plan() = std::move(*reply->mutable_plan());
+  operation.set_moved_bytes(reply->moved_bytes());
 }
 
 // The spec that the job has after `request`.
@@ -195,7 +208,10 @@ absl::StatusOr<v1::Operation> StartRescale(JobTable& jobs, const v1::RescaleRequ
 
 absl::StatusOr<v1::Operation> GetOperation(JobTable& jobs, const std::string& id) {
   PTC_ASSIGN_OR_RETURN(const Handle handle, Resolve(jobs, id));
-  return Read(jobs.node().catalog, *handle.job->view().record(), handle.number);
+  const JobView::Record record = handle.job->view().record();
+  PTC_ASSIGN_OR_RETURN(v1::Operation operation, Read(jobs.node().catalog, *record, handle.number));
+  AddProgress(jobs.node().peers, *record, operation);
+  return operation;
 }
 
 absl::StatusOr<v1::Operation> CancelOperation(JobTable& jobs, const std::string& id) {
@@ -225,7 +241,7 @@ absl::StatusOr<v1::ListOperationsReply> ListOperations(JobTable& jobs, const std
   }
   const v1::Operation& open = record->rescale().operation();
   if (record->has_rescale() && std::ranges::count(finished, open.id(), &v1::Operation::id) == 0) {
-    *reply.add_operations() = open;
+    AddProgress(jobs.node().peers, *record, *reply.add_operations() = open);
   }
   return reply;
 }
@@ -234,16 +250,24 @@ absl::Status WatchOperation(JobTable& jobs, const v1::OperationRequest& request,
                             const CallContext& call_context,
                             absl::FunctionRef<void(const v1::Operation&)> send) {
   PTC_ASSIGN_OR_RETURN(const Handle handle, Resolve(jobs, request.id()));
+  constexpr absl::Duration kProgressInterval = absl::Milliseconds(500);
   std::string sent;
   JobView::Record seen;
+  v1::Operation operation;
+  Instant next_progress;
   const auto follow = [&](const v1::JobRecord&) -> std::optional<absl::Status> {
+    const bool was_moving = operation.state() == v1::Operation::MOVING;
     // The history changes only together with the record.
-    JobView::Record record = handle.job->view().record();
-    if (record == seen) return std::nullopt;
-    seen = std::move(record);
+    if (JobView::Record record = handle.job->view().record(); record != seen) {
+      seen = std::move(record);
+      PTC_ASSIGN_OR_RETURN(operation, Read(jobs.node().catalog, *seen, handle.number));
+    } else if (!was_moving || Now() < next_progress) {
+      return std::nullopt;
+    }
     const v1::JobRecord& job = *seen;
-    PTC_ASSIGN_OR_RETURN(const v1::Operation operation,
-                         Read(jobs.node().catalog, job, handle.number));
+    // Most transfers end before anyone would want to know.
+    if (was_moving) AddProgress(jobs.node().peers, job, operation);
+    next_progress = Now() + kProgressInterval;
     if (std::string text = operation.SerializeAsString(); text != sent) {
       sent = std::move(text);
       send(operation);

@@ -12,7 +12,7 @@ namespace ptc {
 
 // Calls `call(0)` to `call(count - 1)`, several at a time, for calls that wait on other nodes.
 inline void FanOut(size_t count, absl::FunctionRef<void(size_t)> call) {
-  constexpr size_t kMaxThreads = 32;
+  constexpr size_t kMaxThreads = 256;
   std::atomic<size_t> next = 0;
   const auto work = [&] {
     for (size_t i = next++; i < count; i = next++) call(i);

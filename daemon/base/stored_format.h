@@ -8,15 +8,20 @@
 
 namespace ptc {
 
-// The newest format of each kind of record, which is also the one that is written. Older daemons
-// refuse a record whose version has risen, so raise it only if they would do harm by ignoring a new
-// field, and only for that record, by a specialization in this file.
+namespace v1 {
+class JobRecord;
+}  // namespace v1
+
+// The newest format of each kind of record. Older daemons refuse a record whose version has risen,
+// so raise it only if they would do harm by ignoring a new field, and only for that record.
 template <typename Record>
 inline constexpr int kFormatVersion = 1;
+template <>
+inline constexpr int kFormatVersion<v1::JobRecord> = 2;
 
 template <typename Record>
-std::string Encode(Record record) {
-  record.set_version(kFormatVersion<Record>);
+std::string Encode(Record record, int version = kFormatVersion<Record>) {
+  record.set_version(version);
   return record.SerializeAsString();
 }
 

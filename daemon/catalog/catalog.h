@@ -31,6 +31,8 @@ class Catalog {
     std::string value;
     // Of its last write.
     Revision revision = 0;
+
+    friend bool operator==(const Entry&, const Entry&) = default;
   };
   struct Listing {
     // Sorted by key.
@@ -61,8 +63,9 @@ class Catalog {
     std::vector<Delete> deletes;
   };
   struct Changes {
-    // Keys that were written or deleted, each once. Empty after a timeout.
-    std::vector<std::string> keys;
+    // The keys that were written or deleted, each once and as it is at `revision`. A deleted one
+    // has revision 0. Sorted by key, and empty after a timeout.
+    std::vector<Entry> entries;
     // To pass as `after` next time.
     Revision revision = 0;
   };

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <list>
-#include <set>
+#include <map>
 #include <string_view>
 #include <utility>
 
@@ -38,7 +38,7 @@ void SetKeys(Request& request, const std::string& key, bool prefix) {
 struct OpenWatch {
   // Waits for changes, and adds those that have arrived with them.
   absl::StatusOr<Catalog::Changes> Next(Deadline deadline) {
-    std::set<std::string> keys;
+    std::map<std::string, Catalog::Entry> keys;
     Revision reached = position;
     for (int responses = 0; keys.empty() || responses < kMaxResponsesPerWatch; ++responses) {
       PTC_ASSIGN_OR_RETURN(const auto response,
@@ -50,12 +50,15 @@ struct OpenWatch {
       }
       for (const etcd::Event& event : response->events()) {
         if (event.kv().mod_revision() <= position) continue;
-        keys.insert(FromEtcd(event.kv().key()));
         reached = event.kv().mod_revision();
+        const std::string key = FromEtcd(event.kv().key());
+        keys[key] = {key, event.kv().value(), event.type() == etcd::Event::DELETE ? 0 : reached};
       }
     }
     position = reached;
-    return Catalog::Changes{{keys.begin(), keys.end()}, position};
+    Catalog::Changes changes{.revision = position};
+    for (auto& [key, entry] : keys) changes.entries.push_back(std::move(entry));
+    return changes;
   }
 
   std::string prefix;

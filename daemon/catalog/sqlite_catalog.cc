@@ -170,7 +170,7 @@ class SqliteCatalog final : public Catalog {
       const uint32_t rings = change_signal_->rings();
       PTC_ASSIGN_OR_RETURN(Changes changes, ChangesAfter(prefix, end, after));
       const absl::Duration left = TimeLeft(deadline);
-      if (!changes.keys.empty() || left <= absl::ZeroDuration()) return changes;
+      if (!changes.entries.empty() || left <= absl::ZeroDuration()) return changes;
       after = changes.revision;
       change_signal_->Wait(rings, std::min(left, kRecheck));
     }
@@ -281,8 +281,12 @@ class SqliteCatalog final : public Catalog {
         return HistoryGoneError(after);
       }
       return db->Query(
-          "SELECT DISTINCT key FROM changes WHERE revision > ? AND key >= ? AND key < ?",
-          {after, begin, end}, [&](const Row& row) { changes.keys.push_back(row.Bytes(0)); });
+          "SELECT key, coalesce(value, x''), coalesce(revision, 0) FROM"
+          " (SELECT DISTINCT key FROM changes WHERE revision > ? AND key >= ? AND key < ?)"
+          " LEFT JOIN entries USING (key) ORDER BY key",
+          {after, begin, end}, [&](const Row& row) {
+            changes.entries.push_back({row.Bytes(0), row.Bytes(1), row.Integer(2)});
+          });
     }));
     return changes;
   }

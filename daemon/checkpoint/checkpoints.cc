@@ -32,29 +32,28 @@ struct Checkpoints::State {
     return files.For(OwnerOf(*job->view().record()));
   }
 
-  Node& node;
   JobTable& jobs;
   checkpoint::UserFiles files;
   Notification closing;
   checkpoint::StateTrees trees{jobs};
-  checkpoint::FolderSource source{node, files};
+  checkpoint::FolderSource source{jobs.node(), files};
   checkpoint::FirstLoads loads{jobs, closing};
-  std::optional<checkpoint::Persister> persister;
+  std::optional<JobLoop> persisters;
 };
 
-Checkpoints::Checkpoints(Node& node, JobTable& jobs, dataset::DataRoots roots)
-    : state_(new State{node, jobs, checkpoint::UserFiles(std::move(roots))}) {
-  node.durable = &state_->source;
-}
+Checkpoints::Checkpoints(JobTable& jobs, dataset::DataRoots roots)
+    : state_(new State{jobs, checkpoint::UserFiles(std::move(roots))}) {}
 
 Checkpoints::~Checkpoints() { Shutdown(); }
 
 void Checkpoints::StartPersisting() {
-  state_->persister.emplace(state_->jobs, state_->files, state_->closing);
+  state_->persisters.emplace(state_->jobs, checkpoint::Persisters(state_->files, state_->closing));
   state_->loads.Start();
 }
 
 void Checkpoints::Shutdown() { state_->closing.Notify(); }
+
+DurableSource& Checkpoints::durable_source() { return state_->source; }
 
 JobFolders Checkpoints::JobFolders() {
   return {{"state", [this](const MountedJob& job) { return state_->trees.Of(job.name, job.uid); }}};

@@ -4,6 +4,7 @@
 
 #include "absl/status/statusor.h"
 #include "daemon/checkpoint/work.h"
+#include "daemon/coordinator/durable_source.h"
 #include "daemon/dataset/data_roots.h"
 #include "daemon/dataset/datasets.h"
 #include "daemon/node/job_table.h"
@@ -18,8 +19,8 @@ class Checkpoints {
  public:
   using Progress = checkpoint::Progress;
 
-  // `node` and `jobs` outlive it.
-  Checkpoints(Node& node, JobTable& jobs, dataset::DataRoots roots);
+  // `jobs` outlives it.
+  Checkpoints(JobTable& jobs, dataset::DataRoots roots);
   ~Checkpoints();
 
   // Begins to write durable folders, and to clean up after interrupted restores and imports, in the
@@ -28,6 +29,7 @@ class Checkpoints {
   // Makes long calls fail soon.
   void Shutdown();
 
+  DurableSource& durable_source();
   // JOB/state.
   ptc::JobFolders JobFolders();
 

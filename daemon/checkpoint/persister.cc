@@ -1,13 +1,12 @@
 #include "daemon/checkpoint/persister.h"
 
 #include <algorithm>
-#include <set>
+#include <ranges>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "daemon/access/owner.h"
 #include "daemon/base/fault_point.h"
-#include "daemon/base/thread.h"
 #include "daemon/checkpoint/durable_folder.h"
 #include "daemon/checkpoint/peer_tasks.h"
 #include "daemon/checkpoint/snapshot_reader.h"
@@ -19,7 +18,6 @@
 namespace ptc::checkpoint {
 namespace {
 
-constexpr absl::Duration kTick = absl::Milliseconds(100);
 constexpr absl::Duration kFirstRetry = absl::Milliseconds(500);
 constexpr int kMaxDoublings = 6;
 constexpr size_t kMaxErrorBytes = 1000;
@@ -46,22 +44,22 @@ bool MayWrite(const v1::JobRecord& job, const Pin& pin) {
 }
 
 bool IsInCharge(const Node& node, const v1::SnapshotRecord& snapshot) {
-  const auto alive = node.membership.AliveNodes();
-  if (!alive.ok() || alive->empty()) return false;
+  const std::shared_ptr<const LiveNodes> alive = node.membership.live_nodes();
+  if (alive->empty()) return false;
   for (const std::string& holder : snapshot.holders()) {
     if (alive->contains(holder)) return holder == node.name;
   }
   // Someone has to report that it cannot be written.
-  return *std::ranges::min_element(*alive) == node.name;
+  return std::ranges::min(std::views::keys(*alive)) == node.name;
 }
 
 // Whether saves may have had to wait for the pinned snapshot's memory: beside it a node holds the
 // latest one, the protected one, and the one that is being saved.
 bool IsMemoryShort(const Node& node, const SnapshotReader& snapshot) {
-  std::map<std::string, int64_t> held_bytes = snapshot.held_bytes();
-  return std::ranges::any_of(
-      node.membership.Nodes().value_or(std::vector<v1::Node>()),
-      [&](const v1::Node& each) { return 4 * held_bytes[each.name()] > each.memory_bytes(); });
+  return std::ranges::any_of(snapshot.held_bytes(), [&](const auto& held) {
+    const absl::StatusOr<v1::NodeRecord> holder = node.membership.Find(held.first);
+    return holder.ok() && 4 * held.second > holder->memory_bytes();
+  });
 }
 
 // Takes a folder that is new or has been emptied.
@@ -181,58 +179,59 @@ void Report(LocalJob& job, int64_t step, const absl::Status& failure) {
       .IgnoreError();
 }
 
-}  // namespace
+class Persister : public JobAgent {
+ public:
+  Persister(const Context& context, const UserFiles& files, const Notification& stopping)
+      : JobAgent(context), files_(files), stopping_(stopping) {}
 
-Persister::Persister(JobTable& jobs, const UserFiles& files, const Notification& closing)
-    : jobs_(jobs), files_(files), closing_(closing), watcher_([this] { Watch(); }) {}
-
-void Persister::Watch() {
-  // By job uid.
-  std::map<std::string, Writer> writers;
-  while (!closing_.Wait(kTick)) {
-    std::set<std::string> uids;
-    for (const std::shared_ptr<LocalJob>& job : jobs_.All()) {
-      const JobView::Record record = job->view().record();
-      uids.insert(record->uid());
-      if (Pending(*record) == nullptr || WritersPin(*record) != nullptr) continue;
-      Writer& writer = writers[record->uid()];
-      if (writer.busy || Now() < writer.next_attempt) continue;
-      writer.busy = true;
-      writer.thread = Thread([this, job, &writer] {
-        Attempt(job, writer);
-        writer.busy = false;
-      });
-    }
-    std::erase_if(writers, [&](const auto& entry) {
-      return !uids.contains(entry.first) && !entry.second.busy;
+ private:
+  void React() override {
+    const JobView::Record record = job_->view().record();
+    const v1::SnapshotRecord* pending = Pending(*record);
+    if (pending == nullptr || WritersPin(*record) != nullptr || !IsInCharge(node_, *pending))
+      return;
+    if (stopping_.HasBeenNotified() || !jobs_.reachable()) return;
+    if (!writing_.Ready() || !Due(next_attempt_)) return;
+    writing_.Start([this, step = pending->step()] {
+      Attempt(step);
+      return absl::OkStatus();
     });
   }
-}
 
-void Persister::Attempt(const std::shared_ptr<LocalJob>& job, Writer& writer) {
-  const Node& node = jobs_.node();
-  const JobView::Record record = job->view().record();
-  const v1::SnapshotRecord* pending = Pending(*record);
-  const Instant start = Now();
-  writer.next_attempt = start + kFirstRetry;
-  if (pending == nullptr || !IsInCharge(node, *pending)) return;
-
-  const CallContext call_context{Instant::InfiniteFuture(), [&] {
-                                   return closing_.HasBeenNotified() || job->view().deleted();
-                                 }};
-  const auto snapshot = SnapshotReader::Open(node, job, std::nullopt, v1::PinRecord::PERSISTING);
-  const absl::Status status =
-      snapshot.ok() ? Persist(node, files_, *job, **snapshot, call_context) : snapshot.status();
-  // Where the pin can hold up saves, it does so for at most a tenth of the time.
-  const Instant end = Now();
-  writer.next_attempt =
-      snapshot.ok() && IsMemoryShort(node, **snapshot) ? end + 9 * (end - start) : end;
-  if (status.ok()) {
-    writer.failures = 0;
-  } else if (!absl::IsCancelled(status) && !call_context.abandoned()) {
-    Report(*job, snapshot.ok() ? (*snapshot)->ref().step() : pending->step(), status);
-    writer.next_attempt = end + kFirstRetry * (1 << std::min(writer.failures++, kMaxDoublings));
+  void Attempt(int64_t pending_step) {
+    const Instant start = Now();
+    const CallContext call_context{Instant::InfiniteFuture(), [this] {
+                                     return stopping_.HasBeenNotified() || job_->view().deleted();
+                                   }};
+    const auto snapshot =
+        SnapshotReader::Open(node_, job_, std::nullopt, v1::PinRecord::PERSISTING);
+    const absl::Status status =
+        snapshot.ok() ? Persist(node_, files_, *job_, **snapshot, call_context) : snapshot.status();
+    // Where the pin can hold up saves, it does so for at most a tenth of the time.
+    const Instant end = Now();
+    next_attempt_ =
+        snapshot.ok() && IsMemoryShort(node_, **snapshot) ? end + 9 * (end - start) : end;
+    if (status.ok()) {
+      failures_ = 0;
+    } else if (!absl::IsCancelled(status) && !call_context.abandoned()) {
+      Report(*job_, snapshot.ok() ? (*snapshot)->ref().step() : pending_step, status);
+      next_attempt_ = end + kFirstRetry * (1 << std::min(failures_++, kMaxDoublings));
+    }
   }
+
+  const UserFiles& files_;
+  const Notification& stopping_;
+  Instant next_attempt_;
+  int failures_ = 0;
+  Task writing_{*this, "cannot write the durable folder"};
+};
+
+}  // namespace
+
+JobLoop::Factory Persisters(const UserFiles& files, const Notification& stopping) {
+  return [&files, &stopping](const JobAgent::Context& context) {
+    return std::make_unique<Persister>(context, files, stopping);
+  };
 }
 
 }  // namespace ptc::checkpoint

@@ -79,7 +79,8 @@ void SnapshotReader::AskHolders() {
   }
 
   auto supply = std::make_shared<Supply>();
-  supply->inventory = TakeInventory(node_, {holders.begin(), holders.end()}, question, *manifest_);
+  supply->inventory =
+      node_.inventories.Take({holders.begin(), holders.end()}, question, *manifest_);
   supply->offers.resize(manifest_->tensors().size());
   const std::vector<Holdings>& holdings = supply->inventory.holdings;
   for (int holder = 0; holder < holdings.size(); ++holder) {

@@ -7,12 +7,15 @@
 #include "daemon/base/checksum.h"
 #include "daemon/base/runtime.h"
 #include "daemon/base/stored_format.h"
+#include "daemon/cluster/history.h"
 #include "daemon/cluster/job_keys.h"
 #include "daemon/cluster/journal.h"
 #include "daemon/cluster/reconciler.h"
+#include "daemon/cluster/record_format.h"
 #include "daemon/record/invariants.h"
 #include "daemon/record/lineage.h"
 #include "daemon/record/queries.h"
+#include "daemon/record/ranks.h"
 #include "ptc/layout/devices.h"
 #include "ptc/status.h"
 
@@ -20,7 +23,6 @@ namespace ptc {
 namespace {
 
 constexpr char kCordonsPrefix[] = "ptc/cordons/";
-constexpr int kHistoryLength = 256;
 
 std::string AttachedKey(const std::string& uid, const std::string& node) {
   return DataPrefix(uid) + "attached/" + node;
@@ -30,9 +32,6 @@ std::string ReadersPrefix(const std::string& uid, const std::string& pin) {
   return DataPrefix(uid) + "readers/" + pin + "/";
 }
 std::string LastReaderKey(const std::string& uid) { return DataPrefix(uid) + "last-reader"; }
-std::string HistoryKey(const std::string& uid, int64_t number) {
-  return absl::StrFormat("%shistory/%012d", DataPrefix(uid), number);
-}
 
 // Repeats an optimistic write until it returns a value, with random pauses so that rivals part.
 template <typename T>
@@ -54,21 +53,17 @@ std::set<std::string> ManifestsOf(const v1::JobRecord& job) {
 }
 
 // What follows from an edit, besides the record itself.
-void AddEffects(const v1::JobRecord& before, const JobCatalog::Edit& edit,
-                Catalog::Transaction& transaction) {
+absl::Status AddEffects(Catalog& catalog, const v1::JobRecord& before, const JobCatalog::Edit& edit,
+                        Catalog::Transaction& transaction) {
   const std::string& uid = before.uid();
-  if (const std::optional<v1::RescaleRecord>& finished = edit.finished()) {
-    v1::HistoryRecord history;
-    *history.mutable_operation() = finished->operation();
-    transaction.puts.push_back({HistoryKey(uid, finished->number()), Encode(history)});
-    transaction.deletes.push_back({HistoryKey(uid, finished->number() - kHistoryLength)});
-  }
   if (edit.resigns()) transaction.deletes.push_back({CoordinatorKey(uid)});
   std::set<std::string> unused = ManifestsOf(before);
   for (const std::string& hash : ManifestsOf(edit.record())) unused.erase(hash);
   for (const std::string& hash : unused) {
     transaction.deletes.push_back({BlobPrefix(uid, hash), /*prefix=*/true});
   }
+  if (!edit.finished()) return absl::OkStatus();
+  return AddToHistory(catalog, uid, *edit.finished(), transaction);
 }
 
 // Fails if a job that has the devices `own` would get another one on a cordoned node.
@@ -107,7 +102,9 @@ JobCatalog::JobCatalog(Catalog& catalog, Journal& journal, const Membership& mem
                        std::string node)
     : catalog_(catalog),
       journal_(journal),
-      reconciler_(std::make_unique<Reconciler>(catalog, journal, membership, std::move(node))) {}
+      membership_(membership),
+      node_(std::move(node)),
+      reconciler_(std::make_unique<Reconciler>(catalog, journal, membership, node_)) {}
 
 JobCatalog::~JobCatalog() = default;
 
@@ -117,10 +114,13 @@ absl::StatusOr<std::optional<JobCatalog::Stored>> JobCatalog::Get(const std::str
 
 absl::StatusOr<JobCatalog::Listing> JobCatalog::List() { return reconciler_->List(); }
 
-absl::StatusOr<Catalog::Changes> JobCatalog::Watch(Catalog::Revision after,
-                                                   absl::Duration timeout) {
-  PTC_ASSIGN_OR_RETURN(Catalog::Changes changes, catalog_.Watch(kJobsPrefix, after, timeout));
-  for (std::string& key : changes.keys) key.erase(0, sizeof(kJobsPrefix) - 1);
+absl::StatusOr<JobCatalog::Changes> JobCatalog::Watch(Catalog::Revision after,
+                                                      absl::Duration timeout) {
+  PTC_ASSIGN_OR_RETURN(const Catalog::Changes keys, catalog_.Watch(kJobsPrefix, after, timeout));
+  Changes changes{.revision = keys.revision};
+  for (const Catalog::Entry& entry : keys.entries) {
+    changes.jobs[JobName(entry.key)] = reconciler_->TakeWatched(entry);
+  }
   return changes;
 }
 
@@ -137,7 +137,8 @@ absl::Status JobCatalog::CheckFree(const std::string& job, const std::string& de
   std::ranges::sort(wanted);
   PTC_ASSIGN_OR_RETURN(const Listing listing, List());
   std::vector<Device> own;
-  for (const auto& [other, revision] : listing.jobs) {
+  for (const Stored& stored : listing.jobs) {
+    const v1::JobRecord& other = stored.record;
     const std::string held = HasEnded(other) ? "" : other.generation().devices();
     if (other.name() == job) {
       own = ParseDevices(held).value_or(std::vector<Device>());
@@ -166,8 +167,9 @@ absl::Status JobCatalog::Create(const v1::JobRecord& record, const std::string& 
     if (existing) {
       return absl::AlreadyExistsError(absl::StrFormat("job '%s' already exists", record.name()));
     }
-    Catalog::Transaction transaction{
-        .conditions = {{key}}, .puts = {{key, Encode(record)}, {CreatedKey(record.uid()), ""}}};
+    Catalog::Transaction transaction{.conditions = {{key}},
+                                     .puts = {{CreatedKey(record.uid()), ""}}};
+    PTC_RETURN_IF_ERROR(PutRecord(membership_, record, {}, transaction).status());
     PTC_RETURN_IF_ERROR(Claim(record.name(), record.generation().devices(), transaction));
     return catalog_.Commit(transaction);
   });
@@ -205,22 +207,23 @@ absl::StatusOr<JobCatalog::Stored> JobCatalog::Update(const v1::JobRecord& job,
     const std::string key = kJobsPrefix + job.name();
     Catalog::Transaction transaction = std::move(edit.other_keys);
     transaction.conditions.push_back({key, stored->revision});
-    v1::JobRecord record = edit.record();
-    const bool changed = Encode(record) != Encode(stored->record);
+    Stored written{edit.record(), stored->revision, stored->lists};
+    const bool changed = edit.record().SerializeAsString() != stored->record.SerializeAsString();
     if (changed) {
-      PTC_RETURN_IF_ERROR(CheckInvariants(stored->record, record));
-      PTC_RETURN_IF_ERROR(CountEdit(stored->record, record));
-      transaction.puts.push_back({key, Encode(record)});
+      PTC_RETURN_IF_ERROR(CheckInvariants(stored->record, written.record));
+      PTC_RETURN_IF_ERROR(CountEdit(stored->record, written.record));
+      PTC_ASSIGN_OR_RETURN(written.lists,
+                           PutRecord(membership_, written.record, stored->lists, transaction));
     }
     if (transaction.puts.empty() && transaction.deletes.empty()) return stored;
     if (term != 0) transaction.conditions.push_back({CoordinatorKey(job.uid()), term});
     if (!edit.claimed_devices().empty()) {
       PTC_RETURN_IF_ERROR(Claim(job.name(), edit.claimed_devices(), transaction));
     }
-    AddEffects(stored->record, edit, transaction);
+    PTC_RETURN_IF_ERROR(AddEffects(catalog_, stored->record, edit, transaction));
     PTC_ASSIGN_OR_RETURN(const auto revision, catalog_.Commit(transaction));
     if (revision) {
-      Stored written{std::move(record), changed ? *revision : stored->revision};
+      if (changed) written.revision = *revision;
       reconciler_->Remember(written);
       return written;
     }
@@ -255,14 +258,18 @@ absl::Status JobCatalog::Resolve(const std::string& name, bool keep_own) {
       .status();
 }
 
-absl::StatusOr<JobCatalog::Coordinator> JobCatalog::Elect(const v1::JobRecord& job,
-                                                          const std::string& candidate,
-                                                          Catalog::LeaseId lease) {
+absl::Status JobCatalog::CheckMayElect(const v1::JobRecord& job) const {
   // Without a lease it would hold office for ever.
-  if (lease == 0) return absl::UnavailableError("this node has not joined the cluster yet");
+  if (membership_.lease() == 0) {
+    return absl::UnavailableError("this node has not joined the cluster yet");
+  }
+  return CheckNoConflict(job.name());
+}
+
+absl::StatusOr<JobCatalog::Coordinator> JobCatalog::Elect(const v1::JobRecord& job) {
   const std::string key = CoordinatorKey(job.uid());
   return RetryOnConflict<Coordinator>([&]() -> absl::StatusOr<std::optional<Coordinator>> {
-    PTC_RETURN_IF_ERROR(CheckNoConflict(job.name()));
+    PTC_RETURN_IF_ERROR(CheckMayElect(job));
     PTC_ASSIGN_OR_RETURN(const auto office, catalog_.Get(key));
     if (office) return Coordinator{office->value, office->revision};
     PTC_ASSIGN_OR_RETURN(const auto stored, Get(job.name()));
@@ -270,9 +277,9 @@ absl::StatusOr<JobCatalog::Coordinator> JobCatalog::Elect(const v1::JobRecord& j
     PTC_ASSIGN_OR_RETURN(
         const auto term,
         catalog_.Commit({.conditions = {{key}, {kJobsPrefix + job.name(), stored->revision}},
-                         .puts = {{key, candidate, lease}}}));
+                         .puts = {{key, node_, membership_.lease()}}}));
     if (!term) return std::nullopt;
-    return Coordinator{candidate, *term};
+    return Coordinator{node_, *term};
   });
 }
 
@@ -327,25 +334,55 @@ absl::StatusOr<bool> JobCatalog::HasAttached(const v1::JobRecord& job, const std
   return attached.generation() == job.generation().number();
 }
 
-absl::StatusOr<bool> JobCatalog::MarkAttached(const v1::JobRecord& job, const std::string& node,
-                                              int rank) {
+// The journal knows which ranks have attached. The catalog is for a node that has lost its journal
+// with its memory, and then needs all its ranks restarted. So the first rank enters them all there.
+absl::StatusOr<std::vector<bool>> JobCatalog::MarkAttached(const v1::JobRecord& job,
+                                                           const std::vector<int>& ranks) {
   PTC_RETURN_IF_ERROR(CheckNoConflict(job.name()));
-  const std::string key = AttachedKey(job.uid(), node);
+  const std::string key = AttachedKey(job.uid(), node_);
   const int64_t generation = job.generation().number();
-  return RetryOnConflict<bool>([&]() -> absl::StatusOr<std::optional<bool>> {
+  using Attempt = absl::StatusOr<std::optional<v1::AttachedRecord>>;
+  const auto enter_all = [&]() -> Attempt {
     PTC_ASSIGN_OR_RETURN(const auto entry, catalog_.Get(key));
-    v1::AttachedRecord attached;
+    v1::AttachedRecord before;
     if (entry) {
-      PTC_ASSIGN_OR_RETURN(attached, Decode<v1::AttachedRecord>(entry->value, key));
+      PTC_ASSIGN_OR_RETURN(before, Decode<v1::AttachedRecord>(entry->value, key));
     }
-    if (!AddAttached(attached, generation, rank)) return false;
+    v1::AttachedRecord all = before;
+    bool added = false;
+    const std::shared_ptr<const Ranks> placed = RanksOf(job);
+    for (const int rank : placed->On(node_)) added |= AddAttached(all, generation, rank);
+    if (!added) return before;
     PTC_ASSIGN_OR_RETURN(const auto revision,
                          catalog_.Commit({.conditions = {{key, entry ? entry->revision : 0}},
-                                          .puts = {{key, Encode(attached)}}}));
-    if (!revision) return std::nullopt;
-    // A restored catalog may have lost the first attach.
-    return journal_.MarkAttached(job, rank);
-  });
+                                          .puts = {{key, Encode(all)}}}));
+    return revision ? std::optional(before) : std::nullopt;
+  };
+  std::vector<int> marked;
+  if (!journal_.HasAttached(job)) {
+    PTC_ASSIGN_OR_RETURN(const auto before, RetryOnConflict<v1::AttachedRecord>(enter_all));
+    if (before.generation() > generation) return std::vector<bool>(ranks.size(), false);
+    if (before.generation() == generation)
+      marked.assign(before.ranks().begin(), before.ranks().end());
+  }
+  marked.insert(marked.end(), ranks.begin(), ranks.end());
+  const std::vector<bool> firsts = journal_.MarkAttached(job, marked);
+  return std::vector<bool>(firsts.end() - std::ssize(ranks), firsts.end());
+}
+
+absl::StatusOr<bool> JobCatalog::MarkAttached(const v1::JobRecord& job, int rank) {
+  // Ranks that come while the first is being entered wait for that.
+  Arrival own{rank};
+  const auto mark = [&](const Batcher<Arrival>::Batch& batch) {
+    std::vector<int> ranks(batch.size());
+    std::ranges::transform(batch, ranks.begin(), &Arrival::rank);
+    const absl::StatusOr<std::vector<bool>> firsts = MarkAttached(job, ranks);
+    for (size_t i = 0; i < batch.size(); ++i) {
+      batch[i]->first = firsts.ok() ? absl::StatusOr<bool>((*firsts)[i]) : firsts.status();
+    }
+  };
+  arrivals_.Run(absl::StrCat(job.uid(), "/", job.generation().number()), own, mark);
+  return own.first;
 }
 
 absl::Status JobCatalog::MarkFalseStart(const v1::JobRecord& job) {
@@ -368,33 +405,24 @@ absl::StatusOr<bool> JobCatalog::IsFalseStart(const v1::JobRecord& job) {
 
 absl::StatusOr<std::optional<v1::Operation>> JobCatalog::GetFinished(const std::string& uid,
                                                                      int64_t number) {
-  PTC_ASSIGN_OR_RETURN(const auto entry, catalog_.Get(HistoryKey(uid, number)));
-  if (!entry) return std::nullopt;
-  PTC_ASSIGN_OR_RETURN(const auto history, Decode<v1::HistoryRecord>(entry->value, entry->key));
-  return history.operation();
+  return ReadHistory(catalog_, uid, number);
 }
 
 absl::StatusOr<std::vector<v1::Operation>> JobCatalog::ListFinished(const std::string& uid) {
-  PTC_ASSIGN_OR_RETURN(const Catalog::Listing listing, catalog_.List(DataPrefix(uid) + "history/"));
-  std::vector<v1::Operation> operations;
-  for (const Catalog::Entry& entry : listing.entries) {
-    PTC_ASSIGN_OR_RETURN(const auto history, Decode<v1::HistoryRecord>(entry.value, entry.key));
-    operations.push_back(history.operation());
-  }
-  return operations;
+  return ListHistory(catalog_, uid);
 }
 
 absl::StatusOr<std::string> JobCatalog::PutBlob(const std::string& uid,
                                                 const std::string& content) {
   std::string hash = ContentHash(content);
-  PTC_RETURN_IF_ERROR(WriteBlob(catalog_, uid, hash, content));
+  PTC_RETURN_IF_ERROR(WriteBlob(catalog_, BlobPrefix(uid, hash), content));
   journal_.PutBlob(uid, hash, content);
   return hash;
 }
 
 absl::StatusOr<std::string> JobCatalog::GetBlob(const std::string& uid, const std::string& hash) {
   if (std::optional<std::string> kept = journal_.GetBlob(uid, hash)) return *std::move(kept);
-  return ReadBlob(catalog_, uid, hash);
+  return ReadBlob(catalog_, BlobPrefix(uid, hash), hash);
 }
 
 }  // namespace ptc

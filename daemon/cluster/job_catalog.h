@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
@@ -9,6 +10,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "daemon/base/batcher.h"
 #include "daemon/catalog/catalog.h"
 #include "daemon/record/job_edit.h"
 #include "daemon/record/stored_job.h"
@@ -33,7 +35,9 @@ class Reconciler;
 //   ptc/job-data/UID/readers/PIN/NODE  there, under its lease, while a node uses a shared pin
 //   ptc/job-data/UID/last-reader       written with each of those, to order them with a pin's end
 //   ptc/job-data/UID/history/NUMBER    a HistoryRecord
-//   ptc/job-data/UID/blobs/HASH/INDEX  pieces of a spec, a manifest or a dataset's source list
+//   ptc/job-data/UID/plans/NUMBER/...  pieces of its plan, if that is large
+//   ptc/job-data/UID/lists/HASH        a TextList of the record, in gzip; written and deleted with
+//   it ptc/job-data/UID/blobs/HASH/INDEX  pieces of a spec, a manifest or a dataset's source list
 class JobCatalog {
  public:
   using Stored = StoredJob;
@@ -41,6 +45,11 @@ class JobCatalog {
   struct Coordinator {
     std::string node;
     int64_t term = 0;
+  };
+  struct Changes {
+    // By name. Null if it takes a Get to tell what has become of the job.
+    std::map<std::string, std::optional<Stored>> jobs;
+    Catalog::Revision revision = 0;
   };
   struct Edit : JobEdit {
     using JobEdit::JobEdit;
@@ -53,10 +62,12 @@ class JobCatalog {
   JobCatalog(Catalog& catalog, Journal& journal, const Membership& membership, std::string node);
   ~JobCatalog();
 
+  Catalog& keys() const { return catalog_; }
+
   absl::StatusOr<std::optional<Stored>> Get(const std::string& name);
   absl::StatusOr<Listing> List();
-  // The names of jobs whose records changed, as Catalog::Watch.
-  absl::StatusOr<Catalog::Changes> Watch(Catalog::Revision after, absl::Duration timeout);
+  // The jobs whose records have changed, as Catalog::Watch.
+  absl::StatusOr<Changes> Watch(Catalog::Revision after, absl::Duration timeout);
 
   // Fails if a job other than `job` has or wants one of the devices, or if one that `job` does not
   // have yet is on a cordoned node.
@@ -81,10 +92,10 @@ class JobCatalog {
   // Keeps this node's history, or else the catalog's, and opens a new generation in it.
   absl::Status Resolve(const std::string& name, bool keep_own);
 
-  // The job's coordinator. If it has none, `candidate` takes office for as long as `lease` lasts.
-  absl::StatusOr<Coordinator> Elect(const v1::JobRecord& job, const std::string& candidate,
-                                    Catalog::LeaseId lease);
-
+  // The job's coordinator. If it has none, this node takes office for as long as its lease lasts.
+  absl::StatusOr<Coordinator> Elect(const v1::JobRecord& job);
+  // Fails as Elect does if this node has not joined, or the job has a conflict. Reads nothing.
+  absl::Status CheckMayElect(const v1::JobRecord& job) const;
   absl::StatusOr<bool> IsInOffice(const v1::JobRecord& job, int64_t term);
   // Ends that coordinator's term, unless the job has a rescale under way.
   absl::Status Depose(const v1::JobRecord& job, int64_t term);
@@ -101,8 +112,8 @@ class JobCatalog {
 
   // Whether any rank has attached on that node in the record's generation.
   absl::StatusOr<bool> HasAttached(const v1::JobRecord& job, const std::string& node);
-  // Notes that `rank` attaches in the record's generation. False if it has done so before.
-  absl::StatusOr<bool> MarkAttached(const v1::JobRecord& job, const std::string& node, int rank);
+  // Notes that `rank` attaches here in the record's generation. False if it has done so before.
+  absl::StatusOr<bool> MarkAttached(const v1::JobRecord& job, int rank);
 
   // Whether a rank has left the record's generation without saving, so that it commits nothing.
   absl::Status MarkFalseStart(const v1::JobRecord& job);
@@ -119,13 +130,23 @@ class JobCatalog {
   absl::StatusOr<std::string> GetBlob(const std::string& uid, const std::string& hash);
 
  private:
+  struct Arrival {
+    int rank = 0;
+    absl::StatusOr<bool> first = false;
+  };
+
+  absl::StatusOr<std::vector<bool>> MarkAttached(const v1::JobRecord& job,
+                                                 const std::vector<int>& ranks);
   // Adds to `transaction` what makes it fail if another claim comes first.
   absl::Status Claim(const std::string& job, const std::string& devices,
                      Catalog::Transaction& transaction);
 
   Catalog& catalog_;
   Journal& journal_;
+  const Membership& membership_;
+  const std::string node_;
   const std::unique_ptr<Reconciler> reconciler_;
+  Batcher<Arrival> arrivals_;
 };
 
 // The writes that set or lift a node's cordon. It is a key of its own, since a daemon writes its

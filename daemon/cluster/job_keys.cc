@@ -16,25 +16,24 @@ std::string BlobPrefix(const std::string& uid, const std::string& hash) {
   return DataPrefix(uid) + "blobs/" + hash + "/";
 }
 
-absl::Status WriteBlob(Catalog& catalog, const std::string& uid, const std::string& hash,
-                       const std::string& content) {
+absl::Status WriteBlob(Catalog& catalog, const std::string& prefix, const std::string& content) {
   constexpr size_t kPieceBytes = 1 << 20;
   for (size_t offset = 0; offset < content.size(); offset += kPieceBytes) {
-    const std::string key = absl::StrFormat("%s%06d", BlobPrefix(uid, hash), offset / kPieceBytes);
+    const std::string key = absl::StrFormat("%s%06d", prefix, offset / kPieceBytes);
     PTC_RETURN_IF_ERROR(
         catalog.Commit({.puts = {{key, content.substr(offset, kPieceBytes)}}}).status());
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::string> ReadBlob(Catalog& catalog, const std::string& uid,
+absl::StatusOr<std::string> ReadBlob(Catalog& catalog, const std::string& prefix,
                                      const std::string& hash) {
-  PTC_ASSIGN_OR_RETURN(const Catalog::Listing pieces, catalog.List(BlobPrefix(uid, hash)));
+  PTC_ASSIGN_OR_RETURN(const Catalog::Listing pieces, catalog.List(prefix));
   std::string content;
   for (const Catalog::Entry& piece : pieces.entries) content += piece.value;
   if (ContentHash(content) != hash) {
     return absl::DataLossError(
-        absl::StrFormat("%s is missing from the catalog, or damaged", BlobPrefix(uid, hash)));
+        absl::StrFormat("%s is missing from the catalog, or damaged", prefix));
   }
   return content;
 }

@@ -1,5 +1,7 @@
 #include "daemon/cluster/job_view.h"
 
+#include <algorithm>
+
 #include "ptc/status.h"
 
 namespace ptc {
@@ -46,14 +48,26 @@ void JobView::AwaitChange(const Record& seen, absl::Duration timeout) const {
 
 absl::Status JobView::Await(
     const CallContext& call_context, const std::string& what,
-    absl::FunctionRef<std::optional<absl::Status>(const v1::JobRecord&)> check) const {
-  while (true) {
-    const Record seen = record();
-    if (deleted()) return absl::AbortedError("job '" + seen->name() + "' has been deleted");
+    absl::FunctionRef<std::optional<absl::Status>(const v1::JobRecord&)> check,
+    absl::Duration interval) const {
+  Record seen;
+  int64_t nudges = 0;
+  for (absl::Duration wait;; wait = std::min(interval, call_context.deadline - Now())) {
+    {
+      const MutexLock lock(&mutex_);
+      mutex_.Await([&] { return deleted_ || record_ != seen || nudges_ != nudges; }, wait);
+      if (deleted_) return absl::AbortedError("job '" + record_->name() + "' has been deleted");
+      seen = record_;
+      nudges = nudges_;
+    }
     if (std::optional<absl::Status> result = check(*seen)) return *std::move(result);
     PTC_RETURN_IF_ERROR(call_context.Check(what));
-    AwaitChange(seen, absl::Milliseconds(20));
   }
+}
+
+void JobView::Nudge() const {
+  const MutexLock lock(&mutex_);
+  ++nudges_;
 }
 
 template <typename T, typename Parse>

@@ -37,11 +37,13 @@ class JobView {
 
   // Returns once the record is another than `seen`, the job is deleted, or `timeout` has passed.
   void AwaitChange(const Record& seen, absl::Duration timeout) const;
-  // Calls `check` now, at each change, and every few milliseconds, until it returns a status.
-  // Fails with Aborted if the job is deleted.
-  absl::Status Await(
-      const CallContext& call_context, const std::string& what,
-      absl::FunctionRef<std::optional<absl::Status>(const v1::JobRecord&)> check) const;
+  // Calls `check` now, at each change or Nudge, and after each `interval` without one, until it
+  // returns a status. Fails with Aborted if the job is deleted.
+  absl::Status Await(const CallContext& call_context, const std::string& what,
+                     absl::FunctionRef<std::optional<absl::Status>(const v1::JobRecord&)> check,
+                     absl::Duration interval = absl::Milliseconds(100)) const;
+  // Something else than the record has changed that Await's callers may be waiting for.
+  void Nudge() const;
 
   absl::StatusOr<Spec> spec(const std::string& hash) const;
   absl::StatusOr<std::shared_ptr<const Manifest>> manifest(
@@ -61,6 +63,7 @@ class JobView {
   Record record_ ABSL_GUARDED_BY(mutex_);
   StoredJob::Order order_ ABSL_GUARDED_BY(mutex_);
   bool deleted_ ABSL_GUARDED_BY(mutex_) = false;
+  mutable int64_t nudges_ ABSL_GUARDED_BY(mutex_) = 0;
   mutable Cache<Spec> specs_ ABSL_GUARDED_BY(mutex_);
   mutable Cache<std::shared_ptr<const Manifest>> manifests_ ABSL_GUARDED_BY(mutex_);
 };

@@ -179,13 +179,18 @@ std::optional<std::string> Journal::GetBlob(const std::string& uid, const std::s
   return content;
 }
 
-bool Journal::MarkAttached(const v1::JobRecord& job, int rank) {
+std::vector<bool> Journal::MarkAttached(const v1::JobRecord& job, const std::vector<int>& ranks) {
   const MutexLock lock(&mutex_);
   Job* known = FindJob(job);
-  if (known == nullptr) return true;
-  if (!AddAttached(known->attached, job.generation().number(), rank)) return false;
+  std::vector<bool> firsts(ranks.size(), true);
+  if (known == nullptr) return firsts;
+  for (size_t i = 0; i < ranks.size(); ++i) {
+    firsts[i] = AddAttached(known->attached, job.generation().number(), ranks[i]);
+  }
   Save(*known);
-  return true;
+  // An outdated file would let a rank attach twice. With none, the next daemon asks the catalog.
+  if (failing_) Remove(dir_ / (job.uid() + ".job"));
+  return firsts;
 }
 
 bool Journal::HasAttached(const v1::JobRecord& job) {

@@ -7,6 +7,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "daemon/base/mutex.h"
@@ -66,8 +67,8 @@ class Journal {
   // Null if it is missing or damaged.
   std::optional<std::string> GetBlob(const std::string& uid, const std::string& hash) const;
 
-  // Notes that a rank attaches here in the record's generation. False if it has done so before.
-  bool MarkAttached(const v1::JobRecord& job, int rank);
+  // Notes that `ranks` attach here in the record's generation. For each, whether that is new.
+  std::vector<bool> MarkAttached(const v1::JobRecord& job, const std::vector<int>& ranks);
   bool HasAttached(const v1::JobRecord& job);
 
  private:

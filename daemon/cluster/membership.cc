@@ -1,5 +1,6 @@
 #include "daemon/cluster/membership.h"
 
+#include <algorithm>
 #include <set>
 
 #include "absl/strings/str_format.h"
@@ -25,10 +26,13 @@ std::string RandomId() {
   return absl::StrFormat("%016x%016x", high, RandomBits());
 }
 
-Membership::Membership(Catalog& catalog, v1::ClusterRecord cluster)
-    : catalog_(catalog), cluster_(std::move(cluster)) {}
+Membership::Membership(Catalog& catalog, v1::ClusterRecord cluster, Signal& changes)
+    : catalog_(catalog),
+      cluster_(std::move(cluster)),
+      changes_(changes),
+      alive_(catalog, kAlivePrefix, std::bind_front(&Membership::NoteChange, this)) {}
 
-absl::StatusOr<std::unique_ptr<Membership>> Membership::Open(Catalog& catalog) {
+absl::StatusOr<std::unique_ptr<Membership>> Membership::Open(Catalog& catalog, Signal& changes) {
   PTC_ASSIGN_OR_RETURN(auto entry, catalog.Get(kClusterKey));
   // A full etcd refuses a commit even if its condition does not hold.
   if (!entry) {
@@ -41,22 +45,30 @@ absl::StatusOr<std::unique_ptr<Membership>> Membership::Open(Catalog& catalog) {
   }
   if (!entry) return absl::UnavailableError("the catalog was emptied while this node started");
   PTC_ASSIGN_OR_RETURN(auto cluster, Decode<v1::ClusterRecord>(entry->value, "the catalog"));
-  return std::unique_ptr<Membership>(new Membership(catalog, std::move(cluster)));
+  return std::unique_ptr<Membership>(new Membership(catalog, std::move(cluster), changes));
 }
 
 Membership::~Membership() {
   leaving_.Notify();
+  alive_.Close();
   renewer_.Join();
-  if (lease_ != 0) catalog_.RevokeLease(lease_).IgnoreError();  // It would run out anyway.
-  follower_.Join();
+  if (lease_ == 0) return;
+  // Tells the others that the machine is not lost, and so may be back in a moment.
+  self_.clear_lease();
+  const std::string alive_key = kAlivePrefix + self_.name();
+  const auto told = catalog_.Commit({.conditions = {{alive_key, joined_}},
+                                     .puts = {{kNodesPrefix + self_.name(), Encode(self_)}}});
+  // It would run out anyway.
+  if (!absl::IsUnavailable(told.status())) catalog_.RevokeLease(lease_).IgnoreError();
 }
 
 absl::Status Membership::Join(v1::NodeRecord self) {
   self_ = std::move(self);
+  self_.set_job_record_version(kFormatVersion<v1::JobRecord>);
   PTC_RETURN_IF_ERROR(Register());
-  PTC_RETURN_IF_ERROR(ReadLiveNodes().status());
+  PTC_RETURN_IF_ERROR(alive_.Refresh());
   renewer_ = Thread(&Membership::StayAlive, this);
-  follower_ = Thread(&Membership::FollowLiveNodes, this);
+  alive_.Follow();
   return absl::OkStatus();
 }
 
@@ -79,6 +91,7 @@ absl::Status Membership::Register() {
       catalog_.Commit({.conditions = {{alive_key}},
                        .puts = {{alive_key, value, lease}, {kNodesPrefix + self_.name(), value}}}));
   if (!revision) return taken;
+  joined_ = *revision;
   lease_ = lease;
   return absl::OkStatus();
 }
@@ -108,66 +121,79 @@ absl::Status Membership::CheckSameCluster() const {
       "the catalog is no longer that of cluster %s; restore it, or restart ptcd", cluster_.id()));
 }
 
+void Membership::NoteChange(const CatalogMirror::Entries& alive) {
+  const MutexLock lock(&mutex_);
+  std::erase_if(lost_, [&](const auto& node) { return alive.contains(kAlivePrefix + node); });
+  live_nodes_.reset();
+  changes_.Raise();
+}
+
 absl::StatusOr<std::shared_ptr<const LiveNodes>> Membership::ReadLiveNodes() const {
-  const Catalog::Revision seen = [this] {
-    MutexLock lock(&mutex_);
-    return live_revision_;
-  }();
-  PTC_ASSIGN_OR_RETURN(const Catalog::Listing listing, catalog_.List(kAlivePrefix));
-  LiveNodes live_nodes;
-  for (const Catalog::Entry& entry : listing.entries) {
-    live_nodes[entry.key.substr(sizeof(kAlivePrefix) - 1)] = entry.revision;
-  }
-  MutexLock lock(&mutex_);
-  // A revision below one that was seen before the read began means a restored catalog.
-  if (listing.revision >= live_revision_ || listing.revision < seen) {
-    live_revision_ = listing.revision;
-    if (live_nodes != *live_nodes_)
-      live_nodes_ = std::make_shared<LiveNodes>(std::move(live_nodes));
-  }
-  return live_nodes_;
+  PTC_RETURN_IF_ERROR(alive_.Refresh());
+  return live_nodes();
 }
 
 std::shared_ptr<const LiveNodes> Membership::live_nodes() const {
-  MutexLock lock(&mutex_);
-  return live_nodes_;
-}
-
-void Membership::FollowLiveNodes() {
-  constexpr absl::Duration kTick = absl::Milliseconds(250);
-  // 0 while the live nodes have to be read.
-  Catalog::Revision after = 0;
-  while (!leaving_.HasBeenNotified()) {
-    if (after != 0) {
-      const absl::StatusOr<Catalog::Changes> changes = catalog_.Watch(kAlivePrefix, after, kTick);
-      after = changes.ok() && changes->keys.empty() ? changes->revision : 0;
-      if (!changes.ok()) leaving_.Wait(kTick);
-    } else if (ReadLiveNodes().ok()) {
-      MutexLock lock(&mutex_);
-      after = live_revision_;
-    } else {
-      leaving_.Wait(kTick);
+  std::shared_ptr<const LiveNodes> result;
+  alive_.WhileUnchanged([&](const CatalogMirror::Entries& alive) {
+    const MutexLock lock(&mutex_);
+    if (live_nodes_ == nullptr) {
+      auto nodes = std::make_shared<LiveNodes>(alive.size());
+      for (const auto& [key, entry] : alive) {
+        (*nodes)[key.substr(sizeof(kAlivePrefix) - 1)] = entry.revision;
+      }
+      live_nodes_ = std::move(nodes);
     }
-  }
+    result = live_nodes_;
+  });
+  return result;
 }
 
-absl::StatusOr<absl::flat_hash_set<std::string>> Membership::AliveNodes() const {
-  PTC_ASSIGN_OR_RETURN(const std::shared_ptr<const LiveNodes> live_nodes, ReadLiveNodes());
-  absl::flat_hash_set<std::string> names;
-  for (const auto& [name, joined] : *live_nodes) names.insert(name);
-  return names;
+void Membership::MarkLost(const std::string& node) {
+  alive_.WhileUnchanged([&](const CatalogMirror::Entries& alive) {
+    const MutexLock lock(&mutex_);
+    if (!alive.contains(kAlivePrefix + node)) lost_.insert(node);
+  });
+}
+
+bool Membership::IsLost(const std::string& node) const {
+  const MutexLock lock(&mutex_);
+  return lost_.contains(node);
+}
+
+absl::StatusOr<v1::NodeRecord> Membership::Find(const std::string& node) const {
+  std::optional<Catalog::Entry> entry = alive_.Find(kAlivePrefix + node);
+  if (!entry) {
+    PTC_ASSIGN_OR_RETURN(entry, catalog_.Get(kNodesPrefix + node));
+  }
+  if (entry) return Decode<v1::NodeRecord>(entry->value, entry->key);
+  return absl::NotFoundError(
+      absl::StrFormat("node '%s' is unknown; `ptcctl node list` shows the nodes", node));
+}
+
+absl::StatusOr<bool> Membership::AllReadPackedRecords() const {
+  const std::shared_ptr<const LiveNodes> now = live_nodes();
+  if (const MutexLock lock(&mutex_); all_read_.second == now) return all_read_.first;
+  PTC_ASSIGN_OR_RETURN(const Catalog::Listing listing, catalog_.List(kNodesPrefix));
+  const bool all = std::ranges::all_of(listing.entries, [](const Catalog::Entry& entry) {
+    v1::NodeRecord node;
+    return node.ParseFromString(entry.value) && node.job_record_version() >= 2;
+  });
+  const MutexLock lock(&mutex_);
+  all_read_ = {all, now};
+  return all;
 }
 
 absl::StatusOr<std::vector<v1::Node>> Membership::Nodes() const {
   PTC_ASSIGN_OR_RETURN(const Catalog::Listing listing, catalog_.List(kNodesPrefix));
-  PTC_ASSIGN_OR_RETURN(const auto alive, AliveNodes());
+  PTC_ASSIGN_OR_RETURN(const auto alive, ReadLiveNodes());
   PTC_ASSIGN_OR_RETURN(const std::set<std::string> cordoned, ReadCordons(catalog_));
   std::vector<v1::Node> nodes;
   for (const Catalog::Entry& entry : listing.entries) {
     PTC_ASSIGN_OR_RETURN(const auto record, Decode<v1::NodeRecord>(entry.value, entry.key));
     v1::Node& node = nodes.emplace_back();
     node.set_name(record.name());
-    node.set_alive(alive.contains(record.name()));
+    node.set_alive(alive->contains(record.name()));
     node.set_cordoned(cordoned.contains(record.name()));
     node.set_address(record.address());
     node.set_rack(record.rack());
@@ -178,23 +204,14 @@ absl::StatusOr<std::vector<v1::Node>> Membership::Nodes() const {
 }
 
 absl::Status Membership::CheckAlive(const std::vector<std::string>& nodes) const {
-  PTC_ASSIGN_OR_RETURN(const auto alive, AliveNodes());
+  PTC_ASSIGN_OR_RETURN(const auto alive, ReadLiveNodes());
   for (const std::string& node : nodes) {
-    if (alive.contains(node)) continue;
-    PTC_ASSIGN_OR_RETURN(const auto known, catalog_.Get(kNodesPrefix + node));
-    if (known) {
-      return absl::FailedPreconditionError(
-          absl::StrFormat("node '%s' is dead; start its ptcd, or choose other devices", node));
-    }
-    return absl::NotFoundError(
-        absl::StrFormat("node '%s' is unknown; `ptcctl node list` shows the nodes", node));
+    if (alive->contains(node)) continue;
+    PTC_RETURN_IF_ERROR(CheckKnown(node));
+    return absl::FailedPreconditionError(
+        absl::StrFormat("node '%s' is dead; start its ptcd, or choose other devices", node));
   }
   return absl::OkStatus();
-}
-
-absl::Status Membership::CheckKnown(const std::string& node) const {
-  const absl::Status alive = CheckAlive({node});
-  return absl::IsFailedPrecondition(alive) ? absl::OkStatus() : alive;
 }
 
 absl::Status Membership::SetCordoned(const std::string& node, bool cordoned) {

@@ -2,14 +2,17 @@
 
 #include <atomic>
 #include <memory>
+#include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
 #include "daemon/base/mutex.h"
+#include "daemon/base/signal.h"
 #include "daemon/base/thread.h"
 #include "daemon/catalog/catalog.h"
+#include "daemon/cluster/catalog_mirror.h"
 #include "daemon/record/live_nodes.h"
 #include "ptc/v1/records.pb.h"
 
@@ -19,6 +22,12 @@ namespace ptc {
 // This is how long to wait before giving up on them.
 inline constexpr absl::Duration kRestartTime = absl::Seconds(5);
 
+// Whether a dead node's daemon may have been stopped on purpose. One that was says so by clearing
+// its lease in its record, unless it is too old to.
+inline bool MayHaveLeft(const v1::NodeRecord& node) {
+  return node.lease() == 0 || node.job_record_version() == 0;
+}
+
 // 32 random hexadecimal digits, fit for a secret.
 std::string RandomId();
 
@@ -26,8 +35,9 @@ std::string RandomId();
 // its lease. Thread-safe.
 class Membership {
  public:
-  // Founds the cluster if the catalog is empty. The node is not a member until Join.
-  static absl::StatusOr<std::unique_ptr<Membership>> Open(Catalog& catalog);
+  // Founds the cluster if the catalog is empty. The node is not a member until Join. Raises
+  // `changes` when a node joins or dies.
+  static absl::StatusOr<std::unique_ptr<Membership>> Open(Catalog& catalog, Signal& changes);
   // Leaves: the node is dead at once, and coordinates nothing.
   ~Membership();
 
@@ -46,13 +56,17 @@ class Membership {
 
   // All that have ever joined, by name.
   absl::StatusOr<std::vector<v1::Node>> Nodes() const;
-  absl::StatusOr<absl::flat_hash_set<std::string>> AliveNodes() const;
+  // What a node said of itself when it last joined. Reads the catalog only if the node is dead.
+  absl::StatusOr<v1::NodeRecord> Find(const std::string& node) const;
+  // Whether every node that has joined, and has not been forgotten, reads packed job records. Reads
+  // the catalog only after the live nodes have changed.
+  absl::StatusOr<bool> AllReadPackedRecords() const;
   // Fails, naming the first node that is unknown or dead.
   absl::Status CheckAlive(const std::vector<std::string>& nodes) const;
   // Fails with Unavailable if the node is dead.
   absl::StatusOr<std::string> Address(const std::string& node) const;
   // Fails if the node has never joined, or has been forgotten.
-  absl::Status CheckKnown(const std::string& node) const;
+  absl::Status CheckKnown(const std::string& node) const { return Find(node).status(); }
   // Sets or lifts the mark that keeps new ranks off a known node.
   absl::Status SetCordoned(const std::string& node, bool cordoned);
   // Also lifts its cordon. Fails unless the node is known and dead.
@@ -64,23 +78,33 @@ class Membership {
   // nothing changes.
   std::shared_ptr<const LiveNodes> live_nodes() const;
 
+  // A lost node is a dead one whose machine has not answered either, so that calling it would only
+  // cost time. It is that until it joins again. Only the node that has found out knows.
+  void MarkLost(const std::string& node);
+  bool IsLost(const std::string& node) const;
+
  private:
-  Membership(Catalog& catalog, v1::ClusterRecord cluster);
+  Membership(Catalog& catalog, v1::ClusterRecord cluster, Signal& changes);
   absl::Status Register();
   void StayAlive();
-  void FollowLiveNodes();
+  void NoteChange(const CatalogMirror::Entries& alive);
 
   Catalog& catalog_;
   const v1::ClusterRecord cluster_;
+  Signal& changes_;
   v1::NodeRecord self_;
   std::atomic<Catalog::LeaseId> lease_ = 0;
+  // Of the key under that lease.
+  Catalog::Revision joined_ = 0;
   mutable Mutex mutex_;
-  mutable std::shared_ptr<const LiveNodes> live_nodes_ ABSL_GUARDED_BY(mutex_) =
-      std::make_shared<LiveNodes>();
-  mutable Catalog::Revision live_revision_ ABSL_GUARDED_BY(mutex_) = 0;
+  // Null from a change until they are next asked for.
+  mutable std::shared_ptr<const LiveNodes> live_nodes_ ABSL_GUARDED_BY(mutex_);
+  std::set<std::string> lost_ ABSL_GUARDED_BY(mutex_);
+  // The last answer of AllReadPackedRecords, and the live nodes then.
+  mutable std::pair<bool, std::shared_ptr<const LiveNodes>> all_read_ ABSL_GUARDED_BY(mutex_);
+  mutable CatalogMirror alive_;
   Notification leaving_;
   Thread renewer_;
-  Thread follower_;
 };
 
 }  // namespace ptc

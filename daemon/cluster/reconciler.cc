@@ -6,21 +6,20 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "daemon/base/stored_format.h"
 #include "daemon/cluster/job_keys.h"
+#include "daemon/cluster/record_format.h"
 #include "daemon/record/job_edit.h"
 #include "daemon/record/lineage.h"
-#include "ptc/layout/devices.h"
+#include "daemon/record/ranks.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
 
 namespace ptc {
 namespace {
 
-absl::StatusOr<StoredJob> DecodeJob(const Catalog::Entry& entry) {
-  PTC_ASSIGN_OR_RETURN(auto record, Decode<v1::JobRecord>(entry.value, entry.key));
-  return StoredJob{std::move(record), entry.revision};
-}
+constexpr int kAttempts = 32;
+
+absl::Status TooBusy() { return absl::UnavailableError("the catalog is too busy; try again"); }
 
 bool HasUid(const std::optional<StoredJob>& job, const std::string& uid) {
   return job && job->record.uid() == uid;
@@ -30,8 +29,7 @@ bool HasStateOrRanks(const v1::JobRecord& job, const std::string& node) {
   for (const v1::SnapshotRecord& snapshot : job.snapshots()) {
     if (std::ranges::count(snapshot.holders(), node) > 0) return true;
   }
-  const auto ranks = ParseDevices(job.generation().devices());
-  return ranks.ok() && std::ranges::count(*ranks, node, &Device::node) > 0;
+  return !RanksOf(job)->On(node).empty();
 }
 
 std::string Position(const v1::JobRecord& job) {
@@ -53,21 +51,45 @@ Reconciler::Reconciler(Catalog& catalog, Journal& journal, const Membership& mem
                        std::string node)
     : catalog_(catalog), journal_(journal), membership_(membership), node_(std::move(node)) {}
 
+absl::StatusOr<std::optional<StoredJob>> Reconciler::Decode(const Catalog::Entry& entry) {
+  const Journal::Shared known = journal_.Find(JobName(entry.key));
+  return DecodeRecord(catalog_, entry, known != nullptr ? known->job.lists : TextLists());
+}
+
 absl::StatusOr<std::optional<StoredJob>> Reconciler::Read(const std::string& name) {
-  PTC_ASSIGN_OR_RETURN(const auto entry, catalog_.Get(kJobsPrefix + name));
-  if (!entry) return std::nullopt;
-  return DecodeJob(*entry);
+  for (int attempt = 0; attempt < kAttempts; ++attempt) {
+    PTC_ASSIGN_OR_RETURN(const auto entry, catalog_.Get(kJobsPrefix + name));
+    if (!entry) return std::nullopt;
+    PTC_ASSIGN_OR_RETURN(std::optional<StoredJob> job, Decode(*entry));
+    if (job) return job;
+  }
+  return TooBusy();
+}
+
+std::optional<StoredJob> Reconciler::TakeWatched(const Catalog::Entry& entry) {
+  const std::string name = JobName(entry.key);
+  const Journal::Shared known = journal_.Find(name);
+  if (known == nullptr || entry.revision < known->job.revision || !FindConflict(name).empty()) {
+    return std::nullopt;
+  }
+  std::optional<StoredJob> found = Decode(entry).value_or(std::nullopt);
+  if (!HasUid(found, known->job.record.uid()) ||
+      found->record.write_backs() != known->job.record.write_backs() ||
+      Compare(known->job, *found) != Lineage::kCurrent) {
+    return std::nullopt;
+  }
+  Remember(*found);
+  return found;
 }
 
 absl::StatusOr<std::optional<StoredJob>> Reconciler::Get(const std::string& name) {
-  constexpr int kAttempts = 32;
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
     const Journal::Shared known = journal_.Find(name);
     PTC_ASSIGN_OR_RETURN(std::optional<StoredJob> found, Read(name));
     PTC_ASSIGN_OR_RETURN(Verdict verdict, Judge(name, known, std::move(found)));
     if (!verdict.again) return std::move(verdict.job);
   }
-  return absl::UnavailableError("the catalog is too busy; try again");
+  return TooBusy();
 }
 
 absl::StatusOr<JobListing> Reconciler::List() {
@@ -76,7 +98,11 @@ absl::StatusOr<JobListing> Reconciler::List() {
   std::map<std::string, std::optional<StoredJob>> found;
   for (const auto& [name, entry] : known) found[name];
   for (const Catalog::Entry& entry : entries.entries) {
-    PTC_ASSIGN_OR_RETURN(found[entry.key.substr(sizeof(kJobsPrefix) - 1)], DecodeJob(entry));
+    std::optional<StoredJob>& job = found[JobName(entry.key)];
+    PTC_ASSIGN_OR_RETURN(job, Decode(entry));
+    if (!job) {
+      PTC_ASSIGN_OR_RETURN(job, Read(JobName(entry.key)));
+    }
   }
   JobListing listing{.revision = entries.revision};
   for (auto& [name, job] : found) {
@@ -168,10 +194,11 @@ absl::StatusOr<bool> Reconciler::Replace(const v1::JobRecord& job,
   const std::string key = kJobsPrefix + job.name();
   // The claims key makes a claim that was checked against the older record start again, and a
   // rescale that the record has under way ends with its coordinator's term.
-  Catalog::Transaction transaction{
-      .conditions = {{key, found ? found->revision : 0}},
-      .puts = {{key, Encode(job)}, {CreatedKey(job.uid()), ""}, {kClaimsKey, job.name()}},
-      .deletes = {{CoordinatorKey(job.uid())}}};
+  Catalog::Transaction transaction{.conditions = {{key, found ? found->revision : 0}},
+                                   .puts = {{CreatedKey(job.uid()), ""}, {kClaimsKey, job.name()}},
+                                   .deletes = {{CoordinatorKey(job.uid())}}};
+  const TextLists old = HasUid(found, job.uid()) ? found->lists : TextLists();
+  PTC_RETURN_IF_ERROR(PutRecord(membership_, job, old, transaction).status());
   if (!deleted_uid.empty()) {
     transaction.puts.push_back({CreatedKey(deleted_uid), ""});
     transaction.deletes.push_back({DataPrefix(deleted_uid), /*prefix=*/true});
@@ -220,7 +247,8 @@ absl::Status Reconciler::FetchBlobs(const v1::JobRecord& job) {
       HasStateOrRanks(job, node_) ? BlobsOf(job) : std::set{job.spec_hash()};
   for (const std::string& hash : wanted) {
     if (journal_.HasBlob(job.uid(), hash)) continue;
-    const absl::StatusOr<std::string> content = ReadBlob(catalog_, job.uid(), hash);
+    const absl::StatusOr<std::string> content =
+        ReadBlob(catalog_, BlobPrefix(job.uid(), hash), hash);
     if (absl::IsDataLoss(content.status())) continue;  // A later record has dropped it.
     PTC_RETURN_IF_ERROR(content.status());
     journal_.PutBlob(job.uid(), hash, *content);
@@ -232,8 +260,9 @@ absl::Status Reconciler::WriteBackBlobs(const v1::JobRecord& job) {
   for (const std::string& hash : BlobsOf(job)) {
     const std::optional<std::string> content = journal_.GetBlob(job.uid(), hash);
     if (!content) continue;
-    absl::Status status = ReadBlob(catalog_, job.uid(), hash).status();
-    if (absl::IsDataLoss(status)) status = WriteBlob(catalog_, job.uid(), hash, *content);
+    absl::Status status = ReadBlob(catalog_, BlobPrefix(job.uid(), hash), hash).status();
+    if (absl::IsDataLoss(status))
+      status = WriteBlob(catalog_, BlobPrefix(job.uid(), hash), *content);
     PTC_RETURN_IF_ERROR(status);
   }
   return absl::OkStatus();

@@ -26,6 +26,9 @@ class Reconciler {
 
   absl::StatusOr<std::optional<StoredJob>> Get(const std::string& name);
   absl::StatusOr<JobListing> List();
+  // The record that a watch has brought, if it plainly follows the one that is known. Null if it
+  // takes a Get to tell.
+  std::optional<StoredJob> TakeWatched(const Catalog::Entry& entry);
   // Enters a record that this node has just written, or found to be current.
   void Remember(const StoredJob& stored);
 
@@ -45,6 +48,8 @@ class Reconciler {
     std::optional<StoredJob> job;
   };
 
+  // As DecodeRecord.
+  absl::StatusOr<std::optional<StoredJob>> Decode(const Catalog::Entry& entry);
   absl::StatusOr<std::optional<StoredJob>> Read(const std::string& name);
   // `known` is what the journal had before `found` was read.
   absl::StatusOr<Verdict> Judge(const std::string& name, const Journal::Shared& known,

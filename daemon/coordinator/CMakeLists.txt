@@ -1,13 +1,12 @@
 add_library(ptc_coordinator STATIC
   committer.cc
-  job_supervisor.cc
+  coordinator.cc
   move_phase.cc
   peer_handler.cc
   planning.cc
   protection.cc
   recovery.cc
   rescale.cc
-  rescaler.cc
   rollback.cc
   slow_source.cc
   stop_verdict.cc

@@ -5,6 +5,7 @@
 #include "daemon/base/checksum.h"
 #include "daemon/base/fault_point.h"
 #include "daemon/record/queries.h"
+#include "daemon/record/ranks.h"
 #include "daemon/snapshot/part_layout.h"
 #include "daemon/snapshot/probes.h"
 #include "ptc/layout/devices.h"
@@ -36,8 +37,9 @@ absl::StatusOr<v1::ReportReply> Committer::Report(const v1::ReportRequest& reque
     if (!in_office) return absl::AbortedError("that coordinator's term is over");
   }
   if (request.term() != state_.term || request.generation() != state_.generation) {
-    PTC_ASSIGN_OR_RETURN(const auto devices, ParseDevices(job->generation().devices()));
-    state_ = {.term = request.term(), .generation = request.generation(), .ranks = devices};
+    state_ = {.term = request.term(),
+              .generation = request.generation(),
+              .ranks = RanksOf(*job)->devices};
   }
 
   v1::ReportReply reply;
@@ -148,7 +150,7 @@ absl::Status Committer::Commit(int64_t step, const Seals& seals) {
   for (const auto& [rank, seal] : seals) digests.emplace_back(seal.digests);
   PTC_ASSIGN_OR_RETURN(
       const std::vector<uint64_t> probed,
-      DigestProbes(node_, RefOf(*job, snapshot), state_.ranks, assembly.replicas->probes()));
+      DigestProbes(node_.peers, RefOf(*job, snapshot), state_.ranks, assembly.replicas->probes()));
   std::vector<std::string> unequal = assembly.replicas->Unequal(digests, probed);
   snapshot.set_more_unequal(unequal.size() > kMaxUnequalNames);
   unequal.resize(std::min(unequal.size(), kMaxUnequalNames));

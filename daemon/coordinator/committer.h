@@ -12,7 +12,7 @@
 #include "daemon/base/mutex.h"
 #include "daemon/cluster/job_view.h"
 #include "daemon/node/local_job.h"
-#include "daemon/snapshot/node.h"
+#include "daemon/node/node.h"
 #include "ptc/layout/devices.h"
 #include "ptc/manifest/manifest.h"
 #include "ptc/v1/peer.pb.h"

@@ -5,7 +5,6 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 #include "daemon/base/runtime.h"
-#include "daemon/coordinator/durable_source.h"
 #include "daemon/coordinator/slow_source.h"
 #include "daemon/coordinator/transfer_attempt.h"
 #include "daemon/record/queries.h"
@@ -13,21 +12,19 @@
 #include "daemon/snapshot/inventory.h"
 #include "daemon/snapshot/source_check.h"
 #include "daemon/wire/peers.h"
-#include "ptc/plan/copy_plan.h"
 #include "ptc/status.h"
 
 namespace ptc {
 
 absl::StatusOr<MovePhase::Result> MovePhase::Run() && {
   constexpr int kAttempts = 4;
-  for (int attempt = 1;; ++attempt) {
+  for (int attempt = 1, failures = 0;; ++attempt) {
     PTC_RETURN_IF_ERROR(ChooseStart());
-    bool again = false;
-    absl::Status status = Move(attempt, again);
-    if (status.ok()) return std::move(result_);
-    // A slow source is no failure, and each is replaced only once.
-    if (!again || attempt - std::ssize(planning_.target().slow_nodes) >= kAttempts) return status;
-    result_.notes.push_back(absl::StrCat("planned again, since ", status.message()));
+    PTC_ASSIGN_OR_RETURN(const Outcome outcome, Move(attempt));
+    if (outcome.kind == Outcome::kArrived) return std::move(result_);
+    // Each slow source is replaced only once.
+    if (outcome.kind != Outcome::kSourceSlow && ++failures == kAttempts) return outcome.why;
+    result_.notes.push_back(absl::StrCat("planned again, since ", outcome.why.message()));
   }
 }
 
@@ -72,8 +69,8 @@ absl::Status MovePhase::FallBack(const absl::Status& lost) {
     const CallContext call_context{Instant::InfiniteFuture(),
                                    [this] { return !options_.proceed().ok(); }};
     absl::StatusOr<std::unique_ptr<Pin>> restored =
-        node_.durable->Restore(job_, planning_.spec(), planning_.target(),
-                               result_.start ? IdOf(*result_.start) : SnapshotId(), call_context);
+        durable_.Restore(job_, planning_.spec(), planning_.target(),
+                         result_.start ? IdOf(*result_.start) : SnapshotId(), call_context);
     if (restored.ok()) {
       result_.restored = *std::move(restored);
       PTC_RETURN_IF_ERROR(ChooseStart());
@@ -91,19 +88,21 @@ absl::Status MovePhase::FallBack(const absl::Status& lost) {
   return absl::OkStatus();
 }
 
-absl::Status MovePhase::CheckArrival() const {
+absl::StatusOr<MovePhase::Outcome> MovePhase::CheckArrival() const {
   const JobView::Record job = job_->view().record();
   const std::vector<std::string> nodes = NodesOf(result_.planned.plan.ranks);
   if (result_.planned.manifest == nullptr || (job->policy().copies() > 1 && nodes.size() > 1)) {
-    return absl::OkStatus();
+    return Outcome();
   }
   v1::InventoryRequest question;
   *question.mutable_snapshot() = result_.planned.snapshot;
   question.set_verify(!options_.fresh);
   const Inventory inventory =
-      TakeInventory(node_, nodes, question, *result_.planned.manifest, options_.proceed);
-  const absl::Status covered = CheckCovered(*result_.planned.manifest, inventory.holdings);
-  return WithContext(inventory.Judge(node_.membership, covered), "on the new nodes");
+      node_.inventories.Take(nodes, question, *result_.planned.manifest, options_.proceed);
+  const auto loss = inventory.FindLoss(node_.membership, *result_.planned.manifest);
+  PTC_RETURN_IF_ERROR(WithContext(loss.status(), "on the new nodes"));
+  if (!*loss) return Outcome();
+  return Outcome{Outcome::kSourceFailed, WithContext((*loss)->ToError(), "on the new nodes")};
 }
 
 absl::Status MovePhase::Deliver(TransferAttempt& transfer, std::string& slow) {
@@ -114,7 +113,7 @@ absl::Status MovePhase::Deliver(TransferAttempt& transfer, std::string& slow) {
     PTC_RETURN_IF_ERROR(options_.proceed());
     if (Now() < reported + absl::Milliseconds(500)) return absl::OkStatus();
     reported = Now();
-    PTC_RETURN_IF_ERROR(options_.report(result_.planned.plan, transfer.moved_bytes()));
+    options_.report(result_.planned.plan, transfer.moved_bytes());
     const auto suspicion = detector.Observe(transfer.flows(), reported - began);
     if (!suspicion) return absl::OkStatus();
     // If the receiver has failed, the transfer will find that out.
@@ -128,13 +127,9 @@ absl::Status MovePhase::Deliver(TransferAttempt& transfer, std::string& slow) {
   });
 }
 
-absl::Status MovePhase::Move(int attempt, bool& again) {
+absl::StatusOr<MovePhase::Outcome> MovePhase::Move(int attempt) {
   const RescalePlan& planned = result_.planned;
-  if (planned.plan.transfers.empty()) {
-    absl::Status arrived = CheckArrival();
-    again = absl::IsDataLoss(arrived);
-    return arrived;
-  }
+  if (planned.plan.transfers.empty()) return CheckArrival();
   v1::PrefetchRequest purpose;
   *purpose.mutable_snapshot() = planned.snapshot;
   purpose.set_operation(job_->view().record()->rescale().number());
@@ -142,7 +137,7 @@ absl::Status MovePhase::Move(int attempt, bool& again) {
   const Instant began = Now();
   TransferAttempt transfer(node_, purpose, *planned.manifest, planned.plan.nodes,
                            planned.plan.transfers);
-  const SourceCheck check(node_, planned.snapshot, transfer.items());
+  const SourceCheck check(node_.inventories, planned.snapshot, transfer.items());
 
   std::string slow;
   absl::Status status = Deliver(transfer, slow);
@@ -161,15 +156,16 @@ absl::Status MovePhase::Move(int attempt, bool& again) {
     faults = check.Finish(options_.proceed, std::move(faults));
   }
   PTC_RETURN_IF_ERROR(options_.proceed());
+  Outcome outcome{slow.empty() ? Outcome::kSourceFailed : Outcome::kSourceSlow, status};
   if (status.ok() && faults.empty()) {
-    status = CheckArrival();
-    if (!absl::IsDataLoss(status)) return status;
+    PTC_ASSIGN_OR_RETURN(outcome, CheckArrival());
+    if (outcome.kind == Outcome::kArrived) return outcome;
   }
 
   if (!slow.empty()) planning_.NoteSlow(slow);
   std::set<std::string> untrusted;
   for (const auto& [source, fault] : faults) {
-    status.Update(fault);
+    outcome.why.Update(fault);
     untrusted.insert(source);
     // A new node is needed anyway, and one that has found corrupt bytes offers only what is sound.
     if (!absl::IsDataLoss(fault) &&
@@ -181,8 +177,7 @@ absl::Status MovePhase::Move(int attempt, bool& again) {
   for (const std::string& receiver : transfer.receivers()) {
     planning_.NoteReceiver({planned.snapshot.generation(), planned.snapshot.step()}, receiver);
   }
-  again = true;
-  return status;
+  return outcome;
 }
 
 }  // namespace ptc

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "daemon/coordinator/durable_source.h"
 #include "daemon/coordinator/planning.h"
 #include "daemon/coordinator/transfer_attempt.h"
 #include "daemon/node/pin.h"
@@ -28,7 +29,7 @@ class MovePhase {
     // An error ends the move.
     std::function<absl::Status()> proceed;
     // Called about twice a second while bytes move.
-    std::function<absl::Status(const Plan&, int64_t moved_bytes)> report;
+    std::function<void(const Plan&, int64_t moved_bytes)> report;
   };
   struct Result {
     // Null if the job has no snapshot.
@@ -44,24 +45,38 @@ class MovePhase {
   };
 
   // The job's rescale is in the state MOVING.
-  MovePhase(const Node& node, std::shared_ptr<LocalJob> job, Planning& planning, Options options)
-      : node_(node), job_(std::move(job)), planning_(planning), options_(std::move(options)) {}
+  MovePhase(const Node& node, DurableSource& durable, std::shared_ptr<LocalJob> job,
+            Planning& planning, Options options)
+      : node_(node),
+        durable_(durable),
+        job_(std::move(job)),
+        planning_(planning),
+        options_(std::move(options)) {}
 
   absl::StatusOr<Result> Run() &&;
 
  private:
+  // How one plan has fared, short of an error that no other plan would get round.
+  struct Outcome {
+    enum Kind { kArrived, kSourceFailed, kSourceSlow };
+
+    Kind kind = kArrived;
+    // What the rescale fails with if it is not tried again.
+    absl::Status why;
+  };
+
   absl::StatusOr<RescalePlan> PlanPatiently(const v1::SnapshotRecord* snapshot) const;
   absl::Status ChooseStart();
   // `lost` says what the latest lacks.
   absl::Status FallBack(const absl::Status& lost);
-  // Where the commit will free the old holders at once, fails unless the new ones have it all.
-  absl::Status CheckArrival() const;
-  // Sets `again` if another plan may succeed where this one has failed.
-  absl::Status Move(int attempt, bool& again);
+  // Where the commit will free the old holders at once, checks that the new ones have it all.
+  absl::StatusOr<Outcome> CheckArrival() const;
+  absl::StatusOr<Outcome> Move(int attempt);
   // Runs the transfers. Ends them early, with an error, if it finds a source that is `slow`.
   absl::Status Deliver(TransferAttempt& transfer, std::string& slow);
 
   const Node& node_;
+  DurableSource& durable_;
   const std::shared_ptr<LocalJob> job_;
   Planning& planning_;
   const Options options_;

@@ -70,6 +70,18 @@ absl::StatusOr<v1::ConditionsReply> PeerHandler::Answer(const v1::ConditionsRequ
   return jobs_.node().monitor->Serve();
 }
 
+absl::StatusOr<v1::ProgressReply> PeerHandler::Answer(const v1::ProgressRequest& request) {
+  PTC_ASSIGN_OR_RETURN(const auto job, jobs_.Find(request.job(), AnyRecord));
+  return job->Progress(request.operation());
+}
+
+absl::StatusOr<v1::FinishReply> PeerHandler::Answer(const v1::FinishRequest& request) {
+  PTC_ASSIGN_OR_RETURN(const auto job, jobs_.Find(request.job(), AnyRecord));
+  job->launcher().AddFinished(request.generation(), request.node());
+  jobs_.node().changes.Raise();
+  return v1::FinishReply();
+}
+
 absl::StatusOr<v1::PrepareReply> PeerHandler::Answer(const v1::PrepareRequest& request) {
   PTC_ASSIGN_OR_RETURN(const auto job,
                        jobs_.Find(request.job(), KnowsOperation(request.operation())));

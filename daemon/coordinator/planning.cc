@@ -14,15 +14,12 @@ namespace {
 // A job that is moved to where it cannot save has no way back.
 absl::Status CheckRoom(const Membership& membership, const v1::JobRecord& job, const Plan& plan,
                        Inventory inventory) {
-  PTC_ASSIGN_OR_RETURN(const std::vector<v1::Node> nodes, membership.Nodes());
-  std::map<std::string, v1::Node> by_name;
-  for (const v1::Node& node : nodes) by_name[node.name()] = node;
   for (const NodeTraffic& node : plan.nodes) {
     if (node.shard_bytes + node.receive_bytes == 0) continue;
     // The first save lies beside the start snapshot, and each later one beside the one before.
     const int64_t start_bytes = inventory.totals[node.name].held_bytes() + node.receive_bytes;
     const int64_t needed_bytes = node.shard_bytes + std::max(start_bytes, node.shard_bytes);
-    const v1::Node& known = by_name[node.name];
+    PTC_ASSIGN_OR_RETURN(const v1::NodeRecord known, membership.Find(node.name));
     int64_t quota_bytes = known.memory_bytes();
     for (const int64_t limit : {known.job_memory_bytes(), job.policy().memory_bytes()}) {
       if (limit > 0) quota_bytes = std::min(quota_bytes, limit);
@@ -134,7 +131,7 @@ absl::StatusOr<RescalePlan> Planning::FromHolders(const v1::JobRecord& job,
       if (std::ranges::count(holders, receiver) == 0) holders.push_back(receiver);
     }
   }
-  Inventory inventory = TakeInventory(node_, holders, question, *result.manifest);
+  Inventory inventory = node_.inventories.Take(holders, question, *result.manifest);
   inventory.silent.merge(unasked);
   absl::StatusOr<Plan> plan = PlanRescale(spec_, *result.manifest, inventory.holdings, target_);
   if (!plan.ok()) return inventory.Judge(node_.membership, plan.status());

@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "daemon/cluster/job_view.h"
-#include "daemon/snapshot/node.h"
+#include "daemon/node/node.h"
 #include "daemon/store/store.h"
 #include "ptc/plan/planner.h"
 #include "ptc/v1/peer.pb.h"

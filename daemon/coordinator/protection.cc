@@ -18,43 +18,22 @@ namespace {
 
 absl::Status Overtaken() { return absl::AbortedError("the copying is no longer wanted"); }
 
-// A node that has found corrupt bytes of the snapshot; empty if there is none.
-std::string CorruptNode(const Inventory& inventory) {
-  std::string node;
-  for (const auto& [holder, totals] : inventory.totals) {
-    if (totals.corruptions() > 0) node = holder;
-  }
-  return node;
-}
-
-absl::Status MarkIfLost(const Node& node, LocalJob& job, const v1::SnapshotRecord& snapshot) {
-  PTC_ASSIGN_OR_RETURN(const auto manifest, job.view().manifest(snapshot));
-  v1::InventoryRequest question;
-  *question.mutable_snapshot() = RefOf(*job.view().record(), snapshot);
-  const Inventory inventory = TakeInventory(
-      node, {snapshot.holders().begin(), snapshot.holders().end()}, question, *manifest);
-  absl::Status whole =
-      inventory.Judge(node.membership, CheckCovered(*manifest, inventory.holdings));
-  if (!absl::IsDataLoss(whole)) return whole;
-  return job.Update([&](JobCatalog::Edit& edit) {
-    edit.MarkLost(snapshot, CorruptNode(inventory));
-    return absl::OkStatus();
-  });
-}
-
 // The copying of one pinned snapshot.
 class Copying {
  public:
   Copying(const Node& node, LocalJob& job, const Pin& pin, int64_t term)
       : node_(node), job_(job), record_(job.view().record()), pin_(pin), term_(term) {}
 
-  // Fails with DataLoss if the live nodes do not cover it.
-  absl::Status Run(bool verify, const CallContext& call_context) {
+  // Null once it has its copies.
+  absl::StatusOr<std::optional<Loss>> Run(bool verify, const CallContext& call_context) {
     const auto proceed = [&] {
       return HasPin(*job_.view().record(), pin_.id()) ? call_context.Check("copies") : Overtaken();
     };
-    PTC_ASSIGN_OR_RETURN(const auto manifest, job_.view().manifest(pin_.snapshot()));
-    PTC_RETURN_IF_ERROR(Survey(*manifest, verify, proceed));
+    const auto read = job_.view().manifest(pin_.snapshot());
+    if (absl::IsDataLoss(read.status())) return Loss{std::string(read.status().message())};
+    PTC_ASSIGN_OR_RETURN(const auto manifest, read);
+    PTC_ASSIGN_OR_RETURN(std::optional<Loss> loss, Survey(*manifest, verify, proceed));
+    if (loss) return loss;
     if (pin_.snapshot().copies() > 1) PTC_RETURN_IF_ERROR(Recount(*manifest));
     int copies = WantedCopies(*record_);
     if (sites_.size() < copies) return absl::UnavailableError("too few of its nodes answer");
@@ -75,11 +54,13 @@ class Copying {
     const auto commit = [&](JobCatalog::Edit& edit) {
       return edit.CommitCopies(pin_.id(), Holders(), copies, shortage);
     };
-    return job_.Update(commit, term_);
+    PTC_RETURN_IF_ERROR(job_.Update(commit, term_));
+    return std::nullopt;
   }
 
  private:
-  absl::Status Survey(const Manifest& manifest, bool verify, Proceed proceed) {
+  absl::StatusOr<std::optional<Loss>> Survey(const Manifest& manifest, bool verify,
+                                             Proceed proceed) {
     const std::vector<std::string> home = HomeNodes(*record_);
     std::set<std::string> asked(home.begin(), home.end());
     asked.insert(pin_.snapshot().holders().begin(), pin_.snapshot().holders().end());
@@ -88,29 +69,25 @@ class Copying {
     question.set_pin(pin_.id());
     question.set_verify(verify);
     question.set_checked_only(true);
-    inventory_ = TakeInventory(node_, {asked.begin(), asked.end()}, question, manifest, proceed);
+    inventory_ = node_.inventories.Take({asked.begin(), asked.end()}, question, manifest, proceed);
     PTC_RETURN_IF_ERROR(proceed());
 
-    if (const absl::Status lost = CheckCovered(manifest, inventory_.holdings); !lost.ok()) {
-      absl::Status verdict = inventory_.Judge(node_.membership, lost);
+    PTC_ASSIGN_OR_RETURN(std::optional<Loss> loss, inventory_.FindLoss(node_.membership, manifest));
+    if (loss) {
       // Or it would pass for as safe as an older one that is whole. A holder may yet return.
-      if (!absl::IsDataLoss(verdict)) return verdict;
       PTC_RETURN_IF_ERROR(
-          Update([&](JobEdit& edit) { edit.MarkLost(pin_.snapshot(), CorruptNode(inventory_)); }));
-      return verdict;
+          Update([&](JobEdit& edit) { edit.MarkLost(pin_.snapshot(), inventory_.CorruptNode()); }));
+      return loss;
     }
-    PTC_ASSIGN_OR_RETURN(const std::vector<v1::Node> nodes, node_.membership.Nodes());
-    std::map<std::string, const v1::Node*> live;
-    for (const v1::Node& node : nodes) {
-      if (node.alive()) live[node.name()] = &node;
-    }
+    const std::shared_ptr<const LiveNodes> live_nodes = node_.membership.live_nodes();
     for (const std::string& name : home) {
-      if (!live.contains(name)) continue;
+      if (!live_nodes->contains(name)) continue;
       if (inventory_.silent.contains(name)) return absl::UnavailableError(inventory_.silent[name]);
+      PTC_ASSIGN_OR_RETURN(const v1::NodeRecord site, node_.membership.Find(name));
       const v1::InventoryReply& totals = inventory_.totals[name];
-      sites_.push_back({name, live[name]->rack(), totals.room_bytes() / 2 - totals.held_bytes()});
+      sites_.push_back({name, site.rack(), totals.room_bytes() / 2 - totals.held_bytes()});
     }
-    return absl::OkStatus();
+    return std::nullopt;
   }
 
   // Why the copies would keep a node from saving; empty if they would not.
@@ -121,7 +98,7 @@ class Copying {
       v1::InventoryRequest question;
       *question.mutable_snapshot() = RefOf(*record_, first);
       question.set_pin(pin_.id());
-      older = TakeInventory(node_, Holders(), TotalsOnly(question), manifest);
+      older = node_.inventories.Take(Holders(), TotalsOnly(question), manifest);
     }
     for (size_t i = 0; i < sites_.size(); ++i) {
       const std::string& name = sites_[i].node;
@@ -191,25 +168,10 @@ absl::Status Protect(const Node& node, const std::shared_ptr<LocalJob>& job, int
                          Pin::Take(node, job, latest ? std::nullopt : std::optional(IdOf(snapshot)),
                                    v1::PinRecord::COPYING));
     if (!IsCopyable(pin->snapshot())) return Overtaken();
-    absl::Status status = Copying(node, *job, *pin, term).Run(verify, call_context);
-    if (!absl::IsDataLoss(status)) return status;
-    spdlog::warn("job '{}': step {} has {}", record->name(), pin->snapshot().step(),
-                 std::string(status.message()));
-  }
-  return absl::OkStatus();
-}
-
-absl::Status ReportDamage(const Node& node, LocalJob& job, const std::set<SnapshotId>& damaged) {
-  spdlog::error("job '{}': discarded corrupt bytes in this node's memory",
-                job.view().record()->name());
-  // No repair follows for these, so nothing else would find out whether they are still whole.
-  std::vector<v1::SnapshotRecord> without_spares;
-  PTC_RETURN_IF_ERROR(job.Update([&](JobCatalog::Edit& edit) {
-    without_spares = edit.NoteDamage(damaged);
-    return absl::OkStatus();
-  }));
-  for (const v1::SnapshotRecord& snapshot : without_spares) {
-    PTC_RETURN_IF_ERROR(MarkIfLost(node, job, snapshot));
+    PTC_ASSIGN_OR_RETURN(const std::optional<Loss> loss,
+                         Copying(node, *job, *pin, term).Run(verify, call_context));
+    if (!loss) break;
+    spdlog::warn("job '{}': step {} has {}", record->name(), pin->snapshot().step(), loss->what);
   }
   return absl::OkStatus();
 }

@@ -1,8 +1,7 @@
-// A job's spare copies: making them, and counting those that are lost.
+// A job's spare copies.
 #pragma once
 
 #include <memory>
-#include <set>
 
 #include "absl/status/status.h"
 #include "daemon/node/local_job.h"
@@ -15,10 +14,5 @@ namespace ptc {
 // their digests. After an error it may be repeated. Ends early if a rescale begins to move.
 absl::Status Protect(const Node& node, const std::shared_ptr<LocalJob>& job, int64_t term,
                      bool verify, const CallContext& call_context);
-
-// Records that this node has discarded corrupt bytes of these snapshots. Each counts one copy
-// fewer, so that the coordinator repairs it, or none if those bytes are on no other node. After an
-// error it may be repeated.
-absl::Status ReportDamage(const Node& node, LocalJob& job, const std::set<SnapshotId>& damaged);
 
 }  // namespace ptc

@@ -1,5 +1,7 @@
 #include "daemon/coordinator/recovery.h"
 
+#include <functional>
+
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "daemon/base/fan_out.h"
@@ -11,7 +13,6 @@
 #include "daemon/record/retention.h"
 #include "daemon/snapshot/inventory.h"
 #include "daemon/wire/peers.h"
-#include "ptc/plan/copy_plan.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
 
@@ -25,6 +26,7 @@ void AwaitReports(const Node& node, const v1::JobRecord& job) {
   v1::WorkersRequest request;
   *request.mutable_job() = RefOf(job);
   FanOut(nodes.size(), [&](size_t i) {
+    if (node.membership.IsLost(nodes[i])) return;
     while (node.peers.Call(nodes[i], rpc::kWorkers, request)
                .value_or(v1::WorkersReply())
                .reporting() &&
@@ -37,28 +39,36 @@ void AwaitReports(const Node& node, const v1::JobRecord& job) {
 // Whether the job has an earlier snapshot that is whole, or may have one on disk.
 bool HasFallback(const Node& node, const JobView& view, const v1::JobRecord& job) {
   if (!job.policy().durable_dir().empty()) return true;
-  return std::any_of(job.snapshots().begin(), job.snapshots().end() - 1,
-                     [&](const auto& older) { return CheckWhole(node, view, older).ok(); });
+  return std::any_of(job.snapshots().begin(), job.snapshots().end() - 1, [&](const auto& older) {
+    const auto loss = FindLoss(node, view, older);
+    return loss.ok() && !*loss;
+  });
 }
 
-// Fails as CheckWhole does unless the same ranks could load the snapshot again. Where replicas
-// differ, no rank's bytes can stand in for another's, so every node must have all that it saved.
-absl::Status CheckRestartable(const Node& node, const JobView& view,
-                              const v1::SnapshotRecord& snapshot) {
-  PTC_RETURN_IF_ERROR(CheckWhole(node, view, snapshot));
-  if (IsCopyable(snapshot)) return absl::OkStatus();
+// Null if the same ranks could load the snapshot again. Where replicas differ, no rank's bytes can
+// stand in for another's, so every node must have all that it saved.
+absl::StatusOr<std::optional<Loss>> FindLossForRestart(const Node& node, const JobView& view,
+                                                       const v1::SnapshotRecord& snapshot) {
+  PTC_ASSIGN_OR_RETURN(std::optional<Loss> loss, FindLoss(node, view, snapshot));
+  if (loss || IsCopyable(snapshot)) return loss;
   PTC_ASSIGN_OR_RETURN(const auto manifest, view.manifest(snapshot));
   v1::InventoryRequest question;
   *question.mutable_snapshot() = RefOf(*view.record(), snapshot);
   const std::vector<std::string> holders(snapshot.holders().begin(), snapshot.holders().end());
-  const Inventory inventory = TakeInventory(node, holders, TotalsOnly(question), *manifest);
+  const Inventory inventory = node.inventories.Take(holders, TotalsOnly(question), *manifest);
   for (const auto& [holder, totals] : inventory.totals) {
     if (totals.saved_bytes() == 0 || totals.corruptions() > 0) {
-      return absl::DataLossError("node '" + holder + "' has lost its ranks' own replicas");
+      return Loss{"node '" + holder + "' has lost its ranks' own replicas"};
     }
   }
-  if (inventory.silent.empty()) return absl::OkStatus();
+  if (inventory.silent.empty()) return std::nullopt;
   return absl::UnavailableError(inventory.silent.begin()->second);
+}
+
+std::vector<std::string> DeadRankNodes(const v1::JobRecord& job, const LiveNodes& live_nodes) {
+  std::vector<std::string> dead = RankNodes(job);
+  std::erase_if(dead, [&](const std::string& name) { return live_nodes.contains(name); });
+  return dead;
 }
 
 absl::Status BeginRecovery(LocalJob& job, const v1::JobRecord& seen, int64_t term,
@@ -98,38 +108,41 @@ absl::StatusOr<v1::RescaleRequest> FitDevices(const JobView& view, const v1::Job
       job.name(), remaining));
 }
 
-absl::Status CheckWhole(const Node& node, const JobView& view, const v1::SnapshotRecord& snapshot,
-                        const std::string& without) {
-  PTC_ASSIGN_OR_RETURN(const auto manifest, view.manifest(snapshot));
+absl::StatusOr<std::optional<Loss>> FindLoss(const Node& node, const JobView& view,
+                                             const v1::SnapshotRecord& snapshot,
+                                             const std::string& without) {
+  const auto read = view.manifest(snapshot);
+  if (absl::IsDataLoss(read.status())) return Loss{std::string(read.status().message())};
+  PTC_ASSIGN_OR_RETURN(const auto manifest, read);
   v1::InventoryRequest question;
   *question.mutable_snapshot() = RefOf(*view.record(), snapshot);
   question.set_verify(true);
   std::vector<std::string> holders;
   std::ranges::remove_copy(snapshot.holders(), std::back_inserter(holders), without);
-  const Inventory inventory = TakeInventory(node, holders, question, *manifest);
-  return inventory.Judge(node.membership, CheckCovered(*manifest, inventory.holdings));
+  const Inventory inventory = node.inventories.Take(holders, question, *manifest);
+  return inventory.FindLoss(node.membership, *manifest);
 }
 
-absl::StatusOr<bool> RestartJob(const Node& node, LocalJob& job, int64_t term, bool may_fall_back) {
+absl::StatusOr<RestartOutcome> RestartJob(const Node& node, LocalJob& job, int64_t term,
+                                          bool may_fall_back) {
   AwaitReports(node, *job.view().record());
   PTC_RETURN_IF_ERROR(job.Update([](JobCatalog::Edit&) { return absl::OkStatus(); }));
   const JobView::Record seen = job.view().record();
-  if (!AwaitsRestart(*seen)) return false;
+  if (!AwaitsRestart(*seen)) return RestartOutcome::kNoLongerNeeded;
   if (seen->generation().rollback().due()) {
     PTC_RETURN_IF_ERROR(RollBack(node, job, term));
-    return false;
+    return RestartOutcome::kRollingBack;
   }
   const std::string& crash = seen->generation().launch().crash();
 
   if (const v1::SnapshotRecord* latest = FindSnapshot(*seen); latest != nullptr && may_fall_back) {
-    const absl::Status whole = CheckRestartable(node, job.view(), *latest);
-    if (!absl::IsDataLoss(whole)) PTC_RETURN_IF_ERROR(whole);
-    if (!whole.ok() && HasFallback(node, job.view(), *seen)) {
+    PTC_ASSIGN_OR_RETURN(const auto loss, FindLossForRestart(node, job.view(), *latest));
+    if (loss && HasFallback(node, job.view(), *seen)) {
       PTC_ASSIGN_OR_RETURN(auto request, FitDevices(job.view(), *seen, [](auto&) { return true; }));
       request.set_mesh(seen->generation().mesh());
       request.set_placement(v1::RescaleRequest::FIXED);
       PTC_RETURN_IF_ERROR(BeginRecovery(job, *seen, term, request, crash));
-      return true;
+      return RestartOutcome::kFallingBack;
     }
   }
   FaultPoint("restart.commit");
@@ -140,7 +153,22 @@ absl::StatusOr<bool> RestartJob(const Node& node, LocalJob& job, int64_t term, b
   };
   PTC_RETURN_IF_ERROR(job.Update(restart, term));
   spdlog::info("job '{}' restarts: {}", seen->name(), crash);
-  return false;
+  return RestartOutcome::kRestarted;
+}
+
+bool AreLost(const Node& node, const v1::JobRecord& job, const LiveNodes& live_nodes) {
+  const std::vector<std::string> dead = DeadRankNodes(job, live_nodes);
+  const auto is_lost = std::bind_front(&Membership::IsLost, &node.membership);
+  FanOut(dead.size(), [&](size_t i) {
+    if (is_lost(dead[i])) return;
+    const absl::StatusOr<v1::NodeRecord> last = node.membership.Find(dead[i]);
+    if (last.ok() && !MayHaveLeft(*last) &&
+        node.peers.IsSilent(dead[i], last->address(), absl::Milliseconds(500))) {
+      spdlog::warn("node '{}' is lost: its lease has run out, and its machine is silent", dead[i]);
+      node.membership.MarkLost(dead[i]);
+    }
+  });
+  return std::ranges::all_of(dead, is_lost);
 }
 
 absl::Status ShrinkJob(const Node& node, LocalJob& job, int64_t term) {
@@ -149,14 +177,15 @@ absl::Status ShrinkJob(const Node& node, LocalJob& job, int64_t term) {
   PTC_ASSIGN_OR_RETURN(const std::shared_ptr<const LiveNodes> live_nodes,
                        node.membership.ReadLiveNodes());
   const auto alive = [&](const std::string& name) { return live_nodes->contains(name); };
-  std::vector<std::string> dead = RankNodes(*seen);
-  std::erase_if(dead, alive);
+  const std::vector<std::string> dead = DeadRankNodes(*seen, *live_nodes);
   if (dead.empty()) return absl::OkStatus();
   PTC_ASSIGN_OR_RETURN(const v1::RescaleRequest request, FitDevices(job.view(), *seen, alive));
   if (const v1::SnapshotRecord* latest = FindSnapshot(*seen)) {
     // With nothing else to go on from, the job's one hope is that the node returns.
-    absl::Status whole = CheckWhole(node, job.view(), *latest);
-    if (!whole.ok() && !HasFallback(node, job.view(), *seen)) return whole;
+    const auto loss = FindLoss(node, job.view(), *latest);
+    if ((!loss.ok() || *loss) && !HasFallback(node, job.view(), *seen)) {
+      return loss.ok() ? (*loss)->ToError() : loss.status();
+    }
   }
   return BeginRecovery(job, *seen, term, request,
                        "lost node '" + absl::StrJoin(dead, "', '") + "'");

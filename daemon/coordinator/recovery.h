@@ -1,6 +1,7 @@
 // How the coordinator gets a job going again. Each is one write of the job's record.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "absl/functional/function_ref.h"
@@ -14,15 +15,23 @@ namespace ptc {
 absl::StatusOr<v1::RescaleRequest> FitDevices(const JobView& view, const v1::JobRecord& job,
                                               absl::FunctionRef<bool(const std::string&)> usable);
 
-// Fails unless the holders other than `without` have all of a snapshot between them: with DataLoss
-// if that is certain. What is corrupt does not count.
-absl::Status CheckWhole(const Node& node, const JobView& view, const v1::SnapshotRecord& snapshot,
-                        const std::string& without = "");
+// Null if the holders other than `without` have all of a snapshot between them. What is corrupt
+// does not count.
+absl::StatusOr<std::optional<Loss>> FindLoss(const Node& node, const JobView& view,
+                                             const v1::SnapshotRecord& snapshot,
+                                             const std::string& without = "");
+
+enum class RestartOutcome { kRestarted, kFallingBack, kRollingBack, kNoLongerNeeded };
 
 // For a job that AwaitsRestart: opens the next generation on the same devices. If some of the
 // latest snapshot is lost and `may_fall_back`, it begins a rescale that goes back to an earlier one
-// instead, and returns true. If a rollback is due, it does that instead of either.
-absl::StatusOr<bool> RestartJob(const Node& node, LocalJob& job, int64_t term, bool may_fall_back);
+// instead. If a rollback is due, it does that instead of either.
+absl::StatusOr<RestartOutcome> RestartJob(const Node& node, LocalJob& job, int64_t term,
+                                          bool may_fall_back);
+
+// Whether all the dead nodes of the job's ranks are lost, as Membership means it. It calls their
+// machines to find out, which takes half a second.
+bool AreLost(const Node& node, const v1::JobRecord& job, const LiveNodes& live_nodes);
 
 // Begins a rescale onto the job's devices that are on live nodes.
 absl::Status ShrinkJob(const Node& node, LocalJob& job, int64_t term);

@@ -8,6 +8,8 @@
 #include "daemon/cluster/membership.h"
 #include "daemon/coordinator/unattached.h"
 #include "daemon/record/queries.h"
+#include "daemon/record/ranks.h"
+#include "daemon/record/retention.h"
 #include "daemon/wire/peers.h"
 #include "proto/plan_message.h"
 #include "ptc/status.h"
@@ -16,7 +18,10 @@
 namespace ptc {
 namespace {
 
-constexpr absl::Duration kPollTime = absl::Milliseconds(50);
+// Between two rounds of questions. However large the job, that is at most 4,000 calls a second.
+absl::Duration PollTime(size_t nodes) {
+  return std::max(absl::Milliseconds(50), static_cast<int64_t>(nodes) * absl::Microseconds(250));
+}
 
 absl::Duration AllowedTime(const v1::RescaleRequest& request) {
   return absl::Seconds(request.deadline().seconds()) +
@@ -25,9 +30,10 @@ absl::Duration AllowedTime(const v1::RescaleRequest& request) {
 
 }  // namespace
 
-Rescale::Rescale(JobTable& jobs, std::shared_ptr<LocalJob> job, const v1::JobRecord& record,
-                 int64_t term, const Notification& closing)
+Rescale::Rescale(JobTable& jobs, DurableSource& durable, std::shared_ptr<LocalJob> job,
+                 const v1::JobRecord& record, int64_t term, const Notification& closing)
     : jobs_(jobs),
+      durable_(durable),
       node_(jobs.node()),
       job_(std::move(job)),
       number_(record.rescale().number()),
@@ -37,10 +43,11 @@ Rescale::Rescale(JobTable& jobs, std::shared_ptr<LocalJob> job, const v1::JobRec
       closing_(closing),
       deadline_(Now() + AllowedTime(request_)) {}
 
-void Rescale::Run() {
+absl::Status Rescale::Run() {
   const absl::Status status = Drive();
-  if (status.ok()) return;
-  const absl::Status recorded = Update([&](JobCatalog::Edit& edit) {
+  job_->SetProgress(number_, {});
+  if (status.ok()) return absl::OkStatus();
+  absl::Status recorded = Update([&](JobCatalog::Edit& edit) {
     // Cancelled is for what a user has asked for.
     return edit.FailRescale(
         number_, absl::IsCancelled(status) ? absl::UnavailableError(status.message()) : status);
@@ -48,6 +55,7 @@ void Rescale::Run() {
   if (recorded.ok()) {
     spdlog::warn("job '{}': the rescale failed: {}", request_.job(), std::string(status.message()));
   }
+  return recorded;
 }
 
 absl::Status Rescale::CheckRunning() const {
@@ -65,8 +73,8 @@ absl::Status Rescale::Update(absl::FunctionRef<absl::Status(JobCatalog::Edit&)> 
 }
 
 absl::Status Rescale::Drive() {
-  PTC_RETURN_IF_ERROR(
-      Update([&](JobCatalog::Edit& edit) { return edit.DriveRescale(number_, term_); }));
+  PTC_RETURN_IF_ERROR(Update(
+      [&](JobCatalog::Edit& edit) { return edit.DriveRescale(number_, node_.name, term_); }));
   const JobView& view = job_->view();
   PTC_ASSIGN_OR_RETURN(Spec spec, view.spec(view.record()->rescale().spec_hash()));
   PTC_ASSIGN_OR_RETURN(Planning planning, Planning::Of(node_, view, std::move(spec), request_));
@@ -90,12 +98,13 @@ absl::Status Rescale::Drive() {
   options.fresh = verdict.saved;
   options.proceed = [this] { return CheckRunning(); };
   options.report = [this](const Plan& plan, int64_t moved_bytes) {
-    return Update([&](JobCatalog::Edit& edit) {
-      return edit.NoteProgress(number_, ToProto(plan), moved_bytes);
-    });
+    v1::ProgressReply progress;
+    *progress.mutable_plan() = ToProto(plan);
+    progress.set_moved_bytes(moved_bytes);
+    job_->SetProgress(number_, std::move(progress));
   };
   PTC_ASSIGN_OR_RETURN(const MovePhase::Result moved,
-                       MovePhase(node_, job_, planning, std::move(options)).Run());
+                       MovePhase(node_, durable_, job_, planning, std::move(options)).Run());
   return Commit(planning.target().mesh, verdict, moved);
 }
 
@@ -129,7 +138,7 @@ absl::Status Rescale::Commit(const Mesh& mesh, const StopVerdict& verdict,
     return edit.CommitRescale(number_, result);
   }));
   FaultPoint("rescale.committed");
-  spdlog::info("job '{}' is now {} on {}; {} bytes moved", request_.job(), request_.mesh(),
+  spdlog::info("job '{}' is now {} on {:.500}; {} bytes moved", request_.job(), request_.mesh(),
                ToString(plan.ranks), moved.moved_bytes);
   if (!moved.fallback.empty()) spdlog::warn("job '{}' {}", request_.job(), moved.fallback);
   return absl::OkStatus();
@@ -182,15 +191,14 @@ bool Rescale::AwaitReadiness(const Plan& forecast) const {
       if ((!reply.ok() || reply->no_launcher()) && Now() > launchers_due) hopeless = true;
     });
     if (hopeless || std::ranges::count(ready, 0) == 0 || Now() > limit) break;
-    Sleep(kPollTime);
+    Sleep(PollTime(std::ranges::count(ready, 0)));
   }
   return !hopeless;
 }
 
-absl::StatusOr<WorkerSummary> Rescale::AskWorkers(bool hold) {
+WorkerSummary Rescale::AskWorkers(bool hold) {
   const JobView::Record record = job_->view().record();
-  PTC_ASSIGN_OR_RETURN(const auto devices, ParseDevices(record->generation().devices()));
-  const std::vector<std::string> nodes = NodesOf(devices);
+  const std::vector<std::string> nodes = RankNodes(*record);
   v1::WorkersRequest request;
   *request.mutable_job() = RefOf(*record);
   request.set_operation(number_);
@@ -212,16 +220,24 @@ absl::StatusOr<WorkerSummary> Rescale::AskWorkers(bool hold) {
     Instant& return_by = return_by_.try_emplace(nodes[i], Instant::InfinitePast()).first->second;
     return_by = std::min(return_by, asked + kRestartTime);
     const bool may_return = Now() < return_by;
-    if (!may_return && absl::IsFailedPrecondition(node_.membership.CheckAlive({nodes[i]}))) {
+    if (!may_return && !node_.membership.live_nodes()->contains(nodes[i])) {
       summary.dead_node = nodes[i];
     } else {
       summary.silence = std::string(replies[i].status().message());
     }
   }
-  // The record must be at least as new as the answers.
-  PTC_RETURN_IF_ERROR(jobs_.Refresh(record->name()).status());
-  PTC_RETURN_IF_ERROR(CheckRunning());
   return summary;
+}
+
+absl::StatusOr<StopVerdict> Rescale::Judge(const WorkerSummary& summary) {
+  const bool late = Now() >= deadline_;
+  PTC_RETURN_IF_ERROR(CheckRunning());
+  absl::StatusOr<StopVerdict> verdict = JudgeStop(*job_->view().record(), summary, late);
+  if (verdict.ok() && (verdict->saved || !verdict->go_on)) return verdict;
+  // To give up on the workers' save takes a record that is at least as new as their answers.
+  PTC_RETURN_IF_ERROR(jobs_.Refresh(request_.job()).status());
+  PTC_RETURN_IF_ERROR(CheckRunning());
+  return JudgeStop(*job_->view().record(), summary, late);
 }
 
 absl::StatusOr<StopVerdict> Rescale::StopWorkers(Planning& planning) {
@@ -230,17 +246,17 @@ absl::StatusOr<StopVerdict> Rescale::StopWorkers(Planning& planning) {
   std::optional<Instant> held;
   while (true) {
     if (phase == Phase::kHolding && !held) held = Now();
-    PTC_ASSIGN_OR_RETURN(const WorkerSummary summary, AskWorkers(phase == Phase::kHolding));
+    const JobView::Record record = job_->view().record();
+    const WorkerSummary summary = AskWorkers(phase == Phase::kHolding);
     if (summary.total.has_stopped_step()) {
       stopped_ = Now() - absl::Seconds(summary.total.stopped_seconds());
     }
     step_seconds_ = summary.total.step_seconds();
-    const JobView::Record record = job_->view().record();
-    PTC_ASSIGN_OR_RETURN(StopVerdict verdict, JudgeStop(*record, summary, Now() >= deadline_));
+    PTC_ASSIGN_OR_RETURN(StopVerdict verdict, Judge(summary));
     if (verdict.go_on) return verdict;
 
     if (phase == Phase::kAgreed || !summary.silence.empty() || summary.total.attached() == 0) {
-      job_->view().AwaitChange(record, kPollTime);
+      job_->view().AwaitChange(record, PollTime(RanksOf(*record)->nodes.size()));
     } else if (phase == Phase::kUnprepared) {
       PTC_RETURN_IF_ERROR(Prepare(planning));
       phase = Phase::kHolding;

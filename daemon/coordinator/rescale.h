@@ -20,12 +20,12 @@ namespace ptc {
 class Rescale {
  public:
   // `record` has the rescale.
-  Rescale(JobTable& jobs, std::shared_ptr<LocalJob> job, const v1::JobRecord& record, int64_t term,
-          const Notification& closing);
+  Rescale(JobTable& jobs, DurableSource& durable, std::shared_ptr<LocalJob> job,
+          const v1::JobRecord& record, int64_t term, const Notification& closing);
 
-  // Returns once the rescale has ended, here or elsewhere. If it could not even record a failure,
-  // the next Rescale of this operation does.
-  void Run();
+  // Returns once the rescale has ended, here or elsewhere. Fails only if it could not even record a
+  // failure, which the next Rescale of this operation then does.
+  absl::Status Run();
 
  private:
   absl::Status Drive();
@@ -35,7 +35,8 @@ class Rescale {
   bool AwaitReadiness(const Plan& forecast) const;
   // Returns once the latest snapshot is the one to go on from.
   absl::StatusOr<StopVerdict> StopWorkers(Planning& planning);
-  absl::StatusOr<WorkerSummary> AskWorkers(bool hold);
+  WorkerSummary AskWorkers(bool hold);
+  absl::StatusOr<StopVerdict> Judge(const WorkerSummary& summary);
   absl::Status Commit(const Mesh& mesh, const StopVerdict& verdict, const MovePhase::Result& moved);
 
   // Fails once the rescale has ended or the daemon is closing.
@@ -43,6 +44,7 @@ class Rescale {
   absl::Status Update(absl::FunctionRef<absl::Status(JobCatalog::Edit&)> change);
 
   JobTable& jobs_;
+  DurableSource& durable_;
   const Node& node_;
   const std::shared_ptr<LocalJob> job_;
   const int64_t number_;

@@ -14,10 +14,15 @@ namespace {
 
 constexpr int kMaxAttempts = 3;
 
-// Fails with FailedPrecondition or NotFound if one of the nodes could not start workers now.
+// Fails with FailedPrecondition if one of the nodes could not start workers now.
 absl::Status CheckLaunchers(const Node& node, const v1::JobRecord& job,
                             const std::vector<std::string>& nodes) {
-  PTC_RETURN_IF_ERROR(node.membership.CheckAlive(nodes));
+  const std::shared_ptr<const LiveNodes> live_nodes = node.membership.live_nodes();
+  for (const std::string& name : nodes) {
+    if (!live_nodes->contains(name)) {
+      return absl::FailedPreconditionError(absl::StrFormat("node '%s' is dead", name));
+    }
+  }
   v1::WorkersRequest request;
   *request.mutable_job() = RefOf(job);
   std::vector<absl::StatusOr<v1::WorkersReply>> replies(nodes.size());
@@ -32,7 +37,7 @@ absl::Status CheckLaunchers(const Node& node, const v1::JobRecord& job,
   return absl::OkStatus();
 }
 
-// Fails with FailedPrecondition or NotFound if the job cannot go back.
+// Fails with FailedPrecondition if the job cannot go back.
 absl::Status CheckUsable(const Node& node, const v1::JobRecord& job,
                          const v1::RollbackRecord& rollback) {
   if (rollback.attempts() >= kMaxAttempts) {
@@ -64,7 +69,7 @@ absl::Status RollBack(const Node& node, LocalJob& job, int64_t term) {
   const v1::RollbackRecord& rollback = seen->generation().rollback();
   if (!rollback.due()) return absl::OkStatus();
   const absl::Status usable = CheckUsable(node, *seen, rollback);
-  if (!absl::IsFailedPrecondition(usable) && !absl::IsNotFound(usable)) PTC_RETURN_IF_ERROR(usable);
+  if (!absl::IsFailedPrecondition(usable)) PTC_RETURN_IF_ERROR(usable);
 
   std::string story;
   const auto decide = [&](JobCatalog::Edit& edit) -> absl::Status {

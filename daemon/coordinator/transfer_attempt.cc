@@ -73,7 +73,7 @@ absl::Status TransferAttempt::Judge(const Recipient& recipient) const {
   if (Now() > recipient.last_answer + kSilenceLimit) {
     return absl::UnavailableError(status.message());
   }
-  Sleep(absl::Milliseconds(50));
+  if (node_.membership.live_nodes()->contains(recipient.node)) return absl::OkStatus();
   return node_.membership.CheckAlive({recipient.node});
 }
 
@@ -82,12 +82,10 @@ absl::Status TransferAttempt::AskAll(Condition finished) {
     if (!finished(recipients_[i])) Ask(recipients_[i]);
   });
   for (const Recipient& recipient : recipients_) {
-    if (const absl::Status status = Judge(recipient); !status.ok()) {
-      // To callers DataLoss would mean that no copy is left.
-      return {absl::IsDataLoss(status) ? absl::StatusCode::kUnavailable : status.code(),
-              absl::StrCat("the transfer failed: ", status.message())};
-    }
+    PTC_RETURN_IF_ERROR(WithContext(Judge(recipient), "the transfer failed"));
   }
+  const auto answered = [](const Recipient& recipient) { return recipient.status.ok(); };
+  if (!std::ranges::all_of(recipients_, answered)) Sleep(absl::Milliseconds(50));
   return absl::OkStatus();
 }
 

@@ -9,8 +9,8 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "daemon/node/node.h"
 #include "daemon/snapshot/inventory.h"
-#include "daemon/snapshot/node.h"
 #include "daemon/transport/fetch.h"
 #include "ptc/instant.h"
 #include "ptc/plan/planner.h"

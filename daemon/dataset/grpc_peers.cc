@@ -13,9 +13,12 @@ class GrpcPeers : public DatasetPeers {
       : membership_(membership), client_(client), self_(std::move(self)) {}
 
   absl::StatusOr<std::vector<std::string>> OtherNodes() override {
-    PTC_ASSIGN_OR_RETURN(auto nodes, membership_.AliveNodes());
-    nodes.erase(self_);
-    return std::vector(nodes.begin(), nodes.end());
+    PTC_ASSIGN_OR_RETURN(const auto live_nodes, membership_.ReadLiveNodes());
+    std::vector<std::string> others;
+    for (const auto& [name, joined] : *live_nodes) {
+      if (name != self_) others.push_back(name);
+    }
+    return others;
   }
 
   absl::StatusOr<v1::DatasetReadReply> Ask(const std::string& node,

@@ -37,8 +37,8 @@ absl::StatusOr<v1::TensorsReply> ListTensors(JobTable& jobs, const v1::TensorsRe
   v1::InventoryRequest question;
   *question.mutable_snapshot() = RefOf(*job->view().record(), snapshot);
   question.set_pin(pin->id());
-  const Inventory inventory = TakeInventory(
-      jobs.node(), {snapshot.holders().begin(), snapshot.holders().end()}, question, *manifest);
+  const Inventory inventory = jobs.node().inventories.Take(
+      {snapshot.holders().begin(), snapshot.holders().end()}, question, *manifest);
   for (const auto& [node, why] : inventory.silent) reply.add_silences(why);
   for (const Holdings& held : inventory.holdings) {
     std::map<int, std::vector<Box>> by_tensor;

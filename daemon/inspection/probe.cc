@@ -1,5 +1,9 @@
 #include "daemon/inspection/probe.h"
 
+#include <algorithm>
+#include <iterator>
+#include <ranges>
+
 #include "daemon/base/fan_out.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/node/monitor.h"
@@ -23,11 +27,11 @@ absl::StatusOr<v1::ProbeReply> Probe(const Node& node, const std::string& peer, 
 }
 
 v1::UsageReply GetUsage(const Node& node) {
-  const auto alive = node.membership.AliveNodes();
+  const auto alive = node.membership.ReadLiveNodes();
   if (!alive.ok()) node.monitor->catalog_check().NoteFailedRead(alive.status());
   node.monitor->catalog_check().Refresh(absl::Seconds(1));
   std::vector<std::string> names;
-  if (alive.ok()) names.assign(alive->begin(), alive->end());
+  if (alive.ok()) std::ranges::copy(std::views::keys(**alive), std::back_inserter(names));
   std::vector<absl::StatusOr<v1::ProbeReply>> replies(names.size());
   FanOut(names.size(), [&](size_t i) { replies[i] = Probe(node, names[i], 0); });
   v1::UsageReply usage;

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "daemon/snapshot/node.h"
+#include "daemon/node/node.h"
 #include "ptc/v1/inspection.pb.h"
 
 namespace ptc {

@@ -1,6 +1,7 @@
 add_library(ptc_node STATIC
   conditions.cc
   earlier_workers.cc
+  job_loop.cc
   job_table.cc
   launcher_state.cc
   local_job.cc
@@ -8,6 +9,7 @@ add_library(ptc_node STATIC
   mounted_jobs.cc
   pause_estimate.cc
   pin.cc
+  reporter.cc
   scrubber.cc
   stop_gate.cc
 )

@@ -11,9 +11,9 @@
 #include "absl/strings/str_join.h"
 #include "daemon/dataset/partition.h"
 #include "daemon/record/queries.h"
+#include "daemon/record/ranks.h"
 #include "daemon/record/retention.h"
 #include "ptc/instant.h"
-#include "ptc/layout/devices.h"
 
 namespace ptc {
 namespace {
@@ -76,8 +76,7 @@ void RaiseForDatasets(const v1::JobRecord& job, Conditions& out) {
 }
 
 void RaiseForDeadNodes(const v1::JobRecord& job, const LiveNodes& live_nodes, Conditions& out) {
-  std::set<std::string> dead = NeededNodes(job);
-  std::erase_if(dead, [&](const std::string& node) { return live_nodes.contains(node); });
+  const std::set<std::string> dead = DeadNodes(job, live_nodes);
   if (dead.empty()) return;
   Raise(out, kNodeDead,
         dead.size() == 1 ? "node " + *dead.begin() + " is dead"
@@ -86,11 +85,11 @@ void RaiseForDeadNodes(const v1::JobRecord& job, const LiveNodes& live_nodes, Co
 
 // Such as "rank 1 on node 'n0', rank 2 on node 'n1' and 5 more did not save it".
 std::string DescribeAwaited(const v1::JobRecord& job, const v1::ReportReply& reply) {
-  const auto devices = ParseDevices(job.generation().devices());
+  const std::shared_ptr<const Ranks> placed = RanksOf(job);
   std::vector<std::string> ranks;
   for (const int rank : reply.awaited_ranks()) {
-    if (!devices.ok() || rank < 0 || rank >= std::ssize(*devices)) continue;
-    ranks.push_back(absl::StrFormat("rank %d on node '%s'", rank, (*devices)[rank].node));
+    if (rank < 0 || rank >= std::ssize(placed->devices)) continue;
+    ranks.push_back(absl::StrFormat("rank %d on node '%s'", rank, placed->devices[rank].node));
   }
   // The coordinator has yet to be asked, or is of a release that does not tell.
   if (ranks.empty()) return "probably some rank did not save it";
@@ -215,9 +214,10 @@ bool AwaitsDurability(const v1::JobRecord& job) {
 
 std::string NodeWithoutLauncher(const v1::JobRecord& job, const LiveNodes& live_nodes,
                                 const std::string& node, Presence presence) {
-  const std::vector<std::string> nodes = RankNodes(job);
+  const std::shared_ptr<const Ranks> ranks = RanksOf(job);
+  const std::vector<std::string>& nodes = ranks->nodes;
   const v1::LaunchRecord& launch = job.generation().launch();
-  if (HasEnded(job) || std::ranges::count(nodes, node) == 0) return "";
+  if (HasEnded(job) || ranks->On(node).empty()) return "";
   if (launch.rendezvous().empty()) {
     // The launcher of rank 0 would have chosen one at once.
     const bool waits = presence == Presence::kLauncher && !AwaitsRestart(job);

@@ -1,6 +1,8 @@
 #include "daemon/node/job_table.h"
 
-#include "absl/cleanup/cleanup.h"
+#include <algorithm>
+#include <set>
+
 #include "daemon/base/thread.h"
 #include "daemon/cluster/membership.h"
 #include "daemon/store/arena.h"
@@ -40,6 +42,8 @@ absl::StatusOr<std::unique_ptr<JobTable>> JobTable::Start(const Node& node) {
 
 JobTable::~JobTable() {
   closing_.Notify();
+  // So that their watches end together with this one.
+  for (const std::shared_ptr<LocalJob>& job : All()) job->office().Close();
   follower_.Join();
 }
 
@@ -66,8 +70,13 @@ absl::StatusOr<std::shared_ptr<LocalJob>> JobTable::Find(
   // The caller may mean the other history by the same generations and steps.
   PTC_RETURN_IF_ERROR(node_.catalog.CheckNoConflict(ref.name()));
   if (std::shared_ptr<LocalJob> job = Known(ref.name())) {
-    const JobView::Record record = job->view().record();
-    if (record->uid() == ref.uid() && fresh_enough(*record)) return job;
+    // A coordinator calls as soon as it has written, and the watch is about to bring that write.
+    const Instant limit = Now() + kTick;
+    for (JobView::Record record; (record = job->view().record())->uid() == ref.uid();) {
+      if (fresh_enough(*record)) return job;
+      if (Now() >= limit || job->view().deleted()) break;
+      job->view().AwaitChange(record, limit - Now());
+    }
   }
   PTC_ASSIGN_OR_RETURN(std::shared_ptr<LocalJob> job, Refresh(ref.name()));
   if (job->view().record()->uid() != ref.uid()) return NoSuchJob(ref.name());
@@ -84,44 +93,19 @@ std::vector<std::shared_ptr<LocalJob>> JobTable::All() const {
   return jobs;
 }
 
-int64_t JobTable::AwaitChange(int64_t seen, absl::Duration timeout) const {
-  MutexLock lock(&mutex_);
-  const auto changed = [&] { return changes_ != seen; };
-  mutex_.Await(changed, timeout);
-  return changes_;
-}
-
-absl::StatusOr<std::optional<JobCatalog::Stored>> JobTable::Get(const std::string& name) {
-  absl::StatusOr<std::optional<JobCatalog::Stored>> stored = node_.catalog.Get(name);
-  if (absl::IsUnavailable(stored.status())) reachable_ = false;
-  return stored;
-}
-
-absl::Status JobTable::Read(const std::string& name) {
-  if (!reachable_) return Unreachable();
-  if (Known(name) != nullptr) {
-    PTC_ASSIGN_OR_RETURN(const std::optional<JobCatalog::Stored> stored, Get(name));
-    if (stored && ApplyIfKnown(*stored)) return absl::OkStatus();
-  }
-  return ReadInTurn(name);
-}
-
-absl::Status JobTable::ReadInTurn(const std::string& name) {
-  {
-    MutexLock lock(&mutex_);
-    const auto free = [&] { return !reading_.contains(name); };
-    if (!free()) {
-      mutex_.Await(free);
-      if (!reachable_) return Unreachable();
+absl::Status JobTable::Read(const std::string& name, bool probing) {
+  if (!reachable_ && !probing) return Unreachable();
+  Reading own{probing};
+  readings_.Run(name, own, [&](const Batcher<Reading>::Batch& batch) {
+    absl::StatusOr<std::optional<JobCatalog::Stored>> stored = Unreachable();
+    if (reachable_ || std::ranges::any_of(batch, &Reading::probing)) {
+      stored = node_.catalog.Get(name);
+      if (absl::IsUnavailable(stored.status())) reachable_ = false;
     }
-    reading_.insert(name);
-  }
-  const absl::Cleanup end_turn = [&] {
-    MutexLock lock(&mutex_);
-    reading_.erase(name);
-  };
-  PTC_ASSIGN_OR_RETURN(std::optional<JobCatalog::Stored> stored, Get(name));
-  return Apply(name, std::move(stored));
+    const absl::Status status = stored.ok() ? Apply(name, *std::move(stored)) : stored.status();
+    for (Reading* reading : batch) reading->status = status;
+  });
+  return own.status;
 }
 
 absl::StatusOr<Catalog::Revision> JobTable::ReadAll() {
@@ -135,16 +119,16 @@ absl::StatusOr<Catalog::Revision> JobTable::ReadAll() {
       created_or_deleted.insert(stored.record.name());
     }
   }
-  for (const std::string& name : created_or_deleted) PTC_RETURN_IF_ERROR(ReadInTurn(name));
+  for (const std::string& name : created_or_deleted) {
+    PTC_RETURN_IF_ERROR(Read(name, /*probing=*/true));
+  }
   return listing.revision;
 }
 
-bool JobTable::ApplyIfKnown(const JobCatalog::Stored& stored) {
+bool JobTable::ApplyIfKnown(JobCatalog::Stored stored) {
   const std::shared_ptr<LocalJob> job = Known(stored.record.name());
   if (job == nullptr || job->view().record()->uid() != stored.record.uid()) return false;
-  job->Apply(stored);
-  MutexLock lock(&mutex_);
-  ++changes_;
+  job->Apply(std::move(stored));
   return true;
 }
 
@@ -156,6 +140,7 @@ absl::Status JobTable::Apply(const std::string& name, std::optional<JobCatalog::
     MutexLock lock(&mutex_);
     jobs_.erase(name);
     deleted_.push_back(std::exchange(job, nullptr));
+    node_.changes.Raise();
   }
   if (job != nullptr) {
     job->Apply(*std::move(stored));
@@ -166,19 +151,21 @@ absl::Status JobTable::Apply(const std::string& name, std::optional<JobCatalog::
     }();
     job = std::make_shared<LocalJob>(
         node_, *stored, adopted ? std::move(adopted.mapped()) : std::vector<StoredPart>());
+    MutexLock lock(&mutex_);
+    jobs_[name] = std::move(job);
+    node_.changes.Raise();
   }
-  MutexLock lock(&mutex_);
-  if (job != nullptr) jobs_[name] = std::move(job);
-  ++changes_;
   return absl::OkStatus();
 }
 
 absl::StatusOr<Catalog::Revision> JobTable::CatchUp(Catalog::Revision revision) {
   if (!reachable_) return ReadAll();
-  const absl::StatusOr<Catalog::Changes> changes = node_.catalog.Watch(revision, kTick);
+  absl::StatusOr<JobCatalog::Changes> changes = node_.catalog.Watch(revision, kTick);
   if (absl::IsOutOfRange(changes.status())) return ReadAll();
   PTC_RETURN_IF_ERROR(changes.status());
-  for (const std::string& name : changes->keys) PTC_RETURN_IF_ERROR(Read(name));
+  for (auto& [name, stored] : changes->jobs) {
+    if (!stored || !ApplyIfKnown(*std::move(stored))) PTC_RETURN_IF_ERROR(Read(name));
+  }
   return changes->revision;
 }
 
@@ -186,7 +173,7 @@ void JobTable::Follow(Catalog::Revision revision) {
   bool failing = false;
   while (!closing_.HasBeenNotified()) {
     const absl::StatusOr<Catalog::Revision> reached = CatchUp(revision);
-    reachable_ = reached.ok();
+    if (!reachable_.exchange(reached.ok()) && reached.ok()) node_.changes.Raise();
     if (reached.ok()) {
       revision = *reached;
       if (std::exchange(failing, false)) spdlog::info("the catalog is back");

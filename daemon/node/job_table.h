@@ -5,15 +5,15 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "daemon/base/batcher.h"
 #include "daemon/base/mutex.h"
 #include "daemon/base/thread.h"
 #include "daemon/node/local_job.h"
-#include "daemon/snapshot/node.h"
+#include "daemon/node/node.h"
 
 namespace ptc {
 
@@ -34,28 +34,29 @@ class JobTable {
   absl::StatusOr<std::shared_ptr<LocalJob>> Refresh(const std::string& name);
   // The same, but the last known record will do while the catalog is unreachable.
   absl::StatusOr<std::shared_ptr<LocalJob>> Find(const std::string& name);
-  // The job with that uid, reading the catalog only if its record is not `fresh_enough`.
+  // The job with that uid, reading the catalog only if its record does not soon become
+  // `fresh_enough`.
   absl::StatusOr<std::shared_ptr<LocalJob>> Find(
       const v1::JobRef& ref, absl::FunctionRef<bool(const v1::JobRecord&)> fresh_enough);
   absl::Status RefreshAll();
 
   // By name.
   std::vector<std::shared_ptr<LocalJob>> All() const;
-  // Returns a count of changes once it differs from `seen`, or after `timeout`.
-  int64_t AwaitChange(int64_t seen, absl::Duration timeout) const;
 
  private:
+  struct Reading {
+    bool probing = false;
+    absl::Status status;
+  };
+
   explicit JobTable(const Node& node) : node_(node) {}
 
   std::shared_ptr<LocalJob> Known(const std::string& name) const;
-  absl::StatusOr<std::optional<JobCatalog::Stored>> Get(const std::string& name);
-  absl::Status Read(const std::string& name);
-  // A job's records are ordered by their revisions, but its absence has none. So reads that may
-  // add or remove a job take turns, for each name, and none undoes a later one.
-  absl::Status ReadInTurn(const std::string& name);
+  // Fails at once while the catalog is known to be unreachable, unless it is to find that out.
+  absl::Status Read(const std::string& name, bool probing = false);
   absl::StatusOr<Catalog::Revision> ReadAll();
   // False, with nothing changed, unless the table has the job with that uid.
-  bool ApplyIfKnown(const JobCatalog::Stored& stored);
+  bool ApplyIfKnown(JobCatalog::Stored stored);
   // The caller has the turn for `name`.
   absl::Status Apply(const std::string& name, std::optional<JobCatalog::Stored> stored);
   void Follow(Catalog::Revision revision);
@@ -65,14 +66,14 @@ class JobTable {
   // By job uid, until the first listing.
   std::map<std::string, std::vector<StoredPart>> adopted_;
   std::atomic<bool> reachable_ = true;
+  // A job's records are ordered by their revisions, but its absence has none. So the reads of each
+  // name take turns, and none undoes a later one.
+  Batcher<Reading> readings_;
 
   mutable Mutex mutex_;
   std::map<std::string, std::shared_ptr<LocalJob>> jobs_ ABSL_GUARDED_BY(mutex_);
-  // The names whose turn is taken.
-  std::set<std::string> reading_ ABSL_GUARDED_BY(mutex_);
   // Until no one uses them, since a call in progress may still add to their stores.
   std::vector<std::shared_ptr<LocalJob>> deleted_ ABSL_GUARDED_BY(mutex_);
-  int64_t changes_ ABSL_GUARDED_BY(mutex_) = 0;
 
   Notification closing_;
   Thread follower_;

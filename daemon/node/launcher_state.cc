@@ -23,9 +23,10 @@ bool LauncherState::taken() const {
   return taken_;
 }
 
-void LauncherState::Report(std::map<int64_t, int> running) {
+bool LauncherState::Report(std::map<int64_t, int> running) {
   MutexLock lock(&mutex_);
-  running_ = std::move(running);
+  running_.swap(running);
+  return running_ != running;
 }
 
 std::optional<int> LauncherState::Running(int64_t generation) const {
@@ -50,6 +51,16 @@ int LauncherState::Waiting(int64_t generation) const {
   MutexLock lock(&mutex_);
   const auto it = waiting_.find(generation);
   return it == waiting_.end() ? 0 : it->second;
+}
+
+void LauncherState::AddFinished(int64_t generation, const std::string& node) {
+  MutexLock lock(&mutex_);
+  finished_.emplace(generation, node);
+}
+
+LauncherState::Finished LauncherState::TakeFinished() {
+  MutexLock lock(&mutex_);
+  return std::exchange(finished_, {});
 }
 
 }  // namespace ptc

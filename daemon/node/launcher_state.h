@@ -3,6 +3,9 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
+#include <string>
+#include <utility>
 
 #include "daemon/base/mutex.h"
 
@@ -18,7 +21,8 @@ class LauncherState {
   bool taken() const;
 
   // How many processes the launcher has left of each generation that it has started.
-  void Report(std::map<int64_t, int> running);
+  // Returns whether that has changed.
+  bool Report(std::map<int64_t, int> running);
   // Null if it has not started that generation.
   std::optional<int> Running(int64_t generation) const;
   bool RunsEarlierThan(int64_t generation) const;
@@ -26,11 +30,17 @@ class LauncherState {
   void AddWaiting(int64_t generation, int count);
   int Waiting(int64_t generation) const;
 
+  // The generations and nodes that Peer.Finish has told of, each once.
+  using Finished = std::set<std::pair<int64_t, std::string>>;
+  void AddFinished(int64_t generation, const std::string& node);
+  Finished TakeFinished();
+
  private:
   mutable Mutex mutex_;
   bool taken_ ABSL_GUARDED_BY(mutex_) = false;
   std::map<int64_t, int> running_ ABSL_GUARDED_BY(mutex_);
   std::map<int64_t, int> waiting_ ABSL_GUARDED_BY(mutex_);
+  Finished finished_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ptc

@@ -7,18 +7,17 @@
 #include "daemon/base/fault_point.h"
 #include "daemon/record/lineage.h"
 #include "daemon/record/queries.h"
+#include "daemon/record/ranks.h"
 #include "daemon/record/retention.h"
 #include "daemon/store/arena.h"
 #include "ptc/byte_size.h"
-#include "ptc/layout/devices.h"
 #include "ptc/status.h"
 
 namespace ptc {
 namespace {
 
 int CountRanks(const std::string& devices, const std::string& node) {
-  const auto ranks = ParseDevices(devices);
-  return ranks.ok() ? static_cast<int>(std::ranges::count(*ranks, node, &Device::node)) : 0;
+  return static_cast<int>(RanksOf(devices)->On(node).size());
 }
 
 std::set<SnapshotId> BeingCopied(const v1::JobRecord& job) {
@@ -48,10 +47,11 @@ LocalJob::LocalJob(const Node& node, const JobCatalog::Stored& stored,
       attached_before_(node.catalog.HasAttached(stored.record, node.name).value_or(true)),
       earlier_workers_(stored.record, adopted, found_),
       view_(node.catalog, stored),
-      sealer_(node, view_, store_),
-      receiver_(node, view_, store_),
-      copier_(node, view_, store_),
-      loader_(node, store_) {
+      office_(node.catalog, uid_, node.changes),
+      sealer_(office_, node.peers, view_, store_),
+      receiver_(node.inventories, node.transport, node.arena, view_, store_),
+      copier_(node.inventories, node.transport, node.arena, view_, store_),
+      loader_(node.name, node.inventories, node.transport, node.arena, store_) {
   node.arena.LimitJob(uid_, view_.record()->policy().memory_bytes());
   // The coordinator takes a rank's saves in order.
   std::ranges::sort(adopted, {}, &StoredPart::snapshot);
@@ -84,12 +84,9 @@ bool LocalJob::MayHaveEarlierWorkers(const v1::JobRecord& job) const {
 }
 
 bool LocalJob::ExpectsEarlierWorker(const v1::JobRecord& job) const {
-  const auto ranks = ParseDevices(job.generation().devices()).value_or(std::vector<Device>());
-  for (int rank = 0; rank < std::ssize(ranks); ++rank) {
-    if (ranks[rank].node != node_.name || gate_.Knows(rank)) continue;
-    if (earlier_workers_.MayBeAlive(rank, Now())) return true;
-  }
-  return false;
+  return std::ranges::any_of(RanksOf(job)->On(node_.name), [&](int rank) {
+    return !gate_.Knows(rank) && earlier_workers_.MayBeAlive(rank, Now());
+  });
 }
 
 absl::StatusOr<v1::WorkersReply> LocalJob::Workers(const v1::WorkersRequest& request) {
@@ -115,6 +112,16 @@ absl::StatusOr<v1::WorkersReply> LocalJob::Workers(const v1::WorkersRequest& req
   return workers;
 }
 
+void LocalJob::SetProgress(int64_t operation, v1::ProgressReply progress) {
+  const MutexLock lock(&mutex_);
+  if (operation >= progress_.first) progress_ = {operation, std::move(progress)};
+}
+
+v1::ProgressReply LocalJob::Progress(int64_t operation) const {
+  const MutexLock lock(&mutex_);
+  return operation == progress_.first ? progress_.second : v1::ProgressReply();
+}
+
 void LocalJob::Apply(JobCatalog::Stored stored) {
   const JobView::Record known = view_.record();
   if (known->has_rescale() && stored.record.generation().number() > known->generation().number()) {
@@ -130,10 +137,12 @@ void LocalJob::Apply(JobCatalog::Stored stored) {
     gate_.Update(job);
     FreeUnneeded(&job);
   });
+  if (view_.record() != known) node_.changes.Raise();
 }
 
 void LocalJob::ApplyDeletion() {
   view_.SetDeleted();
+  office_.Close();
   FreeUnneeded();
 }
 

@@ -5,14 +5,16 @@
 #include <map>
 #include <set>
 #include <string>
+#include <utility>
 
 #include "daemon/base/mutex.h"
 #include "daemon/cluster/job_view.h"
+#include "daemon/cluster/office.h"
 #include "daemon/node/earlier_workers.h"
 #include "daemon/node/launcher_state.h"
+#include "daemon/node/node.h"
 #include "daemon/node/stop_gate.h"
 #include "daemon/snapshot/loader.h"
-#include "daemon/snapshot/node.h"
 #include "daemon/snapshot/receiver.h"
 #include "daemon/snapshot/sealer.h"
 #include "daemon/store/store.h"
@@ -29,6 +31,7 @@ class LocalJob {
   ~LocalJob();
 
   const JobView& view() const { return view_; }
+  Office& office() { return office_; }
   Store& store() { return store_; }
   Verifier& verifier() { return verifier_; }
   StopGate& gate() { return gate_; }
@@ -42,6 +45,10 @@ class LocalJob {
   // The coordinator's questions during a rescale. The view knows the request's operation.
   v1::PrepareReply Prepare(const v1::PrepareRequest& request);
   absl::StatusOr<v1::WorkersReply> Workers(const v1::WorkersRequest& request);
+
+  // How far the transfer of the rescale that this node coordinates has got. Empty for any other.
+  void SetProgress(int64_t operation, v1::ProgressReply progress);
+  v1::ProgressReply Progress(int64_t operation) const;
 
   // Takes a record that was read from the catalog or written to it.
   void Apply(JobCatalog::Stored stored);
@@ -96,7 +103,8 @@ class LocalJob {
   const bool attached_before_;
   const EarlierWorkers earlier_workers_;
   JobView view_;
-  Store store_;
+  Office office_;
+  Store store_{&node_.changes};
   Verifier verifier_{store_};
   StopGate gate_;
   Sealer sealer_;
@@ -116,6 +124,7 @@ class LocalJob {
   // By rank.
   std::map<int, int64_t> part_bytes_ ABSL_GUARDED_BY(mutex_);
   std::multiset<std::string> held_pins_ ABSL_GUARDED_BY(mutex_);
+  std::pair<int64_t, v1::ProgressReply> progress_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ptc

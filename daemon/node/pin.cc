@@ -1,5 +1,6 @@
 #include "daemon/node/pin.h"
 
+#include <algorithm>
 #include <set>
 
 #include "absl/strings/str_format.h"
@@ -33,6 +34,11 @@ absl::Status Release(const Node& node, LocalJob& job, const std::string& id, boo
     edit.ReleasePin(id, heir);
     return absl::OkStatus();
   });
+}
+
+bool IsStale(const Node& node, const LocalJob& job, const v1::PinRecord& pin,
+             const LiveNodes& live_nodes) {
+  return pin.node() == node.name ? !job.PinHeld(pin.id()) : !live_nodes.contains(pin.node());
 }
 
 absl::StatusOr<v1::SnapshotRecord> FindPinnable(const v1::JobRecord& job,
@@ -124,17 +130,24 @@ Pin::~Pin() {
   const std::string held = id();
   if (held.empty()) return;
   Hold("");
-  Release(node_, *job_, held, record_.shared(), node_.name).IgnoreError();
+  if (!Release(node_, *job_, held, record_.shared(), node_.name).ok()) node_.changes.Raise();
+}
+
+bool HasStalePins(const Node& node, const LocalJob& job, const v1::JobRecord& record) {
+  const std::shared_ptr<const LiveNodes> live_nodes = node.membership.live_nodes();
+  return std::ranges::any_of(record.pins(), [&](const v1::PinRecord& pin) {
+    return IsStale(node, job, pin, *live_nodes);
+  });
 }
 
 absl::Status DropStalePins(const Node& node, LocalJob& job) {
   const JobView::Record record = job.view().record();
-  if (record->pins().empty()) return absl::OkStatus();
-  PTC_ASSIGN_OR_RETURN(const auto alive, node.membership.AliveNodes());
+  if (!HasStalePins(node, job, *record)) return absl::OkStatus();
+  // A pin may be newer than the live nodes as they are known.
+  PTC_ASSIGN_OR_RETURN(const auto live_nodes, node.membership.ReadLiveNodes());
   for (const v1::PinRecord& pin : record->pins()) {
-    if (pin.node() == node.name ? !job.PinHeld(pin.id()) : !alive.contains(pin.node())) {
-      PTC_RETURN_IF_ERROR(Release(node, job, pin.id(), pin.shared(), pin.node()));
-    }
+    if (!IsStale(node, job, pin, *live_nodes)) continue;
+    PTC_RETURN_IF_ERROR(Release(node, job, pin.id(), pin.shared(), pin.node()));
   }
   return absl::OkStatus();
 }

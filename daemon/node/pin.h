@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "daemon/node/local_job.h"
-#include "daemon/snapshot/node.h"
+#include "daemon/node/node.h"
 #include "daemon/store/store.h"
 
 namespace ptc {
@@ -57,5 +57,7 @@ class Pin {
 // Takes out of the job's record the pins of dead nodes, and this node's that no Pin stands for. One
 // that other nodes read by passes to one of them instead.
 absl::Status DropStalePins(const Node& node, LocalJob& job);
+// Whether `record` has any. Reads nothing.
+bool HasStalePins(const Node& node, const LocalJob& job, const v1::JobRecord& record);
 
 }  // namespace ptc

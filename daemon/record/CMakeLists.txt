@@ -4,7 +4,9 @@ add_library(ptc_record STATIC
   invariants.cc
   lineage.cc
   orders.cc
+  packing.cc
   queries.cc
+  ranks.cc
   rescale_edits.cc
   retention.cc
   snapshot_edits.cc

@@ -5,7 +5,7 @@
 #include "daemon/record/job_edit.h"
 #include "daemon/record/lineage.h"
 #include "daemon/record/queries.h"
-#include "daemon/record/retention.h"
+#include "daemon/record/ranks.h"
 #include "proto/address.h"
 
 namespace ptc {
@@ -144,10 +144,11 @@ void JobEdit::TakeCrash(const std::string& crash, int status, int max_restarts) 
   }
 }
 
-void JobEdit::TakeFinish(const std::string& node) {
+void JobEdit::NoteFinished(int64_t generation, const std::string& node) {
+  if (job_.generation().number() != generation || AwaitsRestart(job_) || HasEnded(job_)) return;
   v1::LaunchRecord& launch = *job_.mutable_generation()->mutable_launch();
   if (std::ranges::count(launch.finished_nodes(), node) == 0) launch.add_finished_nodes(node);
-  if (launch.finished_nodes_size() < RankNodes(job_).size() || IsMoving(job_)) return;
+  if (launch.finished_nodes_size() < RanksOf(job_)->nodes.size() || IsMoving(job_)) return;
   launch.set_finished(true);
   if (job_.has_rescale()) AbortRescale(absl::FailedPreconditionError("the job has finished"));
 }
@@ -163,7 +164,7 @@ void JobEdit::TakeLauncherReport(const std::string& node, const std::string& hos
       if (crashed) {
         TakeCrash(crash, workers.crash_status(), report.max_restarts());
       } else if (workers.running() == 0) {
-        TakeFinish(node);
+        NoteFinished(workers.generation(), node);
       }
     } else if (crashed && workers.generation() == job_.rescale().generation() &&
                job_.rescale().operation().state() == v1::Operation::PREPARING) {

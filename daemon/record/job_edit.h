@@ -84,6 +84,8 @@ class JobEdit {
   // Repeating a report changes nothing.
   void TakeLauncherReport(const std::string& node, const std::string& host,
                           const v1::worker::Follow& report);
+  // All ranks of `node` have exited with status 0. Requires that no restart is awaited.
+  void NoteFinished(int64_t generation, const std::string& node);
   // Opens the next generation on the same devices, from the latest snapshot. Requires that no
   // rescale is under way, and that the job has not ended.
   void Restart(int64_t generation, const std::string& why, bool after_false_start);
@@ -157,12 +159,11 @@ class JobEdit {
 
   // The coordinator's steps. They fail with Aborted unless rescale `number` is under way.
   // The first fails with Unavailable if another coordinator has begun to drive it.
-  absl::Status DriveRescale(int64_t number, int64_t term);
+  absl::Status DriveRescale(int64_t number, const std::string& node, int64_t term);
   absl::Status SettlePlacement(int64_t number, absl::Span<const Device> ranks);
   absl::Status PublishStop(int64_t number, int64_t step);
   // From then on no snapshot commits or is copied.
   absl::Status BeginMove(int64_t number, const std::string& note);
-  absl::Status NoteProgress(int64_t number, v1::Plan plan, int64_t moved_bytes);
   absl::Status CommitRescale(int64_t number, const RescaleResult& result);
   // In any phase. The operation counts as cancelled if `why` is Cancelled.
   absl::Status FailRescale(int64_t number, const absl::Status& why);
@@ -186,7 +187,6 @@ class JobEdit {
   void Reopen(const std::string& recovery);
   void RequestRestart(const std::string& why);
   void TakeCrash(const std::string& crash, int status, int max_restarts);
-  void TakeFinish(const std::string& node);
 
   // Null if the job does not keep it.
   v1::SnapshotRecord* FindKept(SnapshotId snapshot);

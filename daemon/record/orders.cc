@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "daemon/record/queries.h"
-#include "ptc/layout/devices.h"
+#include "daemon/record/ranks.h"
 
 namespace ptc {
 namespace {
@@ -12,15 +12,14 @@ namespace pb = v1::worker;
 
 pb::Orders::Launch LaunchOf(int64_t generation, const std::string& devices,
                             const v1::LaunchRecord& shared, const std::string& node) {
-  const std::vector<Device> ranks = ParseDevices(devices).value_or(std::vector<Device>());
-  const std::vector<std::string> nodes = NodesOf(ranks);
+  const std::shared_ptr<const Ranks> ranks = RanksOf(devices);
+  const std::vector<std::string>& nodes = ranks->nodes;
   pb::Orders::Launch launch;
   launch.set_generation(generation);
-  launch.set_world_size(static_cast<int>(ranks.size()));
-  for (int rank = 0; rank < ranks.size(); ++rank) {
-    if (ranks[rank].node != node) continue;
+  launch.set_world_size(static_cast<int>(ranks->devices.size()));
+  for (const int rank : ranks->On(node)) {
     launch.add_ranks(rank);
-    launch.add_devices(ranks[rank].index);
+    launch.add_devices(ranks->devices[rank].index);
   }
   launch.set_node_rank(static_cast<int>(std::ranges::find(nodes, node) - nodes.begin()));
   launch.set_node_count(static_cast<int>(nodes.size()));

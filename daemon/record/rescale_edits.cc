@@ -152,12 +152,13 @@ std::string JobEdit::RollBack(int64_t generation, const absl::Status& usable,
   return story;
 }
 
-absl::Status JobEdit::DriveRescale(int64_t number, int64_t term) {
+absl::Status JobEdit::DriveRescale(int64_t number, const std::string& node, int64_t term) {
   PTC_RETURN_IF_ERROR(CheckUnderWay(number));
   if (job_.rescale().term() != 0) {
     return absl::UnavailableError("its coordinator was lost; nothing changed, so try again");
   }
   job_.mutable_rescale()->set_term(term);
+  job_.mutable_rescale()->set_coordinator(node);
   return absl::OkStatus();
 }
 
@@ -186,14 +187,6 @@ absl::Status JobEdit::BeginMove(int64_t number, const std::string& note) {
   operation.set_state(v1::Operation::MOVING);
   if (!note.empty()) operation.add_notes(note);
   StopCopying();
-  return absl::OkStatus();
-}
-
-absl::Status JobEdit::NoteProgress(int64_t number, v1::Plan plan, int64_t moved_bytes) {
-  PTC_RETURN_IF_ERROR(CheckUnderWay(number));
-  v1::Operation& operation = *job_.mutable_rescale()->mutable_operation();
-  *operation.mutable_plan() = std::move(plan);
-  operation.set_moved_bytes(moved_bytes);
   return absl::OkStatus();
 }
 
@@ -251,8 +244,6 @@ absl::Status JobEdit::CommitRescale(int64_t number, const RescaleResult& result)
   v1::Operation& operation = CloseRescale(v1::Operation::SUCCEEDED);
   if (!result.fallback.empty()) operation.add_notes(result.fallback);
   opened.set_recovery(absl::StrJoin(operation.notes(), "; "));
-  operation.clear_plan();
-  operation.clear_moved_bytes();
   operation.MergeFrom(result.report);
   operation.set_generation(opened.number());
   if (opened.has_start_step()) operation.set_step(opened.start_step());

@@ -1,23 +1,49 @@
 #include "daemon/record/retention.h"
 
 #include <algorithm>
+#include <string_view>
 
+#include "absl/container/flat_hash_set.h"
 #include "daemon/record/queries.h"
-#include "ptc/layout/devices.h"
+#include "daemon/record/ranks.h"
 
 namespace ptc {
 
-std::vector<std::string> RankNodes(const v1::JobRecord& job) {
-  const auto devices = ParseDevices(job.generation().devices());
-  return devices.ok() ? NodesOf(*devices) : std::vector<std::string>();
+namespace {
+
+// Whether its home is with its ranks, rather than with its latest snapshot.
+bool IsPlaced(const v1::JobRecord& job, const Ranks& ranks) {
+  return !HasEnded(job) && !ranks.nodes.empty();
 }
 
+const v1::SnapshotRecord& LatestOrEmpty(const v1::JobRecord& job) {
+  return job.snapshots().empty() ? v1::SnapshotRecord::default_instance() : *FindSnapshot(job);
+}
+
+}  // namespace
+
+std::vector<std::string> RankNodes(const v1::JobRecord& job) { return RanksOf(job)->nodes; }
+
 std::vector<std::string> HomeNodes(const v1::JobRecord& job) {
-  std::vector<std::string> nodes = HasEnded(job) ? std::vector<std::string>() : RankNodes(job);
-  if (const v1::SnapshotRecord* latest = FindSnapshot(job); latest != nullptr && nodes.empty()) {
-    nodes.assign(latest->holders().begin(), latest->holders().end());
-  }
-  return nodes;
+  if (const auto ranks = RanksOf(job); IsPlaced(job, *ranks)) return ranks->nodes;
+  return {LatestOrEmpty(job).holders().begin(), LatestOrEmpty(job).holders().end()};
+}
+
+bool IsHome(const v1::JobRecord& job, const std::string& node) {
+  if (const auto ranks = RanksOf(job); IsPlaced(job, *ranks)) return !ranks->On(node).empty();
+  return std::ranges::count(LatestOrEmpty(job).holders(), node) > 0;
+}
+
+std::set<std::string> DeadNodes(const v1::JobRecord& job, const LiveNodes& live_nodes) {
+  std::set<std::string> dead;
+  const auto add = [&](const auto& nodes) {
+    for (const std::string& node : nodes) {
+      if (!live_nodes.contains(node)) dead.insert(node);
+    }
+  };
+  if (!HasEnded(job)) add(RanksOf(job)->nodes);
+  for (const v1::SnapshotRecord& snapshot : job.snapshots()) add(snapshot.holders());
+  return dead;
 }
 
 std::set<std::string> NeededNodes(const v1::JobRecord& job) {
@@ -30,7 +56,10 @@ std::set<std::string> NeededNodes(const v1::JobRecord& job) {
 }
 
 int WantedCopies(const v1::JobRecord& job) {
-  return std::max(1, std::min<int>(job.policy().copies(), HomeNodes(job).size()));
+  const auto ranks = RanksOf(job);
+  const int64_t homes =
+      IsPlaced(job, *ranks) ? std::ssize(ranks->nodes) : LatestOrEmpty(job).holders_size();
+  return std::max(1, static_cast<int>(std::min<int64_t>(job.policy().copies(), homes)));
 }
 
 std::optional<int64_t> ProtectedStep(const v1::JobRecord& job, const LiveNodes& live_nodes) {
@@ -55,12 +84,11 @@ bool NeedsCopying(const v1::JobRecord& job) {
     if (IsCopyable(kept) && kept.copies() > 0) latest = &kept;
   }
   if (latest == nullptr) return false;
+  if (latest->copies() < WantedCopies(job)) return true;
   const std::vector<std::string> home = HomeNodes(job);
-  const std::set<std::string> at_home(home.begin(), home.end());
-  return latest->copies() < WantedCopies(job) ||
-         std::any_of(
-             latest->holders().begin(), latest->holders().end(),
-             [&](const std::string& node) { return !at_home.contains(node); });
+  const absl::flat_hash_set<std::string_view> at_home(home.begin(), home.end());
+  return !std::ranges::all_of(latest->holders(),
+                              [&](const std::string& node) { return at_home.contains(node); });
 }
 
 bool LatestIsLost(const v1::JobRecord& job) {

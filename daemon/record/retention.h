@@ -18,8 +18,11 @@ inline constexpr int kDefaultDurableKeep = 2;
 std::vector<std::string> RankNodes(const v1::JobRecord& job);
 // Where its state belongs: with its ranks, or where it is if the job is suspended or has ended.
 std::vector<std::string> HomeNodes(const v1::JobRecord& job);
+bool IsHome(const v1::JobRecord& job, const std::string& node);
 // Its home nodes, and those that hold a snapshot which it keeps.
 std::set<std::string> NeededNodes(const v1::JobRecord& job);
+// Those of them that are not alive.
+std::set<std::string> DeadNodes(const v1::JobRecord& job, const LiveNodes& live_nodes);
 
 // How many nodes should hold every byte.
 int WantedCopies(const v1::JobRecord& job);

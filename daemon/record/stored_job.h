@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "daemon/record/packing.h"
 #include "ptc/v1/records.pb.h"
 
 namespace ptc {
@@ -16,6 +17,8 @@ struct StoredJob {
 
   v1::JobRecord record;
   int64_t revision = 0;
+  // What the catalog has of it beside the record. `record` is whole.
+  TextLists lists;
 };
 
 struct JobListing {

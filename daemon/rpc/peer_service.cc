@@ -25,6 +25,14 @@ class PeerService : public v1::Peer::Service {
                           v1::ConditionsReply* reply) override {
     return Answer(*context, *request, *reply);
   }
+  grpc::Status Progress(grpc::ServerContext* context, const v1::ProgressRequest* request,
+                        v1::ProgressReply* reply) override {
+    return Answer(*context, *request, *reply);
+  }
+  grpc::Status Finish(grpc::ServerContext* context, const v1::FinishRequest* request,
+                      v1::FinishReply* reply) override {
+    return Answer(*context, *request, *reply);
+  }
   grpc::Status Prepare(grpc::ServerContext* context, const v1::PrepareRequest* request,
                        v1::PrepareReply* reply) override {
     return Answer(*context, *request, *reply);

@@ -5,20 +5,18 @@
 #include "absl/strings/str_join.h"
 #include "daemon/base/fan_out.h"
 #include "daemon/base/runtime.h"
-#include "daemon/cluster/membership.h"
 #include "daemon/record/queries.h"
-#include "daemon/wire/peers.h"
 #include "ptc/byte_size.h"
+#include "ptc/plan/copy_plan.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
 
 namespace ptc {
 namespace {
 
-absl::StatusOr<Holdings> Ask(const Node& node, const std::string& holder,
-                             const v1::InventoryRequest& request, const Manifest& manifest,
-                             v1::InventoryReply& totals, Proceed proceed) {
-  PTC_ASSIGN_OR_RETURN(v1::InventoryReply reply, AskInventory(node, holder, request, proceed));
+// Takes the boxes out of `reply`.
+absl::StatusOr<Holdings> TakeHoldings(const std::string& holder, v1::InventoryReply& reply,
+                                      const Manifest& manifest) {
   Holdings holdings{.node = holder};
   for (const v1::KeyedBox& keyed : reply.boxes()) {
     PTC_ASSIGN_OR_RETURN(Box box, FromProto(keyed.bounds()));
@@ -29,17 +27,17 @@ absl::StatusOr<Holdings> Ask(const Node& node, const std::string& holder,
     holdings.regions.push_back({*tensor, std::move(box)});
   }
   reply.clear_boxes();
-  totals = reply;
   return holdings;
 }
 
 uint64_t NewVerificationId() { return RandomBits() | 1; }
 
-absl::StatusOr<v1::InventoryReply> AskOnce(const Node& node, const std::string& holder,
-                                           const v1::InventoryRequest& request) {
-  const auto ask = [&] {
-    return node.peers.Call(holder, rpc::kInventory, request, {.watched = true});
-  };
+}  // namespace
+
+absl::StatusOr<v1::InventoryReply> InventoryClient::AskOnce(
+    const std::string& holder, const v1::InventoryRequest& request) const {
+  if (membership_.IsLost(holder)) return absl::UnavailableError("node '" + holder + "' is dead");
+  const auto ask = [&] { return peers_.Call(holder, rpc::kInventory, request, {.watched = true}); };
   absl::StatusOr<v1::InventoryReply> reply = ask();
   // The connection may have been to a daemon that has restarted since.
   if (absl::IsUnavailable(reply.status())) reply = ask();
@@ -48,8 +46,6 @@ absl::StatusOr<v1::InventoryReply> AskOnce(const Node& node, const std::string& 
     return absl::UnavailableError(reply.status().message());
   return reply;
 }
-
-}  // namespace
 
 std::vector<StoredPart> CheckedParts(std::vector<StoredPart> parts, const v1::JobRecord& job,
                                      int64_t placed_by) {
@@ -102,23 +98,24 @@ v1::InventoryReply ServeInventory(Store& store, Verifier& verifier, const v1::Jo
   return reply;
 }
 
-absl::StatusOr<v1::InventoryReply> AskInventory(const Node& node, const std::string& holder,
-                                                v1::InventoryRequest request, Proceed proceed) {
+absl::StatusOr<v1::InventoryReply> InventoryClient::Ask(const std::string& holder,
+                                                        v1::InventoryRequest request,
+                                                        Proceed proceed) const {
   constexpr auto kStallLimit = absl::Seconds(60);
   constexpr auto kLogInterval = absl::Seconds(10);
   if (request.verify()) request.set_verification_id(NewVerificationId());
-  PTC_ASSIGN_OR_RETURN(v1::InventoryReply reply, AskOnce(node, holder, request));
+  PTC_ASSIGN_OR_RETURN(v1::InventoryReply reply, AskOnce(holder, request));
   Instant progressed = Now();
   Instant logged = progressed;
   while (reply.verifying()) {
     PTC_RETURN_IF_ERROR(proceed());
-    absl::StatusOr<v1::InventoryReply> next = AskOnce(node, holder, request);
+    absl::StatusOr<v1::InventoryReply> next = AskOnce(holder, request);
     absl::Status status = next.status();
     const Instant now = Now();
     if (status.ok()) {
       if (!next->verifying() || next->verified_bytes() != reply.verified_bytes()) progressed = now;
       reply = *std::move(next);
-    } else if (absl::IsUnavailable(status) && node.membership.live_nodes()->contains(holder)) {
+    } else if (absl::IsUnavailable(status) && membership_.live_nodes()->contains(holder)) {
       // The check goes on there. To give up now would have the caller begin another.
       Sleep(absl::Milliseconds(250));
     } else {
@@ -146,6 +143,14 @@ v1::InventoryRequest TotalsOnly(v1::InventoryRequest request) {
   return request;
 }
 
+std::string Inventory::CorruptNode() const {
+  std::string node;
+  for (const auto& [holder, reply] : totals) {
+    if (reply.corruptions() > 0) node = holder;
+  }
+  return node;
+}
+
 absl::Status Inventory::Explain(const absl::Status& error) const {
   std::vector<std::string> reasons;
   reasons.reserve(silent.size());
@@ -167,13 +172,23 @@ absl::Status Inventory::Judge(const Membership& membership, const absl::Status& 
   return may_answer ? absl::UnavailableError(explained.message()) : explained;
 }
 
-Inventory TakeInventory(const Node& node, const std::vector<std::string>& holders,
-                        const v1::InventoryRequest& request, const Manifest& manifest,
-                        Proceed proceed) {
+absl::StatusOr<std::optional<Loss>> Inventory::FindLoss(const Membership& membership,
+                                                        const Manifest& manifest) const {
+  const absl::Status covered = Judge(membership, CheckCovered(manifest, holdings));
+  if (absl::IsDataLoss(covered)) return Loss{std::string(covered.message())};
+  PTC_RETURN_IF_ERROR(covered);
+  return std::nullopt;
+}
+
+Inventory InventoryClient::Take(const std::vector<std::string>& holders,
+                                const v1::InventoryRequest& request, const Manifest& manifest,
+                                Proceed proceed) const {
   std::vector<absl::StatusOr<Holdings>> answers(holders.size());
   std::vector<v1::InventoryReply> totals(holders.size());
   FanOut(holders.size(), [&](size_t i) {
-    answers[i] = Ask(node, holders[i], request, manifest, totals[i], proceed);
+    absl::StatusOr<v1::InventoryReply> reply = Ask(holders[i], request, proceed);
+    answers[i] = reply.ok() ? TakeHoldings(holders[i], totals[i] = *std::move(reply), manifest)
+                            : reply.status();
   });
   Inventory inventory;
   for (size_t i = 0; i < holders.size(); ++i) {

@@ -2,14 +2,16 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "daemon/snapshot/node.h"
+#include "daemon/cluster/membership.h"
 #include "daemon/store/store.h"
 #include "daemon/store/verifier.h"
+#include "daemon/wire/peers.h"
 #include "ptc/manifest/manifest.h"
 #include "ptc/plan/planner.h"
 #include "ptc/v1/peer.pb.h"
@@ -29,13 +31,16 @@ std::vector<StoredPart> CheckedParts(std::vector<StoredPart> parts, const v1::Jo
 v1::InventoryReply ServeInventory(Store& store, Verifier& verifier, const v1::JobRecord& job,
                                   const v1::InventoryRequest& request);
 
-// Gives up on a frozen node within seconds. One that is verifying gets as long as it makes
-// progress, or until `proceed` fails.
-absl::StatusOr<v1::InventoryReply> AskInventory(const Node& node, const std::string& holder,
-                                                v1::InventoryRequest request,
-                                                Proceed proceed = absl::OkStatus);
 // The same question, but for no boxes.
 v1::InventoryRequest TotalsOnly(v1::InventoryRequest request);
+
+// Some of a snapshot is certain to be on no live node.
+struct Loss {
+  // For a caller that has no way round it.
+  absl::Status ToError() const { return absl::DataLossError(what); }
+
+  std::string what;
+};
 
 struct Inventory {
   // Of the holders that answered.
@@ -45,16 +50,39 @@ struct Inventory {
   // The others, and why they did not.
   std::map<std::string, std::string> silent;
 
+  // A holder that has found corrupt bytes of the snapshot; empty if there is none.
+  std::string CorruptNode() const;
   // `error`, saying also which holders did not answer, or have found corrupt bytes.
   absl::Status Explain(const absl::Status& error) const;
   // The same, but DataLoss becomes Unavailable unless all the silent holders are dead.
   absl::Status Judge(const Membership& membership, const absl::Status& error) const;
+  // Null if the holdings cover the manifest. Fails if a live holder that is silent may have the
+  // rest.
+  absl::StatusOr<std::optional<Loss>> FindLoss(const Membership& membership,
+                                               const Manifest& manifest) const;
 };
 
-// Asks `holders` what they have of the tensors in `request`.
-Inventory TakeInventory(const Node& node, const std::vector<std::string>& holders,
-                        const v1::InventoryRequest& request, const Manifest& manifest,
-                        Proceed proceed = absl::OkStatus);
+// Asks nodes what they hold. Thread-safe.
+class InventoryClient {
+ public:
+  InventoryClient(Peers& peers, const Membership& membership)
+      : peers_(peers), membership_(membership) {}
+
+  // Gives up on a frozen node within seconds. One that is verifying gets as long as it makes
+  // progress, or until `proceed` fails.
+  absl::StatusOr<v1::InventoryReply> Ask(const std::string& holder, v1::InventoryRequest request,
+                                         Proceed proceed = absl::OkStatus) const;
+  // Asks all `holders` what they have of the tensors in `request`.
+  Inventory Take(const std::vector<std::string>& holders, const v1::InventoryRequest& request,
+                 const Manifest& manifest, Proceed proceed = absl::OkStatus) const;
+
+ private:
+  absl::StatusOr<v1::InventoryReply> AskOnce(const std::string& holder,
+                                             const v1::InventoryRequest& request) const;
+
+  Peers& peers_;
+  const Membership& membership_;
+};
 
 TensorBox BoxOf(const Manifest& manifest, const Region& region);
 

@@ -163,23 +163,21 @@ absl::StatusOr<StoredPart> Loader::FetchMissing(const Request& request,
     question.add_keys(request.manifest.tensors()[region.tensor].Key());
   }
   std::vector<std::string> holders;
-  std::ranges::remove_copy(request.snapshot.holders(), std::back_inserter(holders), node_.name);
+  std::ranges::remove_copy(request.snapshot.holders(), std::back_inserter(holders), node_);
   std::map<std::string, std::string> given_up;
   for (int attempt = 1;; ++attempt) {
-    Inventory inventory = TakeInventory(node_, holders, question, request.manifest);
+    Inventory inventory = inventories_.Take(holders, question, request.manifest);
     inventory.silent.insert(given_up.begin(), given_up.end());
-    inventory.totals[node_.name].set_corruptions(store_.Corruptions(IdOf(request.snapshot)));
+    inventory.totals[node_].set_corruptions(store_.Corruptions(IdOf(request.snapshot)));
     auto items = ChooseSources(request, missing, inventory.holdings);
     if (!items.ok()) return inventory.Explain(items.status());
     fetched_bytes = 0;
     for (const Fetch::Item& item : *items) fetched_bytes += item.box.SizeBytes();
     std::string blamed;
-    absl::StatusOr<StoredPart> part =
-        FetchChecked(node_,
-                     {.snapshot = question.snapshot(),
-                      .items = *std::move(items),
-                      .proceed = [&] { return call_context.Check("shards from other nodes"); }},
-                     blamed);
+    const Fetch fetch{.snapshot = question.snapshot(), .items = *std::move(items), .proceed = [&] {
+                        return call_context.Check("shards from other nodes");
+                      }};
+    absl::StatusOr<StoredPart> part = FetchChecked(fetch, inventories_, transport_, arena_, blamed);
     const bool elsewhere = !blamed.empty() || absl::IsDataLoss(part.status());
     if (part.ok() || !elsewhere || attempt == kAttempts) return part;
     // One that has only dropped or discarded something may still have the rest.

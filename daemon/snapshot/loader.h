@@ -2,14 +2,17 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
 #include "daemon/base/mutex.h"
 #include "daemon/cluster/job_view.h"
-#include "daemon/snapshot/node.h"
+#include "daemon/snapshot/inventory.h"
 #include "daemon/store/store.h"
+#include "daemon/transport/fetch.h"
 #include "ptc/manifest/manifest.h"
 
 namespace ptc {
@@ -36,7 +39,13 @@ class Loader {
     std::optional<int> rank;
   };
 
-  Loader(const Node& node, Store& store) : node_(node), store_(store) {}
+  Loader(std::string node, const InventoryClient& inventories, Transport& transport, Arena& arena,
+         Store& store)
+      : node_(std::move(node)),
+        inventories_(inventories),
+        transport_(transport),
+        arena_(arena),
+        store_(store) {}
 
   // Verifies what it lists, and first fetches what this node lacks or finds corrupt. Fails with
   // DataLoss, naming the tensor and the range, if no holder has it.
@@ -53,7 +62,10 @@ class Loader {
   absl::StatusOr<StoredPart> FetchMissing(const Request& request, absl::Span<const Region> missing,
                                           const CallContext& call_context, int64_t& fetched_bytes);
 
-  const Node& node_;
+  const std::string node_;
+  const InventoryClient& inventories_;
+  Transport& transport_;
+  Arena& arena_;
   Store& store_;
   SharedDigests digests_;
   // One fetch at a time, so that what two ranks need enters the node once.

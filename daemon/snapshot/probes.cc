@@ -5,7 +5,6 @@
 
 #include "daemon/base/checksum.h"
 #include "daemon/base/fan_out.h"
-#include "daemon/wire/peers.h"
 #include "ptc/status.h"
 
 namespace ptc {
@@ -35,8 +34,7 @@ absl::StatusOr<v1::DigestReply> ServeDigests(const Store& store, const v1::Diges
   return reply;
 }
 
-absl::StatusOr<std::vector<uint64_t>> DigestProbes(const Node& node,
-                                                   const v1::SnapshotRef& snapshot,
+absl::StatusOr<std::vector<uint64_t>> DigestProbes(Peers& peers, const v1::SnapshotRef& snapshot,
                                                    absl::Span<const Device> ranks,
                                                    absl::Span<const ReplicaCheck::Probe> probes) {
   std::map<std::string, std::vector<size_t>> by_node;
@@ -61,8 +59,7 @@ absl::StatusOr<std::vector<uint64_t>> DigestProbes(const Node& node,
         ToProto(wanted.box, *probe.mutable_bounds());
         elements += Volume(wanted.box);
       }
-      PTC_ASSIGN_OR_RETURN(const v1::DigestReply reply,
-                           node.peers.Call(holder, rpc::kDigest, request));
+      PTC_ASSIGN_OR_RETURN(const v1::DigestReply reply, peers.Call(holder, rpc::kDigest, request));
       if (reply.digests_size() != request.probes_size()) {
         return absl::InternalError("digests are missing");
       }

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "daemon/snapshot/node.h"
 #include "daemon/store/store.h"
+#include "daemon/wire/peers.h"
 #include "ptc/layout/devices.h"
 #include "ptc/manifest/manifest.h"
 #include "ptc/v1/peer.pb.h"
@@ -16,8 +16,7 @@ namespace ptc {
 absl::StatusOr<v1::DigestReply> ServeDigests(const Store& store, const v1::DigestRequest& request);
 
 // One for each probe. Calls no node if there is none.
-absl::StatusOr<std::vector<uint64_t>> DigestProbes(const Node& node,
-                                                   const v1::SnapshotRef& snapshot,
+absl::StatusOr<std::vector<uint64_t>> DigestProbes(Peers& peers, const v1::SnapshotRef& snapshot,
                                                    absl::Span<const Device> ranks,
                                                    absl::Span<const ReplicaCheck::Probe> probes);
 

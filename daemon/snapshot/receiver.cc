@@ -44,11 +44,11 @@ bool Receiver::Prepare(const v1::PrepareRequest& request) {
   MutexLock lock(&mutex_);
   if (request.operation() > prepared_) {
     prepared_ = request.operation();
-    node_.arena.Warm(request.job().uid(), request.receive_bytes());
+    arena_.Warm(request.job().uid(), request.receive_bytes());
   }
   const std::vector<std::string> sources(request.sources().begin(), request.sources().end());
-  const bool connected = node_.transport.Connect(sources, request.receive_bytes());
-  return connected && !node_.arena.Warming(request.job().uid());
+  const bool connected = transport_.Connect(sources, request.receive_bytes());
+  return connected && !arena_.Warming(request.job().uid());
 }
 
 absl::StatusOr<v1::PrefetchReply> Receiver::Prefetch(const v1::PrefetchRequest& request) {
@@ -168,7 +168,7 @@ absl::Status Receiver::Retain(const Purpose& purpose, const Brought& brought,
   // The next attempt needs the memory of the gaps. Bytes that someone is reading cannot be moved
   // to close those, and are fetched again instead.
   if (!part || kept.empty() || !AwaitSoleUse(part->block)) return absl::OkStatus();
-  PTC_RETURN_IF_ERROR(node_.arena.Shrink(*part->block, Compact(*part, kept)));
+  PTC_RETURN_IF_ERROR(arena_.Shrink(*part->block, Compact(*part, kept)));
   return Add(purpose, *part);
 }
 
@@ -211,9 +211,10 @@ void Receiver::Run(const Purpose& purpose, const Fetch& fetch) {
   if (purpose.pin.empty()) {
     // A rescale's sources serve many nodes each, so its coordinator checks them once for all. It
     // also decides what to keep of a transfer that has failed.
-    fetched = RunPartialFetch(fetch, node_.transport, node_.arena);
+    fetched = RunPartialFetch(fetch, transport_, arena_);
   } else {
-    absl::StatusOr<StoredPart> copied = FetchChecked(node_, fetch, blamed);
+    absl::StatusOr<StoredPart> copied =
+        FetchChecked(fetch, inventories_, transport_, arena_, blamed);
     fetched = {copied.status(), copied.value_or(StoredPart())};
   }
   received_bytes_ += moved_bytes_;

@@ -13,7 +13,7 @@
 #include "daemon/base/mutex.h"
 #include "daemon/base/thread.h"
 #include "daemon/cluster/job_view.h"
-#include "daemon/snapshot/node.h"
+#include "daemon/snapshot/inventory.h"
 #include "daemon/store/store.h"
 #include "daemon/transport/fetch.h"
 #include "daemon/transport/flow_meter.h"
@@ -27,8 +27,13 @@ namespace ptc {
 // Thread-safe.
 class Receiver {
  public:
-  Receiver(const Node& node, const JobView& view, Store& store)
-      : node_(node), view_(view), store_(store) {}
+  Receiver(const InventoryClient& inventories, Transport& transport, Arena& arena,
+           const JobView& view, Store& store)
+      : inventories_(inventories),
+        transport_(transport),
+        arena_(arena),
+        view_(view),
+        store_(store) {}
   ~Receiver() { Stop(); }
   // Ends the transfer, and waits for it. No other call is in progress or follows.
   void Stop();
@@ -81,7 +86,9 @@ class Receiver {
                     absl::FunctionRef<bool(const StoredPart&)> dropped);
   absl::Status CheckWanted(const Purpose& purpose) const;
 
-  const Node& node_;
+  const InventoryClient& inventories_;
+  Transport& transport_;
+  Arena& arena_;
   const JobView& view_;
   Store& store_;
   Inbox inbox_;

@@ -5,9 +5,7 @@
 
 #include "daemon/base/fault_point.h"
 #include "daemon/base/thread.h"
-#include "daemon/cluster/membership.h"
 #include "daemon/record/queries.h"
-#include "daemon/wire/peers.h"
 #include "ptc/status.h"
 #include "spdlog/spdlog.h"
 
@@ -20,6 +18,14 @@ v1::ReportRequest EmptyReport(const v1::JobRecord& job, int64_t term) {
   request.set_term(term);
   request.set_generation(job.generation().number());
   return request;
+}
+
+// A coordinator that is lost never answers, and its successor's recovery waits for the report.
+CallLimits WhileInOffice(Office& office, int64_t term) {
+  return {.abandoned = [&office, term] {
+    const std::optional<JobCatalog::Coordinator> holder = office.Holder();
+    return !holder || holder->term != term;
+  }};
 }
 
 }  // namespace
@@ -109,7 +115,8 @@ void Sealer::UpdateBacklog(const v1::JobRecord& job, const std::list<Seal>& seal
     } else if (now >= next_inquiry_) {
       v1::ReportRequest inquiry = EmptyReport(job, coordinator_.term);
       inquiry.set_overdue_step(next->oldest.step);
-      next->answer = node_.peers.Call(coordinator_.node, rpc::kReport, inquiry);
+      next->answer = peers_.Call(coordinator_.node, rpc::kReport, inquiry,
+                                 WhileInOffice(office_, coordinator_.term));
       next_inquiry_ = now + std::min(now - next->since, kLongestPause);
     }
   }
@@ -118,8 +125,7 @@ void Sealer::UpdateBacklog(const v1::JobRecord& job, const std::list<Seal>& seal
 }
 
 absl::Status Sealer::Report(const v1::JobRecord& job, std::list<Seal>& seals) {
-  PTC_ASSIGN_OR_RETURN(const JobCatalog::Coordinator coordinator,
-                       node_.catalog.Elect(job, node_.name, node_.membership.lease()));
+  PTC_ASSIGN_OR_RETURN(const JobCatalog::Coordinator coordinator, office_.Fill(job));
   coordinator_ = coordinator;
   v1::ReportRequest request = EmptyReport(job, coordinator.term);
   std::vector<Seal*> sent;
@@ -135,15 +141,16 @@ absl::Status Sealer::Report(const v1::JobRecord& job, std::list<Seal>& seals) {
   if (sent.empty()) return absl::OkStatus();
 
   FaultPoint("save.report");
+  const CallLimits limits = WhileInOffice(office_, coordinator.term);
   PTC_ASSIGN_OR_RETURN(const v1::ReportReply reply,
-                       node_.peers.Call(coordinator.node, rpc::kReport, request));
+                       peers_.Call(coordinator.node, rpc::kReport, request, limits));
   if (reply.need_layouts()) {
     absl::flat_hash_set<std::string> included;
     for (int i = 0; i < sent.size(); ++i) {
       if (!included.insert(sent[i]->layout_hash).second) continue;
       request.mutable_seals(i)->set_layout(*sent[i]->part.layout);
     }
-    PTC_RETURN_IF_ERROR(node_.peers.Call(coordinator.node, rpc::kReport, request).status());
+    PTC_RETURN_IF_ERROR(peers_.Call(coordinator.node, rpc::kReport, request, limits).status());
   }
   for (Seal* seal : sent) seal->term = coordinator.term;
   return absl::OkStatus();

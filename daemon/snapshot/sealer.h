@@ -11,8 +11,9 @@
 #include "daemon/base/mutex.h"
 #include "daemon/base/thread.h"
 #include "daemon/cluster/job_view.h"
-#include "daemon/snapshot/node.h"
+#include "daemon/cluster/office.h"
 #include "daemon/store/store.h"
+#include "daemon/wire/peers.h"
 #include "ptc/v1/peer.pb.h"
 
 namespace ptc {
@@ -32,8 +33,8 @@ class Sealer {
     absl::StatusOr<v1::ReportReply> answer = v1::ReportReply();
   };
 
-  Sealer(const Node& node, const JobView& view, Store& store)
-      : node_(node), view_(view), store_(store) {}
+  Sealer(Office& office, Peers& peers, const JobView& view, Store& store)
+      : office_(office), peers_(peers), view_(view), store_(store) {}
   ~Sealer();
 
   // `part` is in the store, and has a rank and a layout, whose ContentHash is given.
@@ -59,7 +60,8 @@ class Sealer {
   void UpdateBacklog(const v1::JobRecord& job, const std::list<Seal>& seals,
                      const absl::Status& reported);
 
-  const Node& node_;
+  Office& office_;
+  Peers& peers_;
   const JobView& view_;
   Store& store_;
   // Of the last report. Only the thread uses these two.

@@ -8,9 +8,9 @@
 
 namespace ptc {
 
-SourceCheck::SourceCheck(const Node& node, const v1::SnapshotRef& snapshot,
+SourceCheck::SourceCheck(const InventoryClient& inventories, const v1::SnapshotRef& snapshot,
                          absl::Span<const Fetch::Item> items)
-    : node_(node) {
+    : inventories_(inventories) {
   *question_.mutable_snapshot() = snapshot;
   std::map<std::string, Source> by_node;
   for (const Fetch::Item& item : items) {
@@ -18,7 +18,7 @@ SourceCheck::SourceCheck(const Node& node, const v1::SnapshotRef& snapshot,
   }
   for (auto& [name, source] : by_node) sources_.push_back({name, std::move(source.read)});
   FanOut(sources_.size(), [&](size_t i) {
-    sources_[i].before = AskInventory(node_, sources_[i].node, TotalsOnly(question_));
+    sources_[i].before = inventories_.Ask(sources_[i].node, TotalsOnly(question_));
   });
 }
 
@@ -28,7 +28,7 @@ absl::Status SourceCheck::Check(const Source& source, Proceed proceed) const {
   question.set_verify(true);
   for (const auto& [key, boxes] : source.read) question.add_keys(key);
   PTC_ASSIGN_OR_RETURN(const v1::InventoryReply after,
-                       AskInventory(node_, source.node, std::move(question), proceed));
+                       inventories_.Ask(source.node, std::move(question), proceed));
   if (after.held_bytes() > 0 && after.corruptions() != source.before->corruptions()) {
     return absl::DataLossError("node '" + source.node + "' has found corrupt bytes");
   }
@@ -56,9 +56,10 @@ SourceCheck::Faults SourceCheck::Finish(Proceed proceed, Faults faults) const {
   return faults;
 }
 
-absl::StatusOr<StoredPart> FetchChecked(const Node& node, const Fetch& fetch, std::string& blamed) {
-  const SourceCheck check(node, fetch.snapshot, fetch.items);
-  absl::StatusOr<StoredPart> part = RunFetch(fetch, node.transport, node.arena);
+absl::StatusOr<StoredPart> FetchChecked(const Fetch& fetch, const InventoryClient& inventories,
+                                        Transport& transport, Arena& arena, std::string& blamed) {
+  const SourceCheck check(inventories, fetch.snapshot, fetch.items);
+  absl::StatusOr<StoredPart> part = RunFetch(fetch, transport, arena);
   if (!part.ok()) {
     blamed = FailedSource(part.status()).value_or("");
     return part;

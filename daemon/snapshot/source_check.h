@@ -7,7 +7,6 @@
 
 #include "absl/status/statusor.h"
 #include "daemon/snapshot/inventory.h"
-#include "daemon/snapshot/node.h"
 #include "daemon/store/store.h"
 #include "daemon/transport/fetch.h"
 #include "ptc/v1/peer.pb.h"
@@ -20,7 +19,7 @@ namespace ptc {
 class SourceCheck {
  public:
   // Before the first read.
-  SourceCheck(const Node& node, const v1::SnapshotRef& snapshot,
+  SourceCheck(const InventoryClient& inventories, const v1::SnapshotRef& snapshot,
               absl::Span<const Fetch::Item> items);
 
   // The sources whose bytes cannot be trusted, and why. DataLoss: it has found corrupt bytes, which
@@ -39,13 +38,14 @@ class SourceCheck {
 
   absl::Status Check(const Source& source, Proceed proceed) const;
 
-  const Node& node_;
+  const InventoryClient& inventories_;
   v1::InventoryRequest question_;
   std::vector<Source> sources_;
 };
 
 // RunFetch with a SourceCheck. If that fails, so does this, and `blamed` is the source that cannot
 // be reached, if there is one.
-absl::StatusOr<StoredPart> FetchChecked(const Node& node, const Fetch& fetch, std::string& blamed);
+absl::StatusOr<StoredPart> FetchChecked(const Fetch& fetch, const InventoryClient& inventories,
+                                        Transport& transport, Arena& arena, std::string& blamed);
 
 }  // namespace ptc

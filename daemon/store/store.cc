@@ -160,6 +160,7 @@ bool Store::Compare(const StoredPart& part, absl::Span<const int> pieces,
     corruptions_ += removed;
     WriteLabel(*own).IgnoreError();  // Then the next daemon finds them again.
     if (std::ranges::count(damaged_, part.snapshot) == 0) damaged_.push_back(part.snapshot);
+    if (damage_ != nullptr) damage_->Raise();
   }
   return false;
 }

@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "daemon/base/mutex.h"
+#include "daemon/base/signal.h"
 #include "daemon/base/snapshot_id.h"
 #include "daemon/store/block.h"
 #include "daemon/store/contents.h"
@@ -63,6 +64,9 @@ Located Locate(absl::Span<const StoredPart> parts, const std::string& key, const
 // The parts that a node holds of one job's snapshots. Thread-safe.
 class Store {
  public:
+  // Raises `damage`, if given, when TakeDamaged has something new.
+  explicit Store(Signal* damage = nullptr) : damage_(damage) {}
+
   // Labels the block, so that a restarted daemon finds it.
   absl::Status Add(StoredPart part);
 
@@ -113,6 +117,7 @@ class Store {
   bool Compare(const StoredPart& part, absl::Span<const int> pieces,
                absl::Span<const std::optional<uint64_t>> actual);
 
+  Signal* const damage_;
   mutable Mutex mutex_;
   std::map<SnapshotId, Held> snapshots_ ABSL_GUARDED_BY(mutex_);
   std::vector<SnapshotId> damaged_ ABSL_GUARDED_BY(mutex_);

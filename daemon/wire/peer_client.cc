@@ -21,8 +21,8 @@ constexpr int kChannelsPerNode = 2;
 constexpr absl::Duration kCheckInterval = absl::Seconds(1);
 constexpr absl::Duration kCheckTime = absl::Seconds(3);
 
-// A stream asks this often whether it has been abandoned.
-constexpr absl::Duration kStreamInterval = absl::Milliseconds(50);
+// Any other call asks this often whether it has been abandoned.
+constexpr absl::Duration kHeedInterval = absl::Milliseconds(50);
 
 using Channel = std::shared_ptr<grpc::Channel>;
 
@@ -58,14 +58,21 @@ bool Complete(grpc::CompletionQueue& queue, absl::Duration interval,
 
 grpc::Status CallUnary(const Channel& channel, grpc::ClientContext& context, const char* path,
                        const grpc::ByteBuffer& request, grpc::ByteBuffer& reply,
-                       absl::FunctionRef<void()> while_overdue) {
+                       absl::Duration interval, absl::FunctionRef<void()> while_overdue) {
   grpc::CompletionQueue queue;
   grpc::Status status;
   const auto call = grpc::GenericStub(channel).PrepareUnaryCall(&context, path, request, &queue);
   call->StartCall();
   call->Finish(&reply, &status, &queue);
-  Complete(queue, kCheckInterval, while_overdue);
+  Complete(queue, interval, while_overdue);
   return status;
+}
+
+grpc::Status CheckHealth(const Channel& channel, grpc::ClientContext& context) {
+  const grpc::Slice empty;
+  grpc::ByteBuffer reply;
+  return CallUnary(channel, context, "/grpc.health.v1.Health/Check", {&empty, 1}, reply,
+                   kCheckInterval, [] {});
 }
 
 }  // namespace
@@ -79,10 +86,12 @@ class PeerClient::Channels {
 
   absl::Status Send(const std::string& node, const char* path, const Message& request, Parser parse,
                     const CallLimits& limits) {
+    const absl::Duration interval =
+        limits.abandoned && !limits.watched ? kHeedInterval : kCheckInterval;
     bool frozen = false;
     grpc::ByteBuffer reply;
     absl::Status status = Invoke(node, limits.time, [&](Peer& peer, grpc::ClientContext& context) {
-      return CallUnary(Choose(peer), context, path, Serialize(request), reply, [&] {
+      return CallUnary(Choose(peer), context, path, Serialize(request), reply, interval, [&] {
         const bool wanted = !limits.abandoned || !limits.abandoned();
         frozen = frozen || (wanted && limits.watched && IsFrozen(node));
         if (frozen || !wanted) context.TryCancel();
@@ -103,7 +112,7 @@ class PeerClient::Channels {
       const auto heed = [&] {
         if (limits.abandoned && limits.abandoned()) context.TryCancel();
       };
-      const auto complete = [&] { return Complete(queue, kStreamInterval, heed); };
+      const auto complete = [&] { return Complete(queue, kHeedInterval, heed); };
       const auto call = grpc::GenericStub(Choose(peer)).PrepareCall(&context, path, &queue);
       call->StartCall(&queue);
       if (complete()) {
@@ -122,6 +131,12 @@ class PeerClient::Channels {
     return damaged ? Damaged() : status;
   }
 
+  bool IsSilent(const std::string& address, absl::Duration time) {
+    grpc::ClientContext context;
+    context.set_deadline(After(time));
+    return CheckHealth(Open(address), context).error_code() == grpc::StatusCode::DEADLINE_EXCEEDED;
+  }
+
   void Shutdown() {
     MutexLock lock(&mutex_);
     shut_down_ = true;
@@ -138,14 +153,20 @@ class PeerClient::Channels {
   bool IsFrozen(const std::string& node) {
     bool frozen = false;
     Invoke(node, kCheckTime, [&](Peer& peer, grpc::ClientContext& context) {
-      const grpc::Slice empty;
-      grpc::ByteBuffer reply;
-      grpc::Status status = CallUnary(peer.back(), context, "/grpc.health.v1.Health/Check",
-                                      {&empty, 1}, reply, [] {});
+      grpc::Status status = CheckHealth(peer.back(), context);
       frozen = status.error_code() == grpc::StatusCode::DEADLINE_EXCEEDED;
       return status;
     }).IgnoreError();
     return frozen;
+  }
+
+  Channel Open(const std::string& address) const {
+    grpc::ChannelArguments arguments;
+    arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
+    arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+    arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+    arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+    return grpc::CreateCustomChannel(address, credentials_, arguments);
   }
 
   absl::StatusOr<std::shared_ptr<Peer>> Connect(const std::string& node) {
@@ -154,15 +175,8 @@ class PeerClient::Channels {
       if (const auto it = nodes_.find(node); it != nodes_.end()) return it->second;
     }
     PTC_ASSIGN_OR_RETURN(const std::string address, address_of_(node));
-    grpc::ChannelArguments arguments;
-    arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
-    arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-    arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-    arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
     auto peer = std::make_shared<Peer>();
-    for (Channel& channel : *peer) {
-      channel = grpc::CreateCustomChannel(address, credentials_, arguments);
-    }
+    for (Channel& channel : *peer) channel = Open(address);
     MutexLock lock(&mutex_);
     return nodes_.try_emplace(node, std::move(peer)).first->second;
   }
@@ -210,6 +224,11 @@ PeerClient::PeerClient(Resolver address_of, std::string token, const std::string
 PeerClient::~PeerClient() = default;
 
 void PeerClient::Shutdown() { channels_->Shutdown(); }
+
+bool PeerClient::IsSilent(const std::string& /*node*/, const std::string& address,
+                          absl::Duration time) {
+  return channels_->IsSilent(address, time);
+}
 
 absl::Status PeerClient::Send(const std::string& node, const char* path, const Message& request,
                               Parser parse, const CallLimits& limits) {

@@ -29,6 +29,7 @@ class PeerClient : public Peers {
                     const CallLimits& limits) override;
   absl::Status Stream(const std::string& node, const char* path, const Message& request,
                       Parser parse, const CallLimits& limits) override;
+  bool IsSilent(const std::string& node, const std::string& address, absl::Duration time) override;
 
  private:
   class Channels;

@@ -25,6 +25,8 @@ inline constexpr Rpc<v1::DigestRequest, v1::DigestReply> kDigest{"/ptc.v1.Peer/D
 inline constexpr Rpc<v1::InventoryRequest, v1::InventoryReply> kInventory{"/ptc.v1.Peer/Inventory"};
 inline constexpr Rpc<v1::ConditionsRequest, v1::ConditionsReply> kConditions{
     "/ptc.v1.Peer/Conditions"};
+inline constexpr Rpc<v1::ProgressRequest, v1::ProgressReply> kProgress{"/ptc.v1.Peer/Progress"};
+inline constexpr Rpc<v1::FinishRequest, v1::FinishReply> kFinish{"/ptc.v1.Peer/Finish"};
 inline constexpr Rpc<v1::PrepareRequest, v1::PrepareReply> kPrepare{"/ptc.v1.Peer/Prepare"};
 inline constexpr Rpc<v1::WorkersRequest, v1::WorkersReply> kWorkers{"/ptc.v1.Peer/Workers"};
 inline constexpr Rpc<v1::PrefetchRequest, v1::PrefetchReply> kPrefetch{"/ptc.v1.Peer/Prefetch"};
@@ -68,6 +70,11 @@ class Peers {
   // For a method with a stream of replies, which show that the node answers. It is not watched.
   virtual absl::Status Stream(const std::string& node, const char* path, const Message& request,
                               Parser parse, const CallLimits& limits) = 0;
+
+  // Whether nothing at all comes back from a node's address for that long. A machine that is up
+  // without its daemon refuses the connection, and so is not silent.
+  virtual bool IsSilent(const std::string& node, const std::string& address,
+                        absl::Duration time) = 0;
 };
 
 }  // namespace ptc

@@ -3,13 +3,15 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 #include "daemon/record/queries.h"
+#include "daemon/record/ranks.h"
 #include "ptc/status.h"
 
 namespace ptc {
 namespace {
 
 absl::Status CheckPlacement(const v1::JobRecord& job, const std::string& node, int rank) {
-  PTC_ASSIGN_OR_RETURN(const std::vector<Device> ranks, ParseDevices(job.generation().devices()));
+  const std::shared_ptr<const Ranks> placed = RanksOf(job);
+  const std::vector<Device>& ranks = placed->devices;
   if (ranks.empty()) {
     return absl::FailedPreconditionError(
         absl::StrFormat("job '%s' is suspended; rescale it onto some devices", job.name()));
@@ -34,7 +36,7 @@ absl::StatusOr<bool> Enter(const Node& node, LocalJob& job, const v1::JobRecord&
   const int64_t generation = record.generation().number();
   if (!call.has_resume()) PTC_RETURN_IF_ERROR(CheckNotAwaitingFiles(record));
   PTC_RETURN_IF_ERROR(CheckPlacement(record, node.name, call.rank()));
-  PTC_ASSIGN_OR_RETURN(bool first, node.catalog.MarkAttached(record, node.name, call.rank()));
+  PTC_ASSIGN_OR_RETURN(bool first, node.catalog.MarkAttached(record, call.rank()));
   if (call.has_resume()) {
     first = true;
   } else if (call.has_generation()) {

@@ -126,7 +126,7 @@ absl::Status Attachment::WithSnapshot(
 absl::StatusOr<std::shared_ptr<const PartLayout>> Attachment::LayOut(
     const std::vector<Array>& arrays) {
   // The last manifest tells what a bare array cannot: its global shape, BF16 from U16, and that it
-  // is per-rank. The supervisor reads each new one; until it has, an older one will do.
+  // is per-rank. The Reporter reads each new one; until it has, an older one will do.
   TakeCachedManifest();
   // Only if it could not be read when the rank attached.
   if (manifest_ == nullptr && start_step_) PTC_RETURN_IF_ERROR(ReadManifest());
@@ -177,7 +177,7 @@ absl::StatusOr<std::shared_ptr<Block>> Attachment::TakeBlock(int64_t size_bytes,
     }
     return block.status();
   };
-  absl::Status status = job_->view().Await(call_context, "memory", take);
+  absl::Status status = job_->view().Await(call_context, "memory", take, absl::Milliseconds(20));
   if (status.ok()) return block;
   if (absl::IsDeadlineExceeded(status) || absl::IsResourceExhausted(status)) {
     status = WithContext(block.status(), "cannot save on node '" + jobs_.node().name + "'");
@@ -352,6 +352,8 @@ absl::StatusOr<bool> Attachment::ShouldStop(int64_t step, const CallContext& cal
       const std::optional<int64_t> due = job_->gate().Pass(generation_, *rank_, step, Now());
       if (!due) return std::nullopt;
       if (*due != 0) stop_ = {*due, step};
+      // The Reporter records the first step of rank 0.
+      if (!std::exchange(has_passed_, true)) jobs_.node().changes.Raise();
     }
     stop = stop_ && stop_->step == step;
     // If this rank had saved the step already, the rescale may have committed without it.

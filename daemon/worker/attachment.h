@@ -126,6 +126,8 @@ class Attachment {
   bool resaved_start_ = false;
   // Until the first reservation after Resume.
   bool resumed_ = false;
+  // Whether a should_stop has been answered.
+  bool has_passed_ = false;
   std::optional<Stop> stop_;
   WarningFilter warnings_;
   // When it last looked for conditions, and the record then.

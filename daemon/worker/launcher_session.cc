@@ -8,6 +8,7 @@
 #include "daemon/cluster/membership.h"
 #include "daemon/record/orders.h"
 #include "daemon/record/queries.h"
+#include "daemon/record/ranks.h"
 #include "daemon/record/retention.h"
 #include "proto/address.h"
 #include "proto/route.h"
@@ -37,7 +38,9 @@ absl::StatusOr<std::string> RendezvousHost(const Membership& membership) {
 }  // namespace
 
 LauncherSession::~LauncherSession() {
-  if (begun()) job_->launcher().Leave();
+  if (!begun()) return;
+  job_->launcher().Leave();
+  job_->view().Nudge();
 }
 
 absl::Status LauncherSession::Begin(const pb::Follow& call) {
@@ -79,6 +82,22 @@ absl::Status LauncherSession::RestartIfUsed(LocalJob& job) {
   });
 }
 
+bool LauncherSession::HandOnFinish(const v1::JobRecord& record) {
+  constexpr size_t kFewNodes = 8;
+  const std::shared_ptr<const Ranks> ranks = RanksOf(record);
+  if (ranks->nodes.size() <= kFewNodes) return false;
+  if (handed_on_ == record.generation().number()) return Now() < finish_due_;
+  v1::FinishRequest request;
+  *request.mutable_job() = RefOf(record);
+  request.set_generation(record.generation().number());
+  request.set_node(jobs_.node().name);
+  const CallLimits limits{.time = absl::Seconds(2)};
+  if (!jobs_.node().peers.Call(ranks->nodes[0], rpc::kFinish, request, limits).ok()) return false;
+  handed_on_ = request.generation();
+  finish_due_ = Now() + absl::Seconds(10);
+  return true;
+}
+
 absl::Status LauncherSession::Report(const pb::Follow& call) {
   std::map<int64_t, int> running;
   std::string report = call.offer().SerializeAsString();
@@ -86,7 +105,14 @@ absl::Status LauncherSession::Report(const pb::Follow& call) {
     running[workers.generation()] = workers.running();
     report += workers.SerializeAsString();
   }
-  job_->launcher().Report(std::move(running));
+  // The next workers may be waiting for the last ones to exit.
+  if (job_->launcher().Report(std::move(running))) job_->view().Nudge();
+
+  const auto has_exited = [](const auto& each) {
+    return each.running() == 0 || !each.crash().empty();
+  };
+  if (!call.has_offer() && std::ranges::none_of(call.workers(), has_exited))
+    return absl::OkStatus();
 
   const JobView::Record record = job_->view().record();
   if (report == reported_ && record == reported_in_) return absl::OkStatus();
@@ -102,6 +128,11 @@ absl::Status LauncherSession::Report(const pb::Follow& call) {
   // Most reports change nothing, and need not go to the catalog.
   JobCatalog::Edit trial(*record);
   PTC_RETURN_IF_ERROR(take(trial));
+  const auto finished = [](const v1::JobRecord& job) {
+    return job.generation().launch().finished_nodes_size();
+  };
+  if (finished(trial.record()) > finished(*record) && HandOnFinish(*record))
+    return absl::OkStatus();
   if (trial.record().SerializeAsString() != record->SerializeAsString()) {
     PTC_RETURN_IF_ERROR(job_->Update(take));
   }

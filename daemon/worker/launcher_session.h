@@ -30,6 +30,9 @@ class LauncherSession {
   // A new launcher cannot take up workers that an earlier one started.
   absl::Status RestartIfUsed(LocalJob& job);
   absl::Status Report(const v1::worker::Follow& call);
+  // Many nodes that finish together would each rewrite the record, and send it to all others. So
+  // they leave that to the node of rank 0. False if this node has to write it itself.
+  bool HandOnFinish(const v1::JobRecord& record);
 
   JobTable& jobs_;
   std::shared_ptr<LocalJob> job_;
@@ -43,6 +46,9 @@ class LauncherSession {
   JobView::Record reported_in_;
   v1::worker::Orders orders_;
   JobView::Record orders_from_;
+  // The generation whose finish has been handed on, and when that should be in the record.
+  int64_t handed_on_ = 0;
+  Instant finish_due_;
 };
 
 }  // namespace ptc

@@ -360,3 +360,15 @@ def test_a_job_shrinks_past_a_snapshot_whose_replicas_differ():
         wait_until(lambda: len(show(cluster)["ranks"]) == 1, "the job to shrink")
         assert "step 2 has replicas that differ" in show(cluster)["recovery"]
         check(cluster, 1)
+
+
+@pytest.mark.parametrize(("how", "lost"), [(signal.SIGSTOP, True), (signal.SIGKILL, False)])
+def test_a_job_gives_up_at_once_only_on_a_node_whose_machine_is_silent(how, lost):
+    with Cluster(nodes=2) as cluster:
+        protected_job(cluster, "dp=2", "n0:0,n1:0", "--on-node-loss=shrink")
+        cluster.daemons["n1"].send_signal(how)
+        wait_until(lambda: len(show(cluster)["ranks"]) == 1, "the job to shrink")
+        assert ("node 'n1' is lost" in cluster.log("n0")) == lost
+        cluster.stop("n1", signal.SIGKILL)
+        with Ranks(cluster) as ranks:
+            ranks.check(1)

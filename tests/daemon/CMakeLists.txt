@@ -8,6 +8,7 @@ ptc_add_test(daemon_test
     coordinator/slow_source_test.cc
     record/job_edit_test.cc
     record/lineage_test.cc
+    record/packing_test.cc
     store/store_test.cc
     transport/fetch_test.cc
   LINKS ptc_coordinator)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <list>
 #include <map>
 #include <string>
 #include <utility>
@@ -15,7 +16,7 @@ namespace ptc::sim {
 
 inline constexpr char kCatalogMachine[] = "catalog";
 
-// Answers at once, and never fails to.
+// Answers at once, and never fails to. Its clients add the time that etcd would take.
 class MemoryCatalog : public Catalog {
  public:
   // Called after each write, before any other thread runs.
@@ -24,6 +25,8 @@ class MemoryCatalog : public Catalog {
   }
   // Ends the leases that have run out.
   void ExpireLeases();
+  // Waits for the server to get to a request, and to spend that long on it.
+  void Occupy(absl::Duration time);
 
   absl::StatusOr<std::optional<Entry>> Get(const std::string& key) override;
   absl::StatusOr<Listing> List(const std::string& prefix) override;
@@ -46,6 +49,7 @@ class MemoryCatalog : public Catalog {
 
   Revision revision() const { return std::ssize(history_); }
   void Write(const Transaction& transaction) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Changes ChangesAfter(const std::string& prefix, Revision after) const;
   void EndLease(LeaseId lease) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   std::function<void(const Transaction&)> observer_;
@@ -55,6 +59,9 @@ class MemoryCatalog : public Catalog {
   LeaseId last_lease_ = 0;
   // The keys that each revision has changed, from the first.
   std::vector<std::vector<std::string>> history_{1};
+  // By prefix.
+  std::map<std::string, std::list<Notification*>> watchers_;
+  Instant busy_until_;
 };
 
 // A request may be carried out although its answer is lost, or after its caller has given up.
@@ -76,9 +83,13 @@ class CatalogClient : public Catalog {
                                 absl::Duration timeout) override;
 
  private:
-  // `request` owns all that it uses. `count` names what it counts as.
+  // `request` owns all that it uses. `count` names what it counts as, and `cost` is the server's
+  // time for it, besides that for the bytes of its answer.
   template <typename Request>
-  std::invoke_result_t<Request, MemoryCatalog&> Call(const char* count, const Request& request);
+  std::invoke_result_t<Request, MemoryCatalog&> Call(const char* count, absl::Duration cost,
+                                                     const Request& request);
+  // Takes as long as an answer of that size does, which has `time_left`. Fails if it is lost.
+  absl::Status Receive(int64_t size_bytes, absl::Duration time_left);
 
   World& world_;
   Network& network_;

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_format.h"
 #include "daemon/cluster/job_keys.h"
+#include "daemon/cluster/record_format.h"
 #include "daemon/record/invariants.h"
 #include "daemon/record/queries.h"
 #include "daemon/record/retention.h"
@@ -44,8 +45,11 @@ void Checker::AfterWrite(const Catalog::Transaction& transaction) {
   }
   const auto put = std::ranges::find(transaction.puts, key, &Catalog::Put::key);
   if (put != transaction.puts.end()) {
-    const v1::JobRecord before = std::exchange(record_, {});
-    record_.ParseFromString(put->value);
+    // This also checks that the record's lists are there.
+    const auto stored = DecodeRecord(catalog_, {key, put->value}, {});
+    if (!stored.ok() || !*stored) return world_.Fail("the job's record cannot be read");
+    if (!(*stored)->lists.empty()) ++world_.counts["job: packed records"];
+    const v1::JobRecord before = std::exchange(record_, (*stored)->record);
     spdlog::debug("the record is now {}", record_.ShortDebugString());
     NoteEvents(before);
     if (!before.uid().empty()) {

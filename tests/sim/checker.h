@@ -14,9 +14,13 @@ namespace ptc::sim {
 class Checker {
  public:
   // With a `restored_step`, the job is to be created from a folder that has that step.
-  Checker(World& world, Cluster& cluster, const Training& training,
+  Checker(World& world, Cluster& cluster, MemoryCatalog& catalog, const Training& training,
           std::optional<int64_t> restored_step)
-      : world_(world), cluster_(cluster), training_(training), restored_step_(restored_step) {}
+      : world_(world),
+        cluster_(cluster),
+        catalog_(catalog),
+        training_(training),
+        restored_step_(restored_step) {}
 
   void AfterWrite(const Catalog::Transaction& transaction);
   void AfterLoad(int64_t generation, std::optional<SnapshotId> loaded);
@@ -44,6 +48,7 @@ class Checker {
 
   World& world_;
   Cluster& cluster_;
+  MemoryCatalog& catalog_;
   const Training& training_;
   const std::optional<int64_t> restored_step_;
   v1::JobRecord record_;

@@ -2,12 +2,10 @@
 
 #include <iterator>
 
-#include "absl/strings/str_cat.h"
-
 namespace ptc::sim {
 
 Cluster::Cluster(World& world, Network& network, MemoryCatalog& catalog, Training& training,
-                 int size)
+                 const std::vector<std::string>& names)
     : around_{world, network, catalog,
               [this, running = running_](const std::string& node) {
                 if (!*running) return Host{std::make_shared<Process>()};
@@ -17,8 +15,7 @@ Cluster::Cluster(World& world, Network& network, MemoryCatalog& catalog, Trainin
       lease_keeper_([this] {
         while (!closing_.Wait(absl::Milliseconds(250))) around_.catalog.ExpireLeases();
       }) {
-  for (int i = 0; i < size; ++i) {
-    const std::string name = absl::StrCat("n", i);
+  for (const std::string& name : names) {
     Member& member = members_[name];
     member.machine = std::make_unique<Machine>(around_, name);
     member.launcher = std::make_unique<Launcher>(world, *member.machine, training);

@@ -3,12 +3,13 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "tests/sim/launcher.h"
 
 namespace ptc::sim {
 
-// Machines called n0, n1 and so on, each with a daemon and a launcher, and their catalog.
+// Machines, each with a daemon and a launcher, and their catalog.
 class Cluster {
  public:
   struct Member {
@@ -18,7 +19,8 @@ class Cluster {
     Instant troubled_until;
   };
 
-  Cluster(World& world, Network& network, MemoryCatalog& catalog, Training& training, int size);
+  Cluster(World& world, Network& network, MemoryCatalog& catalog, Training& training,
+          const std::vector<std::string>& names);
   ~Cluster();
 
   // By name.

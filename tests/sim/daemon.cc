@@ -1,8 +1,11 @@
 #include "tests/sim/daemon.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "daemon/checkpoint/peer_tasks.h"
+#include "daemon/coordinator/coordinator.h"
+#include "daemon/node/reporter.h"
 #include "daemon/record/queries.h"
 #include "daemon/transport/chunk.h"
 #include "ptc/status.h"
@@ -16,9 +19,9 @@ Elements ElementsOf(const Contents& contents) {
   Elements elements;
   for (const Contents::Piece& piece : contents.pieces()) {
     const int first = piece.key == "rows" ? 0 : kRows;
-    for (int64_t i = piece.view.box[0].begin; i < piece.view.box[0].end; ++i) {
-      elements.set(first + i);
-    }
+    // Of a larger model, no one asks.
+    const int64_t end = std::min<int64_t>(piece.view.box[0].end, kRows);
+    for (int64_t i = piece.view.box[0].begin; i < end; ++i) elements.set(first + i);
   }
   return elements;
 }
@@ -34,17 +37,17 @@ Daemon::Daemon(const Surroundings& around, std::string name, std::filesystem::pa
 Daemon::~Daemon() { Shutdown(); }
 
 absl::Status Daemon::Open() {
-  PTC_ASSIGN_OR_RETURN(membership_, Membership::Open(catalog_));
+  PTC_ASSIGN_OR_RETURN(membership_, Membership::Open(catalog_, changes_));
   PTC_ASSIGN_OR_RETURN(arena_, Arena::Open(arena_dir_, kMemoryBytes));
   PTC_ASSIGN_OR_RETURN(journal_,
                        Journal::Open(arena_dir_, around_.world.dir / (name_ + "-deleted")));
   job_catalog_.emplace(catalog_, *journal_, *membership_, name_);
   peers_.emplace(around_.world, around_.network, around_.hosts, *membership_, name_);
   transport_.emplace(*peers_);
-  node_.emplace(Node{name_, *membership_, *job_catalog_, *arena_, *peers_, *transport_});
+  node_.emplace(Node{name_, changes_, *membership_, *job_catalog_, *arena_, *peers_, *transport_});
   PTC_ASSIGN_OR_RETURN(jobs_, JobTable::Start(*node_));
   node_->monitor = &monitor_.emplace(*jobs_, catalog_);
-  checkpoints_.emplace(*node_, *jobs_, dataset::DataRoots({around_.world.dir}, ""));
+  checkpoints_.emplace(*jobs_, dataset::DataRoots({around_.world.dir}, ""));
   handler_.emplace(*jobs_);
   if (closing_) return absl::CancelledError("it was stopped while it started");
   opened_ = true;
@@ -59,8 +62,8 @@ absl::Status Daemon::Join() {
   self.set_identity(name_);
   self.set_memory_bytes(kMemoryBytes);
   PTC_RETURN_IF_ERROR(membership_->Join(self));
-  rescaler_.emplace(*jobs_);
-  supervisor_.emplace(*jobs_);
+  reporters_.emplace(*jobs_, Reporters());
+  coordinators_.emplace(*jobs_, Coordinators(checkpoints_->durable_source()));
   checkpoints_->StartPersisting();
   joined_ = true;
   return absl::OkStatus();
@@ -135,8 +138,8 @@ absl::StatusOr<std::string> Daemon::Serve(const std::string& path, const std::st
   const auto handle = [&](auto... methods) {
     (route(methods, [&](const auto& asked) { return handler_->Answer(asked); }), ...);
   };
-  handle(rpc::kReport, rpc::kDigest, rpc::kInventory, rpc::kConditions, rpc::kPrepare,
-         rpc::kWorkers, rpc::kPrefetch, rpc::kTestSource);
+  handle(rpc::kReport, rpc::kDigest, rpc::kInventory, rpc::kConditions, rpc::kProgress,
+         rpc::kFinish, rpc::kPrepare, rpc::kWorkers, rpc::kPrefetch, rpc::kTestSource);
   route(rpc::kReadChunk, [&](const auto& asked) { return ReadChunk(asked); });
 
   Checkpoints::Progress progress;

@@ -8,9 +8,8 @@
 
 #include "daemon/checkpoint/checkpoints.h"
 #include "daemon/cluster/journal.h"
-#include "daemon/coordinator/job_supervisor.h"
 #include "daemon/coordinator/peer_handler.h"
-#include "daemon/coordinator/rescaler.h"
+#include "daemon/node/job_loop.h"
 #include "daemon/node/monitor.h"
 #include "daemon/store/arena.h"
 #include "daemon/transport/grpc_transport.h"
@@ -69,6 +68,7 @@ class Daemon : public Server, public std::enable_shared_from_this<Daemon> {
   std::vector<std::weak_ptr<Pipe>> pipes_;
 
   // Each uses only those above it.
+  Signal changes_;
   CatalogClient catalog_;
   std::unique_ptr<Membership> membership_;
   std::unique_ptr<Arena> arena_;
@@ -81,8 +81,8 @@ class Daemon : public Server, public std::enable_shared_from_this<Daemon> {
   std::optional<Monitor> monitor_;
   std::optional<Checkpoints> checkpoints_;
   std::optional<PeerHandler> handler_;
-  std::optional<Rescaler> rescaler_;
-  std::optional<JobSupervisor> supervisor_;
+  std::optional<JobLoop> reporters_;
+  std::optional<JobLoop> coordinators_;
 };
 
 }  // namespace ptc::sim

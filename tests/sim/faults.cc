@@ -55,7 +55,7 @@ Faults::Faults(World& world, Network& network, Cluster& cluster, Checker& checke
     return scheduler_.Chance(0.5) ? 0 : most / (1 + scheduler_.Below(10));
   };
   network_.set_noise(
-      {.loss = sometimes(0.02), .delay = sometimes(0.05), .duplication = sometimes(0.1)});
+      {.loss = sometimes(0.03), .delay = sometimes(0.3), .duplication = sometimes(0.4)});
   scheduler_.set_on_reach([this](const char* fault_point) { OnReach(fault_point); });
 }
 

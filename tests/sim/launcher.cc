@@ -57,6 +57,7 @@ void Launcher::Follow() {
   while (!killed_) {
     Tend();
     const absl::Status status = Ask(follow);
+    closing_ |= follow.known().has_end() && training_.last_step;
     if (killed_ || follow.known().has_end()) return;
     if (status.ok()) {
       Obey(follow);
@@ -73,12 +74,15 @@ absl::Status Launcher::Ask(pb::Follow& follow) {
   if (killed_) return absl::CancelledError("it was killed");
   pb::Request request;
   *request.mutable_follow() = follow;
+  bool leaving = false;
   for (const auto& [generation, processes] : processes_) {
     *request.mutable_follow()->add_workers() = processes.report;
+    leaving |= processes.kill_at.has_value();
   }
   if (pipe_ == nullptr) pipe_ = machine_.Connect();
   if (pipe_ == nullptr) return absl::UnavailableError("no daemon runs");
-  const absl::StatusOr<Pipe::Answer> answer = pipe_->Ask(request, absl::Milliseconds(200));
+  const absl::StatusOr<Pipe::Answer> answer =
+      pipe_->Ask(request, absl::Milliseconds(leaving ? 5 : 200));
   if (!answer.ok()) {
     std::exchange(pipe_, nullptr)->Close();
     return answer.status();

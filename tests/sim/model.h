@@ -1,22 +1,20 @@
 // The simulated job's state: a few numbers, each of which tells which save it is from.
 #pragma once
 
+#include <algorithm>
 #include <bitset>
 #include <cstdint>
 #include <map>
 #include <string>
 #include <vector>
 
+#include "absl/strings/str_format.h"
 #include "daemon/base/snapshot_id.h"
 
 namespace ptc::sim {
 
 inline constexpr char kJob[] = "job";
-// "rows" is cut along tp, and "bias" is replicated.
-inline constexpr char kSpec[] = R"({
-  "rules": [{"match": "rows", "split": [{"axis": "tp", "dim": 0}]}],
-  "tensors": [{"name": "rows", "dtype": "I64", "shape": [12]},
-              {"name": "bias", "dtype": "I64", "shape": [2]}]})";
+// Of the model that the checker follows.
 inline constexpr int kRows = 12;
 inline constexpr int kBiases = 2;
 
@@ -27,11 +25,11 @@ using Holdings = std::map<SnapshotId, Elements>;
 
 // What an element holds.
 struct Value {
-  int32_t step = 0;
-  int16_t generation = 0;
-  int8_t element = 0;
+  int64_t step : 20 = 0;
+  int64_t generation : 14 = 0;
+  int64_t element : 22 = 0;
   // 0, but one more than the rank for a bias in a step that is saved with unequal replicas.
-  int8_t replica = 0;
+  int64_t replica : 8 = 0;
 
   SnapshotId snapshot() const { return {generation, step}; }
 };
@@ -44,9 +42,24 @@ struct LocalArray {
   int count = 0;
 };
 
-// `tp` divides kRows.
-inline std::vector<LocalArray> ArraysOf(int tp, int tp_index) {
-  return {{"rows", tp_index * kRows / tp, kRows / tp}, {"bias", kRows, kBiases}};
-}
+// Two tensors: "rows" is cut along an axis, and "bias" is replicated.
+struct Model {
+  std::string Spec() const {
+    return absl::StrFormat(R"({
+      "rules": [{"match": "rows", "split": [{"axis": "%s", "dim": 0}]}],
+      "tensors": [{"name": "rows", "dtype": "I64", "shape": [%d]},
+                  {"name": "bias", "dtype": "I64", "shape": [%d]}]})",
+                           axis, rows, kBiases);
+  }
+  // Of the rank at that index of the axis.
+  std::vector<LocalArray> ArraysOf(int axis_size, int index) const {
+    const int chunk = (rows + axis_size - 1) / axis_size;
+    const int first = std::min(rows, index * chunk);
+    return {{"rows", first, std::min(chunk, rows - first)}, {"bias", rows, kBiases}};
+  }
+
+  std::string axis = "tp";
+  int rows = kRows;
+};
 
 }  // namespace ptc::sim

@@ -11,6 +11,7 @@ namespace {
 // As in PeerClient.
 constexpr absl::Duration kCheckInterval = absl::Seconds(1);
 constexpr absl::Duration kCheckTime = absl::Seconds(3);
+constexpr absl::Duration kHeedInterval = absl::Milliseconds(50);
 
 absl::Status Reset() { return absl::UnavailableError("the connection was reset"); }
 
@@ -61,23 +62,31 @@ std::shared_ptr<SimulatedPeers::Exchange> SimulatedPeers::Begin(const std::strin
   return exchange;
 }
 
+bool SimulatedPeers::IsSilent(const std::string& node, const std::string& /*address*/,
+                              absl::Duration time) {
+  const Instant until =
+      std::max(network_.CutUntil(machine_, node), hosts_(node).process->frozen_until);
+  if (until <= Now() + time) return false;
+  Sleep(time);
+  return true;
+}
+
 absl::StatusOr<std::string> SimulatedPeers::AwaitReply(const std::string& node, Exchange& exchange,
                                                        const CallLimits& limits) {
   const Instant deadline = Now() + limits.time;
+  const absl::Duration interval =
+      limits.abandoned && !limits.watched ? kHeedInterval : kCheckInterval;
   while (true) {
     {
       const MutexLock lock(&exchange.mutex);
       exchange.mutex.Await([&] { return exchange.reply.has_value(); },
-                           std::min(kCheckInterval, deadline - Now()));
+                           std::min(interval, deadline - Now()));
     }
     if (shut_down_) return absl::CancelledError("this ptcd is shutting down");
     if (exchange.reply) return *exchange.reply;
     if (Now() >= deadline) return absl::UnavailableError("Deadline Exceeded");
     if (limits.abandoned && limits.abandoned()) return absl::UnavailableError("CANCELLED");
-    const Instant silent_until =
-        std::max(network_.CutUntil(machine_, node), hosts_(node).process->frozen_until);
-    if (limits.watched && silent_until > Now() + kCheckTime) {
-      Sleep(kCheckTime);
+    if (limits.watched && IsSilent(node, /*address=*/"", kCheckTime)) {
       return absl::DeadlineExceededError("it has not answered for 4s");
     }
   }

@@ -13,13 +13,15 @@ namespace {
 constexpr size_t kStackBytes = 512 << 10;
 constexpr size_t kGuardBytes = 64 << 10;
 
-void* MapStack() {
+// A guard splits the mapping, and a process may have only so many. So the first stacks get one.
+void* MapStack(bool guarded) {
   void* stack = mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE,
                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK, -1, 0);
-  if (stack == MAP_FAILED || mprotect(stack, kGuardBytes, PROT_NONE) != 0) {
+  if (stack == MAP_FAILED || (guarded && mprotect(stack, kGuardBytes, PROT_NONE) != 0)) {
     std::perror("cannot make a stack");
     std::abort();
   }
+  madvise(stack, kStackBytes, MADV_NOHUGEPAGE);
   return stack;
 }
 
@@ -104,7 +106,7 @@ std::shared_ptr<Scheduler::Fiber> Scheduler::Spawn(std::shared_ptr<Process> proc
   fiber->id = ++spawned_;
   fiber->process = std::move(process);
   fiber->body = std::move(body);
-  if (free_stacks_.empty()) free_stacks_.push_back(MapStack());
+  if (free_stacks_.empty()) free_stacks_.push_back(MapStack(/*guarded=*/unfinished_ < 10'000));
   getcontext(&fiber->context);
   fiber->context.uc_stack = {.ss_sp = free_stacks_.back(), .ss_size = kStackBytes};
   free_stacks_.pop_back();
@@ -161,7 +163,7 @@ absl::Duration Scheduler::Between(absl::Duration least, absl::Duration most) {
 
 Instant Scheduler::Now() {
   // Or a loop that waits for the clock without sleeping would never end.
-  now_ns_ += 100;
+  ++now_ns_;
   return Instant(elapsed());
 }
 

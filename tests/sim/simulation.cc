@@ -3,16 +3,12 @@
 #include <unistd.h>
 
 #include <array>
-#include <cstdio>
-#include <cstdlib>
 #include <deque>
 #include <optional>
 
-#include "absl/strings/str_format.h"
+#include "absl/strings/str_cat.h"
 #include "daemon/record/queries.h"
 #include "daemon/record/retention.h"
-#include "spdlog/details/null_mutex.h"
-#include "spdlog/sinks/base_sink.h"
 #include "tests/sim/faults.h"
 
 namespace ptc::sim {
@@ -20,22 +16,8 @@ namespace {
 
 // Far more than any timeout of the daemons and the workers.
 constexpr absl::Duration kPatience = absl::Minutes(15);
-
-// Gives each line its simulated time and machine.
-class Sink : public spdlog::sinks::base_sink<spdlog::details::null_mutex> {
- public:
-  explicit Sink(const Scheduler& scheduler) : scheduler_(scheduler) {}
-
- private:
-  void sink_it_(const spdlog::details::log_msg& message) override {
-    absl::FPrintF(stderr, "%10.4f %2s %s\n", absl::ToDoubleSeconds(scheduler_.elapsed()),
-                  scheduler_.process().machine,
-                  std::string(message.payload.begin(), message.payload.end()));
-  }
-  void flush_() override {}
-
-  const Scheduler& scheduler_;
-};
+// Restarts and rescales after the last fault, beyond which the job is going round in circles.
+constexpr int kMaxAttempts = 100;
 
 // One cluster, from its start to its end, with one job.
 struct Episode {
@@ -54,11 +36,19 @@ struct Infrastructure {
   MemoryCatalog catalog;
 };
 
+// n0, n1 and so on. Half the time they are so long that the job's record is packed.
+std::vector<std::string> ChooseNames(Scheduler& scheduler) {
+  const std::string ending(scheduler.Chance(0.5) ? 64 : 0, '_');
+  std::vector<std::string> names(2 + scheduler.Below(4));
+  for (size_t i = 0; i < names.size(); ++i) names[i] = absl::StrCat("n", i, ending);
+  return names;
+}
+
 v1::CreateJobRequest ChooseJob(World& world, Cluster& cluster, const Episode& episode) {
   const Allocation allocation = ChooseAllocation(world.scheduler, cluster);
   v1::CreateJobRequest request;
   request.set_job(kJob);
-  request.set_spec(kSpec);
+  request.set_spec(Model().Spec());
   request.set_devices(allocation.devices);
   request.set_mesh(allocation.mesh);
   v1::JobPolicy& policy = *request.mutable_policy();
@@ -98,15 +88,17 @@ void AwaitProgress(World& world, Checker& checker) {
   const v1::JobRecord& job = checker.record();
   const SnapshotId old = job.snapshots().empty() ? SnapshotId() : IdOf(*FindSnapshot(job));
   const Instant limit = Now() + kPatience;
+  const int64_t last_generation = job.last_generation() + kMaxAttempts;
   while (world.failure.empty() && !HasProgressed(job, old)) {
     bool lost = false;
     world.scheduler.WithoutPreemption([&] { lost = checker.WasWipedOut(); });
-    if (Now() > limit && lost) {
+    const bool stuck = Now() > limit || job.last_generation() > last_generation;
+    if (stuck && lost) {
       // The record had only just come to count on a machine when that was wiped.
       ++world.counts["job: lost to a wipe"];
       return;
     }
-    if (Now() > limit) world.Fail("the job makes no progress: " + job.ShortDebugString());
+    if (stuck) world.Fail("the job makes no progress: " + job.ShortDebugString());
     Sleep(absl::Milliseconds(500));
   }
 }
@@ -118,10 +110,11 @@ int64_t RunEpisode(World& world, Infrastructure& infrastructure, const Episode& 
   scheduler.set_deadline(Now() + episode.strikes * absl::Minutes(1) + 2 * kPatience);
   Training training{.step_time = scheduler.Between(absl::Milliseconds(200), absl::Seconds(1)),
                     .save_steps = 1 + scheduler.Below(5),
-                    .unequal_steps = episode.unequal_replicas ? 7 : 0,
                     .early = scheduler.Chance(0.5)};
-  Cluster cluster(world, network, catalog, training, 2 + scheduler.Below(4));
-  Checker checker(world, cluster, training, episode.restored_step);
+  if (episode.unequal_replicas)
+    training.unequal_steps = scheduler.Chance(0.5) ? 7 : 3 * training.save_steps;
+  Cluster cluster(world, network, catalog, training, ChooseNames(scheduler));
+  Checker checker(world, cluster, catalog, training, episode.restored_step);
   catalog.set_observer(std::bind_front(&Checker::AfterWrite, &checker));
   training.on_load = std::bind_front(&Checker::AfterLoad, &checker);
 
@@ -164,21 +157,11 @@ void RunEpisodes(World& world, std::deque<Infrastructure>& infrastructures, int 
 }  // namespace
 
 Outcome Simulate(const Options& options) {
-  std::string dir = "/dev/shm/ptc-sim-XXXXXX";
-  if (mkdtemp(dir.data()) == nullptr) return {"cannot make a folder in /dev/shm"};
-  World world{Scheduler(options.seed), dir};
-  const std::shared_ptr<spdlog::logger> usual_logger = spdlog::default_logger();
-  spdlog::set_default_logger(
-      std::make_shared<spdlog::logger>("sim", std::make_shared<Sink>(world.scheduler)));
-  spdlog::set_level(options.log_level);
-
+  World world(options.seed, options.log_level);
   std::deque<Infrastructure> infrastructures;
   const bool ended =
       world.scheduler.Run([&] { RunEpisodes(world, infrastructures, options.strikes); });
   if (!ended && world.failure.empty()) world.failure = "some threads never end";
-
-  spdlog::set_default_logger(usual_logger);
-  std::filesystem::remove_all(dir);
   return {world.failure, world.counts, world.scheduler.elapsed(), world.scheduler.fingerprint()};
 }
 

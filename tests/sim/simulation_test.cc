@@ -16,8 +16,9 @@ TEST(SimulationTest, EveryCheckHoldsForTheFirstSeeds) {
   // A simulation in which nothing happens would pass too.
   for (const char* name :
        {"checked: loads", "checked: rescales of a sound job", "job: commits", "job: fallbacks",
-        "job: recoveries", "job: restarts", "fault: daemon crashed", "fault: machine rebooted",
-        "message fault: lost", "struck at: move.pull", "struck at: restore.commit"}) {
+        "job: packed records", "job: recoveries", "job: restarts", "fault: daemon crashed",
+        "fault: machine rebooted", "message fault: lost", "struck at: move.pull",
+        "struck at: restore.commit"}) {
     EXPECT_GT(counts[name], 0) << name;
   }
 }

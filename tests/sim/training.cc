@@ -1,23 +1,30 @@
 #include "tests/sim/training.h"
 
-#include <algorithm>
+#include <utility>
 
 namespace ptc::sim {
 
 bool Collective::Meet(int rank, int64_t step) {
-  const MutexLock lock(&mutex_);
-  reached_[rank] = step;
-  mutex_.Await([&] { return broken_ || this->step() >= step; }, absl::Minutes(1));
-  if (this->step() < step) return false;
-  if (!begun_) begun_ = Now();
-  return true;
+  if (broken_) return false;
+  if (++arrived_ == size()) {
+    arrived_ = 0;
+    step_ = step;
+    if (!begun_) begun_ = Now();
+    WakeAll();
+  }
+  const Instant deadline = Now() + absl::Minutes(1);
+  for (int64_t seen = 0; step_ < step && !broken_ && Now() < deadline;) {
+    seen = ranks_[rank].Await(seen, deadline);
+  }
+  return step_ >= step;
 }
 
 void Collective::Leave() {
-  const MutexLock lock(&mutex_);
-  broken_ = true;
+  if (!std::exchange(broken_, true)) WakeAll();
 }
 
-int64_t Collective::step() const { return std::ranges::min(reached_); }
+void Collective::WakeAll() {
+  for (Signal& rank : ranks_) rank.Raise();
+}
 
 }  // namespace ptc::sim

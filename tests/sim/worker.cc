@@ -81,7 +81,8 @@ void Worker::Run() {
 
 absl::Status Worker::Train() {
   Scheduler& scheduler = world_.scheduler;
-  if (killed_.Wait(scheduler.Between(absl::Milliseconds(100), absl::Seconds(1)))) return Killed();
+  if (killed_.Wait(scheduler.Between(training_.start_time / 10, training_.start_time)))
+    return Killed();
   PTC_RETURN_IF_ERROR(Attach());
   PTC_ASSIGN_OR_RETURN(int64_t step, Load());
   while (true) {
@@ -89,9 +90,13 @@ absl::Status Worker::Train() {
       return Killed();
     }
     if (!collective_->Meet(rank(), ++step)) return absl::UnavailableError("another rank has gone");
+    const absl::Duration lag = scheduler.Between(absl::ZeroDuration(), absl::Milliseconds(5));
+    if (killed_.Wait(rank() == 0 ? lag + training_.lateness : lag)) return Killed();
     if (step % training_.save_steps == 0) PTC_RETURN_IF_ERROR(Save(step));
     PTC_ASSIGN_OR_RETURN(const bool stop, ShouldStop(step));
+    if (step == training_.last_step) return absl::OkStatus();
     if (!stop) continue;
+    if (!training_.first_stop) training_.first_stop = Now();
     PTC_RETURN_IF_ERROR(Save(step));
     Request request;
     request.mutable_leave();
@@ -106,8 +111,8 @@ absl::Status Worker::Attach() {
   PTC_ASSIGN_OR_RETURN(const Pipe::Answer answer, pipe_->Ask(attach_, kTimeout));
   const pb::Attached& attached = answer.reply.attached();
   attach_.mutable_attach()->mutable_resume()->set_job_uid(attached.job_uid());
-  const auto tp = std::ranges::find(attached.axes(), "tp", &pb::Axis::name);
-  arrays_ = ArraysOf(tp->size(), tp->index());
+  const auto axis = std::ranges::find(attached.axes(), training_.model.axis, &pb::Axis::name);
+  arrays_ = training_.model.ArraysOf(axis->size(), axis->index());
   return absl::OkStatus();
 }
 
@@ -187,9 +192,8 @@ absl::Status Worker::Save(int64_t step) {
     for (int i = 0; i < std::ssize(arrays_); ++i) {
       std::vector<Value> values;
       for (int element = arrays_[i].first; std::ssize(values) < arrays_[i].count; ++element) {
-        values.push_back({static_cast<int32_t>(step), static_cast<int16_t>(generation_),
-                          static_cast<int8_t>(element),
-                          static_cast<int8_t>(unequal && element >= kRows ? rank() + 1 : 0)});
+        const bool own = unequal && element >= training_.model.rows;
+        values.push_back({step, generation_, element, own ? rank() + 1 : 0});
       }
       if (pwrite(answer.loans[0].get(), values.data(), values.size() * sizeof(Value),
                  answer.reply.reserved().offsets_bytes(i)) < 0) {

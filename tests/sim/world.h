@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <string>
 
 #include "spdlog/spdlog.h"
@@ -15,6 +16,10 @@ namespace ptc::sim {
 using Counts = std::map<std::string, int64_t>;
 
 struct World {
+  // Until it is destroyed, all that is logged at that level goes to standard error.
+  World(uint64_t seed, spdlog::level::level_enum log_level);
+  ~World();
+
   // Keeps the first, which ends the run.
   void Fail(const std::string& what) {
     spdlog::critical("{}", what);
@@ -26,6 +31,7 @@ struct World {
   std::filesystem::path dir;
   Counts counts;
   std::string failure;
+  const std::shared_ptr<spdlog::logger> usual_logger;
 };
 
 }  // namespace ptc::sim

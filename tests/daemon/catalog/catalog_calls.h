@@ -26,12 +26,16 @@ inline Catalog::Revision Put(Catalog& catalog, const std::string& key,
   return Write(catalog, {.puts = {{key, value, lease}}});
 }
 
-inline std::vector<std::string> Keys(Catalog& catalog, const std::string& prefix = "") {
-  const Catalog::Listing listing = catalog.List(prefix).value();
+// Of a listing, or of changes.
+inline std::vector<std::string> KeysOf(const auto& found) {
   std::vector<std::string> keys;
-  keys.reserve(listing.entries.size());
-  for (const Catalog::Entry& entry : listing.entries) keys.push_back(entry.key);
+  keys.reserve(found.entries.size());
+  for (const Catalog::Entry& entry : found.entries) keys.push_back(entry.key);
   return keys;
+}
+
+inline std::vector<std::string> Keys(Catalog& catalog, const std::string& prefix = "") {
+  return KeysOf(catalog.List(prefix).value());
 }
 
 // The keys that watches report from `after` until they reach the revision `last`.
@@ -40,9 +44,10 @@ inline std::set<std::string> Changed(Catalog& catalog, const std::string& prefix
   std::set<std::string> keys;
   while (after < last) {
     const Catalog::Changes changes = catalog.Watch(prefix, after, kLong).value();
-    EXPECT_EQ(std::set(changes.keys.begin(), changes.keys.end()).size(), changes.keys.size());
-    if (changes.keys.empty()) break;
-    keys.insert(changes.keys.begin(), changes.keys.end());
+    const std::vector<std::string> changed = KeysOf(changes);
+    EXPECT_EQ(std::set(changed.begin(), changed.end()).size(), changed.size());
+    if (changed.empty()) break;
+    keys.insert(changed.begin(), changed.end());
     after = changes.revision;
   }
   return keys;

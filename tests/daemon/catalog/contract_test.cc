@@ -1,5 +1,6 @@
 // What catalog.h promises, on each back end.
 #include <future>
+#include <map>
 #include <thread>
 
 #include "daemon/catalog/etcd_client.h"
@@ -185,7 +186,7 @@ TEST_P(CatalogTest, ALeaseRunsOutAfterItsOwnerHasGoneAndWakesAWatch) {
   ASSERT_OK_AND_ASSIGN(const auto lease, other_->GrantLease(absl::Seconds(2)));
   const auto revision = Put(*other_, "node", "", lease);
   other_.reset();
-  EXPECT_THAT(catalog_->Watch("", revision, kLong).value().keys, ElementsAre("node"));
+  EXPECT_THAT(KeysOf(catalog_->Watch("", revision, kLong).value()), ElementsAre("node"));
   EXPECT_THAT(Keys(*catalog_), IsEmpty());
   EXPECT_THAT(catalog_->RenewLease(lease), FailsWith(StatusCode::kNotFound, "lease has ended"));
 }
@@ -207,7 +208,7 @@ TEST_P(CatalogTest, GrantsAndRenewalsAreNotChanges) {
   const auto revision = Put(*catalog_, "node", "", lease);
   ASSERT_OK(catalog_->RenewLease(lease));
   EXPECT_EQ(Now(), revision);
-  EXPECT_THAT(other_->Watch("", revision, absl::Milliseconds(200)).value().keys, IsEmpty());
+  EXPECT_THAT(KeysOf(other_->Watch("", revision, absl::Milliseconds(200)).value()), IsEmpty());
 }
 
 TEST_P(CatalogTest, WatchReportsPastChangesUnderThePrefixOnly) {
@@ -219,9 +220,26 @@ TEST_P(CatalogTest, WatchReportsPastChangesUnderThePrefixOnly) {
   const auto last = Write(*catalog_, {.puts = {{"j/new", ""}}, .deletes = {{"j/g", true}}});
   EXPECT_THAT(Changed(*other_, "j/", after, last), ElementsAre("j/gone", "j/new", "j/twice"));
   // The same catalog can look at them again, and from further back.
-  EXPECT_THAT(other_->Watch("j/", last - 1, kLong).value().keys,
+  EXPECT_THAT(KeysOf(other_->Watch("j/", last - 1, kLong).value()),
               UnorderedElementsAre("j/gone", "j/new"));
   EXPECT_EQ(Changed(*other_, "j/", 0, last).size(), 4);
+}
+
+TEST_P(CatalogTest, WatchGivesTheLastValuesAndMarksDeletions) {
+  Catalog::Revision after = Put(*catalog_, "j/gone");
+  Put(*catalog_, "j/twice", "first");
+  const auto second = Put(*catalog_, "j/twice", "second");
+  const auto last = Write(*catalog_, {.puts = {{"j/empty", ""}}, .deletes = {{"j/gone"}}});
+  std::map<std::string, Catalog::Entry> seen;
+  while (after < last) {
+    ASSERT_OK_AND_ASSIGN(const auto changes, other_->Watch("j/", after, kLong));
+    for (const Catalog::Entry& entry : changes.entries) seen[entry.key] = entry;
+    after = changes.revision;
+  }
+  EXPECT_EQ(seen.size(), 3);
+  EXPECT_EQ(seen["j/twice"], (Catalog::Entry{"j/twice", "second", second}));
+  EXPECT_EQ(seen["j/empty"], (Catalog::Entry{"j/empty", "", last}));
+  EXPECT_EQ(seen["j/gone"], (Catalog::Entry{"j/gone", "", 0}));
 }
 
 TEST_P(CatalogTest, WatchSkipsWhatTheCallerHasSeenMeanwhile) {
@@ -244,7 +262,7 @@ TEST_P(CatalogTest, ALoopOfShortWatchesMissesNothing) {
     const auto changes = catalog_->Watch("j/", after, absl::Milliseconds(1)).value();
     EXPECT_GE(changes.revision, after);
     after = changes.revision;
-    keys.insert(keys.end(), changes.keys.begin(), changes.keys.end());
+    for (const Catalog::Entry& entry : changes.entries) keys.push_back(entry.key);
     return keys.size() >= 100;
   }));
   EXPECT_EQ(keys.size(), 100);
@@ -260,7 +278,7 @@ TEST_P(CatalogTest, OneCommitWakesManyWatches) {
   const auto revision = Put(*other_, "j/a");
   for (auto& watch : watches) {
     ASSERT_OK_AND_ASSIGN(const auto changes, watch.get());
-    EXPECT_THAT(changes.keys, ElementsAre("j/a"));
+    EXPECT_THAT(KeysOf(changes), ElementsAre("j/a"));
     EXPECT_EQ(changes.revision, revision);
   }
 }
@@ -271,7 +289,8 @@ TEST_P(CatalogTest, AWatchFromLostHistoryFailsAndGoesOnFromAListing) {
   EXPECT_THAT(other_->Watch("idle/", old, kLong), FailsWith(StatusCode::kOutOfRange, "history"));
   ASSERT_OK_AND_ASSIGN(const auto listing, other_->List("idle/"));
   Put(*catalog_, "idle/b");
-  EXPECT_THAT(other_->Watch("idle/", listing.revision, kLong).value().keys, ElementsAre("idle/b"));
+  EXPECT_THAT(KeysOf(other_->Watch("idle/", listing.revision, kLong).value()),
+              ElementsAre("idle/b"));
 }
 
 TEST_P(CatalogTest, AWatchFromTheFutureFails) {

@@ -19,9 +19,9 @@ std::vector<std::string> WatchEventually(Catalog& catalog, Catalog::Revision aft
   absl::StatusOr<Catalog::Changes> changes;
   EXPECT_TRUE(Eventually([&] {
     changes = catalog.Watch("", after, absl::Milliseconds(200));
-    return changes.ok() && !changes->keys.empty();
+    return changes.ok() && !changes->entries.empty();
   })) << changes.status();
-  return changes.value().keys;
+  return KeysOf(changes.value());
 }
 
 class EtcdFailoverTest : public ::testing::TestWithParam<int> {};
@@ -33,7 +33,7 @@ TEST_P(EtcdFailoverTest, CallsWatchesAndLeasesMoveToAnotherMember) {
   ASSERT_OK_AND_ASSIGN(const auto catalog, Catalog::Open(etcd.url()));
   ASSERT_OK_AND_ASSIGN(const auto lease, catalog->GrantLease(2 * kLong));
   const auto before = Put(*catalog, "before", "", lease);
-  ASSERT_THAT(catalog->Watch("", before - 1, kLong).value().keys, ElementsAre("before"));
+  ASSERT_THAT(KeysOf(catalog->Watch("", before - 1, kLong).value()), ElementsAre("before"));
 
   etcd.process(0).Signal(GetParam());
   PutEventually(*catalog, "after");

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string>
+
+#include "daemon/base/signal.h"
+#include "daemon/cluster/job_catalog.h"
+#include "daemon/cluster/membership.h"
+#include "daemon/snapshot/inventory.h"
+#include "daemon/store/arena.h"
+#include "daemon/wire/peers.h"
+
+namespace ptc {
+
+class Monitor;
+class Transport;
+
+// This node, as all its jobs share it. All of it outlives them.
+struct Node {
+  std::string name;
+  // Raised by every event that a JobAgent reacts to.
+  Signal& changes;
+  Membership& membership;
+  JobCatalog& catalog;
+  Arena& arena;
+  Peers& peers;
+  Transport& transport;
+  InventoryClient inventories{peers, membership};
+  // Set before the node joins the cluster.
+  Monitor* monitor = nullptr;
+};
+
+}  // namespace ptc

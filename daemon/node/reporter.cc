@@ -1,0 +1,115 @@
+#include "daemon/node/reporter.h"
+
+#include <algorithm>
+#include <optional>
+#include <set>
+
+#include "daemon/node/pause_estimate.h"
+#include "daemon/node/pin.h"
+#include "daemon/record/queries.h"
+#include "ptc/status.h"
+#include "spdlog/spdlog.h"
+
+namespace ptc {
+namespace {
+
+class Reporter : public JobAgent {
+ public:
+  using JobAgent::JobAgent;
+
+ private:
+  void React() override {
+    const JobView::Record record = job_->view().record();
+    if (reporting_.Ready()) Report(*record);
+    if (reading_.Ready()) ReadManifest(*record);
+    if (finishing_.Ready() && Due(next_finish_)) RecordFinished();
+  }
+
+  void Report(const v1::JobRecord& record) {
+    std::ranges::move(job_->store().TakeDamaged(), std::inserter(damaged_, damaged_.end()));
+    if (auto first = job_->gate().TakeFirstStep()) first_step_ = first;
+    const bool stale_pins = HasStalePins(node_, *job_, record);
+    if (damaged_.empty() && !first_step_ && !stale_pins) return;
+    reporting_.Start([this] {
+      PTC_RETURN_IF_ERROR(DropStalePins(node_, *job_));
+      if (!damaged_.empty()) PTC_RETURN_IF_ERROR(ReportDamage());
+      damaged_.clear();
+      if (first_step_) PTC_RETURN_IF_ERROR(RecordFirstStep(node_.catalog, *job_, *first_step_));
+      first_step_.reset();
+      return absl::OkStatus();
+    });
+  }
+
+  // Each damaged snapshot counts one copy fewer, so that the coordinator repairs it, or none if the
+  // corrupt bytes are on no other node.
+  absl::Status ReportDamage() {
+    spdlog::error("job '{}': discarded corrupt bytes in this node's memory",
+                  job_->view().record()->name());
+    // No repair follows for these, so nothing else would find out whether they are still whole.
+    std::vector<v1::SnapshotRecord> without_spares;
+    PTC_RETURN_IF_ERROR(job_->Update([&](JobCatalog::Edit& edit) {
+      without_spares = edit.NoteDamage(damaged_);
+      return absl::OkStatus();
+    }));
+    for (const v1::SnapshotRecord& snapshot : without_spares) {
+      PTC_RETURN_IF_ERROR(MarkIfLost(snapshot));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status MarkIfLost(const v1::SnapshotRecord& snapshot) {
+    PTC_ASSIGN_OR_RETURN(const auto manifest, job_->view().manifest(snapshot));
+    v1::InventoryRequest question;
+    *question.mutable_snapshot() = RefOf(*job_->view().record(), snapshot);
+    const Inventory inventory = node_.inventories.Take(
+        {snapshot.holders().begin(), snapshot.holders().end()}, question, *manifest);
+    PTC_ASSIGN_OR_RETURN(const auto loss, inventory.FindLoss(node_.membership, *manifest));
+    if (!loss) return absl::OkStatus();
+    return job_->Update([&](JobCatalog::Edit& edit) {
+      edit.MarkLost(snapshot, inventory.CorruptNode());
+      return absl::OkStatus();
+    });
+  }
+
+  // Saves are laid out by the latest manifest, and must not wait for the catalog to give it.
+  void ReadManifest(const v1::JobRecord& record) {
+    const v1::SnapshotRecord* latest = FindSnapshot(record);
+    if (latest == nullptr || job_->gate().KnownRanks() == 0) return;
+    if (job_->view().cached_manifest(*latest) != nullptr) return;
+    reading_.Start([this, snapshot = *latest] {
+      absl::Status status = job_->view().manifest(snapshot).status();
+      const JobView::Record after = job_->view().record();
+      // A manifest is deleted with its last snapshot, which a newer one may have replaced.
+      const bool replaced = FindSnapshot(*after, snapshot.step()) == nullptr;
+      return replaced ? absl::OkStatus() : status;
+    });
+  }
+
+  // Those that came by Peer.Finish. If this fails, each of them writes its own in the end.
+  void RecordFinished() {
+    LauncherState::Finished finished = job_->launcher().TakeFinished();
+    if (finished.empty()) return;
+    next_finish_ = Now() + absl::Seconds(1);
+    finishing_.Start([this, finished = std::move(finished)] {
+      return job_->Update([&](JobCatalog::Edit& edit) {
+        for (const auto& [generation, node] : finished) edit.NoteFinished(generation, node);
+        return absl::OkStatus();
+      });
+    });
+  }
+
+  std::set<SnapshotId> damaged_;
+  std::optional<StopGate::FirstStep> first_step_;
+  Instant next_finish_;
+  Task reporting_{*this, "cannot report to the catalog"};
+  Task reading_{*this, "cannot read the latest manifest"};
+  Task finishing_{*this, "cannot record that nodes have finished"};
+};
+
+}  // namespace
+
+JobLoop::Factory Reporters() {
+  return [](const JobAgent::Context& context) { return std::make_unique<Reporter>(context); };
+}
+
+}  // namespace ptc

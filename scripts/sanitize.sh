@@ -37,9 +37,13 @@ rm -f "$build"/report.*
 export ASAN_OPTIONS=log_path=$build/report UBSAN_OPTIONS=log_path=$build/report
 export TSAN_OPTIONS="log_path=$build/report suppressions=$PWD/tests/tsan/suppressions.txt"
 status=0
-ctest --test-dir "$build" --output-on-failure --no-tests=error -R "$tests" -E sim_test || status=1
-# The test's own seeds would take too long without optimization.
-if [[ $1 == asan ]]; then "$build/tests/bin/ptc_sim" --seed 1 --count 10 || status=1; fi
+ctest --test-dir "$build" --output-on-failure --no-tests=error -R "$tests" -E '^sim_' || status=1
+# Smaller simulations than the tests', which would take too long without optimization. ASan warns of
+# their fibers, so they report to the terminal, and fail by their exit status.
+if [[ $1 == asan ]]; then
+  ASAN_OPTIONS='' UBSAN_OPTIONS='' "$build/tests/bin/ptc_sim" --seed 1 --count 10 || status=1
+  ASAN_OPTIONS='' UBSAN_OPTIONS='' "$build/tests/bin/ptc_sim_scale" --nodes 12 || status=1
+fi
 PTC_BUILD_DIR=$build build/venv/bin/python -m pytest \
   tests/cluster/test_{copies,launcher,rescale,snapshots}.py || status=1
 if compgen -G "$build/report.*"; then

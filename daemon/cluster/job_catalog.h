@@ -36,8 +36,8 @@ class Reconciler;
 //   ptc/job-data/UID/last-reader       written with each of those, to order them with a pin's end
 //   ptc/job-data/UID/history/NUMBER    a HistoryRecord
 //   ptc/job-data/UID/plans/NUMBER/...  pieces of its plan, if that is large
-//   ptc/job-data/UID/lists/HASH        a TextList of the record, in gzip; written and deleted with
-//   it ptc/job-data/UID/blobs/HASH/INDEX  pieces of a spec, a manifest or a dataset's source list
+//   ptc/job-data/UID/lists/HASH        a TextList in gzip, written and deleted with the record
+//   ptc/job-data/UID/blobs/HASH/INDEX  pieces of a spec, a manifest or a dataset's source list
 class JobCatalog {
  public:
   using Stored = StoredJob;
